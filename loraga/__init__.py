@@ -1,0 +1,46 @@
+"""LoRA-GA initialization for PaddleNLP models split across many devices.
+
+The names in `__all__` are the public API. They load on first use, so importing this package is quick
+and patches nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from loraga.adapter.files import Init
+    from loraga.adapter.live import apply_init, save_adapter
+    from loraga.compat.distributed import setup_distributed
+    from loraga.config.method import LoRAGAConfig
+    from loraga.errors import InputError, LoRAGAError
+    from loraga.estimate.trainer import LoRAGATrainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Init",
+    "InputError",
+    "LoRAGAConfig",
+    "LoRAGAError",
+    "LoRAGATrainer",
+    "apply_init",
+    "save_adapter",
+    "setup_distributed",
+]
+
+_HOMES = {
+    "Init": "adapter.files",
+    "InputError": "errors",
+    "LoRAGAConfig": "config.method",
+    "LoRAGAError": "errors",
+    "LoRAGATrainer": "estimate.trainer",
+    "apply_init": "adapter.live",
+    "save_adapter": "adapter.live",
+    "setup_distributed": "compat.distributed",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'loraga' has no attribute {name!r}")
+    return getattr(import_module(f"loraga.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Inits and adapters, on disk and on a live model."""

@@ -1,0 +1,197 @@
+"""The `init/` and `adapter/` folders. docs/formats.md specifies them."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from loraga.config.method import lora_scaling
+from loraga.errors import InputError
+from loraga.storage import read_json, staged_folder, write_json
+from loraga.tensor_file import Shape, TensorFiles, write_tensors
+
+FORMAT_VERSION = 1
+INIT_TENSORS, MANIFEST = "init.safetensors", "manifest.json"
+RECORD, LORA_CONFIG = "loraga.json", "lora_config.json"
+ADAPTER_TENSORS, ADAPTER_INDEX = "peft_model-00001-of-00001.safetensors", "peft_model.safetensors.index.json"
+
+Tensors = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What a set of factors means: the base that they belong to and how they are scaled."""
+
+    base_name: str | None
+    base_fingerprint: str | None
+    method: str
+    lora_rank: int
+    lora_alpha: float
+    rslora: bool
+
+    @property
+    def scaling(self) -> float:
+        return lora_scaling(self.lora_alpha, self.lora_rank, self.rslora)
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "base": {"name": self.base_name, "fingerprint": self.base_fingerprint},
+            "settings": {
+                "lora_init": self.method,
+                "lora_rank": self.lora_rank,
+                "lora_alpha": self.lora_alpha,
+                "rslora": self.rslora,
+            },
+        }
+
+    @classmethod
+    def read(cls, path: Path) -> tuple["Spec", dict[str, Any]]:
+        """The spec in a manifest or record, and the whole of that file."""
+        record = read_json(path)
+        if record.get("format_version") != FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format_version {record.get('format_version')}, and this release reads "
+                f"{FORMAT_VERSION}. Upgrade loraga."
+            )
+        try:
+            base, settings = record["base"], record["settings"]
+            scale = (settings[key] for key in ("lora_init", "lora_rank", "lora_alpha", "rslora"))
+            return cls(base["name"], base["fingerprint"], *scale), record
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{path} is damaged: it lacks {error}. Restore or remove it.") from error
+
+
+def module_shapes(factors: Tensors) -> dict[str, Shape]:
+    """[in, out] of each module that has factors."""
+    names = [name.removesuffix(".lora_A") for name in factors if name.endswith(".lora_A")]
+    return {name: (len(factors[f"{name}.lora_A"]), factors[f"{name}.lora_B"].shape[1]) for name in names}
+
+
+def check_factors(factors: Tensors, lora_rank: int, source: Path) -> None:
+    for name in factors:
+        module, _, which = name.rpartition(".")
+        if which not in ("lora_A", "lora_B"):
+            raise InputError(f"{source} holds {name}, and only lora_A and lora_B are supported")
+        if not all(f"{module}.{other}" in factors for other in ("lora_A", "lora_B")):
+            raise InputError(f"{source} is damaged: {module} has only one factor")
+        shape = factors[name].shape
+        if len(shape) != 2 or shape[which == "lora_A"] != lora_rank:
+            raise InputError(f"{source} is damaged: {name} is {shape}, which doesn't have rank {lora_rank}")
+
+
+@dataclass(frozen=True, eq=False)
+class Init:
+    """The factors that an adapter starts from.
+
+    `factors` maps names such as `llama.layers.0.self_attn.q_proj.lora_A` to whole float32 arrays.
+    `manifest` is the content of manifest.json, and `path` the folder, for an init that is stored.
+    """
+
+    spec: Spec
+    factors: Tensors = field(repr=False)
+    manifest: dict[str, Any] = field(default_factory=dict, repr=False)
+    path: Path | None = None
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Init":
+        """Open an `init/` folder, or the one inside an output folder."""
+        folder = Path(path).expanduser()
+        if not (folder / MANIFEST).exists() and (folder / "init").is_dir():
+            folder /= "init"
+        spec, manifest = Spec.read(folder / MANIFEST)
+        factors = TensorFiles(folder / INIT_TENSORS)
+        check_factors(factors, spec.lora_rank, folder / INIT_TENSORS)
+        return cls(spec, factors, manifest, folder)
+
+
+def write_init(folder: Path, factors: Tensors, manifest: dict[str, Any]) -> None:
+    with staged_folder(folder) as staging:
+        write_tensors(staging / INIT_TENSORS, dict(sorted(factors.items())))
+        write_json(staging / MANIFEST, manifest)
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """Rank-r factors that add `s·(A·B − A₀·B₀)` to the original base. Only LoRA-GA has the `start`."""
+
+    spec: Spec
+    factors: Tensors
+    start: Tensors | None
+    record: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Adapter":
+        """Open an `adapter/` or `checkpoint-N/` that this package wrote."""
+        spec, record = Spec.read(folder / RECORD)
+        stored = TensorFiles.from_index(folder / ADAPTER_INDEX)
+        return cls.from_plain(spec, stored, folder, record)
+
+    @classmethod
+    def from_plain(cls, spec: Spec, plain: Tensors, source: Path, record: dict[str, Any]) -> "Adapter":
+        """The inverse of `plain`."""
+        doubled = spec.method == "lora_ga"
+        check_factors(plain, spec.lora_rank * (1 + doubled), source)
+        if not doubled:
+            return cls(spec, plain, None, record)
+        factors, start = {}, {}
+        for name in plain:
+            is_a = name.endswith("lora_A")
+            factors[name], second = np.split(np.array(plain[name]), 2, axis=int(is_a))
+            start[name] = second if is_a else -second
+        return cls(spec, factors, start, record)
+
+    def plain(self) -> tuple[dict[str, np.ndarray], int, float]:
+        """The factors, rank and alpha of the ordinary LoRA adapter that has the same effect.
+
+        For LoRA-GA they are [A, A₀] and [B; −B₀] at rank 2r, with alpha raised to keep `s`.
+        """
+        spec = self.spec
+        if self.start is None:
+            return dict(self.factors), spec.lora_rank, spec.lora_alpha
+        joined = {
+            name: np.hstack([factor, self.start[name]])
+            if name.endswith("lora_A")
+            else np.vstack([factor, -self.start[name]])
+            for name, factor in self.factors.items()
+        }
+        return joined, 2 * spec.lora_rank, spec.lora_alpha * (math.sqrt(2) if spec.rslora else 2)
+
+    def write(self, folder: Path, layers: int, dtype: str) -> None:
+        """Write the plain form into the existing `folder`, for a model of `layers` layers in `dtype`."""
+        factors, lora_rank, lora_alpha = self.plain()
+        options = {"r": lora_rank, "lora_alpha": lora_alpha, "rslora": self.spec.rslora, "dtype": dtype}
+        write_lora_folder(folder, factors, layers, options | {"base_model_name_or_path": self.spec.base_name})
+        write_json(folder / RECORD, self.record | self.spec.record())
+
+
+def write_lora_folder(folder: Path, factors: Tensors, layers: int, options: dict[str, Any]) -> None:
+    """The files that PaddleNLP's `LoRAModel.from_pretrained` reads."""
+    write_tensors(folder / ADAPTER_TENSORS, dict(sorted(factors.items())))
+    index = {
+        "metadata": {"total_size": sum(factor.nbytes for factor in factors.values())},
+        "weight_map": dict.fromkeys(sorted(factors), ADAPTER_TENSORS),
+    }
+    write_json(folder / ADAPTER_INDEX, index)
+    patterns = _patterns(sorted(module_shapes(factors)), layers)
+    config = {"target_modules": patterns, "lora_dropout": 0.0, "loraga": False, "tensor_parallel_degree": -1}
+    write_json(folder / LORA_CONFIG, config | options)
+
+
+def _patterns(modules: list[str], layers: int) -> list[str]:
+    """Patterns for exactly `modules`. A Pipe model calls layer i just "i + 1", so they match that too."""
+    patterns = []
+    indices: dict[tuple[str, str], list[int]] = {}
+    for name in modules:
+        if parts := re.fullmatch(r"(\w+\.layers)\.(\d+)\.(.+)", name):
+            indices.setdefault((parts[1], parts[3]), []).append(int(parts[2]))
+        else:
+            patterns.append(re.escape(name))
+    for (prefix, module), chosen in indices.items():
+        places = "|".join(rf"{re.escape(prefix)}\.{index}|{index + 1}" for index in sorted(chosen))
+        patterns.append(rf"{'.*' if len(chosen) == layers else f'({places})'}\.{re.escape(module)}")
+    return patterns

@@ -1,0 +1,109 @@
+"""Describes a live `LoRAModel` in the terms that stored inits use."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+
+from loraga.adapter.files import Spec
+from loraga.adapter.layers import applied_init
+from loraga.errors import InputError, refuse
+from loraga.model.architecture import HEAD
+from loraga.model.checkpoint import Checkpoint
+from loraga.model.fingerprint import checkpoint_fingerprint, digest, sample_bits, sample_positions
+from loraga.model.fusion import fused_parts
+from loraga.model.hub import portable_name
+from loraga.parallel.layout import Layout
+from loraga.parallel.placement import base_tensors, find_targets, lora_model_of, unwrap
+from loraga.tensor_file import Shape
+
+_CONFLICTS = ("pissa", "use_mora", "lora_use_mixer", "loraga", "do_qat")
+
+
+def describe_model(model: Any, method: str, layout: Layout) -> tuple[Spec, dict[str, Shape]]:
+    """The spec, and the whole shape of every target on any stage. Call it on every rank."""
+    with layout.together():
+        _check_supported(model, layout)
+        local = {target.name: target.weight.shape for target in find_targets(model)}
+    modules = {name: shape for part in layout.gather(local) for name, shape in part.items()}
+    lora = lora_model_of(model).lora_config
+    if not modules:
+        raise InputError(
+            f"target_modules {lora.target_modules} matches nothing. In a pipeline, LoRAConfig matches names "
+            "that are local to a stage, so use patterns such as '.*q_proj'."
+        )
+    config = unwrap(model).config
+    source = getattr(config, "name_or_path", None)
+    applied = applied_init(model)  # after which the live weights may be offset
+    fingerprint = applied.spec.base_fingerprint if applied else _fingerprint(model, source, layout)
+    spec = Spec(
+        portable_name(source) if source else None,
+        fingerprint,
+        method,
+        lora.r,
+        float(lora.lora_alpha),
+        lora.rslora,
+    )
+    return spec, dict(sorted(modules.items(), key=lambda item: _layer_index(item[0])))
+
+
+def _layer_index(name: str) -> int:
+    index = re.search(r"\.(\d+)\.", name)
+    return int(index[1]) if index else -1
+
+
+def _check_supported(model: Any, layout: Layout) -> None:
+    lora_model = lora_model_of(model)
+    if "lora_config" not in vars(lora_model):
+        raise InputError(f"expected a paddlenlp.peft.LoRAModel, not a {type(lora_model).__name__}")
+    problems = [
+        f"LoRAConfig.{key} can't be combined with this init. Turn it off."
+        for key in _CONFLICTS
+        if getattr(lora_model.lora_config, key, False)
+    ]
+    if lora_model.quantized:
+        problems.append("a quantized base has no float weights to take a gradient of")
+    if any(vars(layer).get("merged") for layer in lora_model.sublayers()):
+        problems.append("the adapter is merged into the base weights. Call unmerge() first.")
+    if any(hasattr(parameter, "fw_storage") for parameter in lora_model.parameters()):
+        problems.append(
+            "sharding stage 3 has already split the weights. Initialize before the model is wrapped."
+        )
+    kv_heads = getattr(lora_model.config, "num_key_value_heads", None)
+    if kv_heads and kv_heads % layout.tp_degree:
+        problems.append(
+            f"tensor_parallel_degree {layout.tp_degree} doesn't divide num_key_value_heads {kv_heads}"
+        )
+    refuse(problems)
+
+
+def _fingerprint(model: Any, source: str | None, layout: Layout) -> str:
+    """`checkpoint_fingerprint` of the checkpoint that the live model came from."""
+    config, tensors = unwrap(model).config, base_tensors(model)
+    if source and Path(source).is_dir() and any(tensor.dtype == paddle.float16 for _, tensor in tensors):
+        return checkpoint_fingerprint(Checkpoint(Path(source)))  # float16 has lost some of bfloat16's values
+    heads = config.num_attention_heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    local = {}
+    for placement, tensor in tensors:
+        if not placement.shape or (placement.name == HEAD and config.tie_word_embeddings):
+            continue
+        *leading, width = placement.shape
+        parts = fused_parts(placement.name, width, heads, kv_heads) or {placement.name: np.arange(width)}
+        for name, columns in parts.items():
+            wanted = sample_positions((*leading, len(columns)))
+            wanted[-1] = columns[wanted[-1]]
+            values, held = tensor.detach(), []
+            for axis, positions in enumerate(wanted):
+                matches = placement.held(axis)[None, :] == positions[:, None]
+                values = paddle.index_select(values, paddle.to_tensor(matches.argmax(1)), axis)
+                held.append(matches.any(1))
+            bits = sample_bits(values.astype("float32").numpy()).astype(np.int32)
+            local[name] = np.where(np.all(np.meshgrid(*held, indexing="ij"), axis=0), bits, -1)
+    samples: dict[str, np.ndarray] = {}
+    for part in layout.gather(local if layout.replica == 0 else {}):
+        for name, bits in part.items():
+            samples[name] = np.maximum(bits, samples.get(name, -1))
+    return digest(samples)

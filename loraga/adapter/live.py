@@ -1,0 +1,141 @@
+"""Moves factors between a live `LoRAModel`, in any layout, and their whole stored form."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from loraga.adapter.files import LORA_CONFIG, RECORD, Adapter, Init, Tensors
+from loraga.adapter.inspect import describe_model
+from loraga.adapter.layers import applied_init, cancel_start, mark_applied
+from loraga.adapter.request import misfits
+from loraga.compat.layers import fix_fused_split, set_parameter
+from loraga.errors import InputError, refuse, some
+from loraga.parallel.assemble import assemble
+from loraga.parallel.layout import Layout
+from loraga.parallel.placement import FACTORS, Placement, find_targets, lora_model_of, unwrap
+from loraga.storage import staged_folder
+from loraga.tensor_file import FLOAT_DTYPES
+
+KeepBase = bool | Literal["auto"]
+
+
+def apply_init(model: Any, path: str | Path, *, keep_base: KeepBase = "auto") -> Init:
+    """Set `model`'s factors from the `init/` folder at `path`, and return that init. Call it on every rank.
+
+    On a model that already has this init it changes nothing, so an offset is never applied twice.
+    """
+    layout = Layout.current()
+    with layout.together():
+        init = Init.load(path)
+    spec, modules = describe_model(model, init.spec.method, layout)
+    refuse(misfits(init, spec, modules), f"the init in {init.path} doesn't fit this model")
+    apply(model, init, keep_base, layout)
+    return init
+
+
+def save_adapter(model: Any, init: Init, path: str | Path, *, overwrite: bool = False) -> None:
+    """Write an ordinary PaddleNLP LoRA adapter for the original base. Call it on every rank.
+
+    `init` is what `initialize` or `apply_init` returned. `overwrite` allows replacing an earlier adapter.
+    """
+    layout, folder = Layout.current(), Path(path).expanduser()
+    layout.require_shared(folder.parent)
+    with layout.together():
+        applied = applied_init(model)
+        if applied is None or not _same(applied, init):
+            raise InputError(
+                "this model was not started from the given init. Pass the one that was applied to it."
+            )
+        own = {id(parameter) for _, parameter in factor_parameters(model)}
+        others = [
+            name for name, p in unwrap(model).named_parameters() if not p.stop_gradient and id(p) not in own
+        ]
+        if others:
+            raise InputError(f"an adapter holds only lora_A and lora_B, but {some(others)} are trainable too")
+        if folder.is_file() or (folder.exists() and any(folder.iterdir())):
+            if not ((folder / RECORD).exists() and (folder / LORA_CONFIG).exists()):
+                raise InputError(f"{folder} exists and is not an adapter. Choose another folder.")
+            if not overwrite:
+                raise InputError(f"{folder} already holds an adapter. Pass overwrite=True to replace it.")
+    adapter = collect_adapter(model, layout, folder)
+    with layout.together():
+        if layout.is_first:
+            with staged_folder(folder) as staging:
+                write_adapter(adapter, model, staging)
+
+
+def keeps_base(model: Any, method: str, setting: KeepBase) -> bool:
+    """Resolve `loraga_keep_base`: the offset is lost to rounding in 16 bits and can't cancel under dropout."""
+    dropout = lora_model_of(model).lora_config.lora_dropout > 0
+    if method == "lora_ga" and setting is False and dropout:
+        raise InputError(
+            "lora_dropout needs loraga_keep_base: it would stop the adapter from cancelling the offset"
+        )
+    return dropout or _weight_dtype(model) != "float32" if setting == "auto" else bool(setting)
+
+
+def apply(model: Any, init: Init, keep_base: KeepBase, layout: Layout) -> None:
+    """Start `model` from `init`, which is known to fit it."""
+    with layout.together():
+        keep = keeps_base(model, init.spec.method, keep_base)
+        applied = applied_init(model)
+        if applied is not None and not _same(applied, init):
+            raise InputError("this model already has another init. Load the base model again to change it.")
+    if applied is None:
+        set_factors(model, init.factors)
+        for target in find_targets(model) if init.spec.method == "lora_ga" else []:
+            cancel_start(target.layer, keep_base=keep)
+        if layout.tp_degree > 1:
+            fix_fused_split(lora_model_of(model))
+        mark_applied(model, init)
+
+
+def _same(first: Init, second: Init) -> bool:
+    one, other = first.factors, second.factors
+    return first is second or (
+        set(one) == set(other) and all(np.array_equal(one[name], other[name]) for name in one)
+    )
+
+
+def factor_parameters(model: Any) -> list[tuple[Placement, Any]]:
+    return [
+        (target.factor(which), getattr(target.layer, which))
+        for target in find_targets(model)
+        for which in FACTORS
+    ]
+
+
+def set_factors(model: Any, factors: Tensors) -> None:
+    for placement, parameter in factor_parameters(model):
+        set_parameter(parameter, placement.take(factors[placement.name]))
+
+
+def collect_adapter(model: Any, layout: Layout, result: Path) -> Adapter:
+    """The model's present adapter, on its way to the folder `result`. Only the first process's has tensors."""
+    init, parameters = applied_init(model), factor_parameters(model)
+    assert init is not None
+    pieces = [(placement, p.astype("float32").numpy()) for placement, p in parameters if layout.replica == 0]
+    factors = assemble(pieces, layout, result)
+    if init.spec.method != "lora_ga":
+        return Adapter(init.spec, factors, None)
+    # Factors of 16 bits started from the rounded init, and that is what the layers cancel.
+    dtype = FLOAT_DTYPES[
+        next(filter(None, layout.gather(_name(parameters[0][1].dtype) if parameters else None)))
+    ]
+    return Adapter(
+        init.spec, factors, {name: init.factors[name].astype(dtype).astype(np.float32) for name in factors}
+    )
+
+
+def write_adapter(adapter: Adapter, model: Any, folder: Path) -> None:
+    adapter.write(folder, unwrap(model).config.num_hidden_layers, _weight_dtype(model))
+
+
+def _weight_dtype(model: Any) -> str:
+    """The dtype of the largest tensor, since mixed precision may leave norms in float32."""
+    return _name(max(unwrap(model).parameters(), key=lambda parameter: np.prod(parameter.shape)).dtype)
+
+
+def _name(dtype: Any) -> str:
+    return str(dtype).removeprefix("paddle.")

@@ -1,0 +1,98 @@
+"""The init that a run asks for, and whether a stored one is that init."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from loraga.adapter.files import Init, Spec, module_shapes
+from loraga.config.method import LoRAGAConfig
+from loraga.data.sample import Sample
+from loraga.errors import InputError, refuse, some
+from loraga.tensor_file import Shape
+
+
+@dataclass(frozen=True)
+class InitRequest:
+    spec: Spec
+    modules: dict[str, Shape]
+    config: LoRAGAConfig
+    seed: int
+    sample: Sample | None  # None where nothing is to be estimated
+
+    def __post_init__(self) -> None:
+        if self.config.init_path is None:
+            refuse(self.config.shape_problems(self.modules, self.spec.lora_rank))
+
+    def manifest(self) -> dict[str, Any]:
+        """The part of the manifest that identifies the init."""
+        manifest = self.spec.record()
+        manifest["settings"] |= {"seed": self.seed}
+        if self.sample is not None:
+            manifest["settings"] |= self.config.recorded(self.spec.lora_rank)
+            manifest["sample"] = self.sample.record()
+        return manifest
+
+    def find_stored(self, folder: Path, *, overwrite: bool) -> Init | None:
+        """The stored init to use, or None if one has to be made in `folder`."""
+        if self.config.init_path is not None:
+            if not Path(self.config.init_path).expanduser().is_dir():
+                raise InputError(f"loraga_init_path: the folder {self.config.init_path} does not exist")
+            init = Init.load(self.config.init_path)
+            refuse(misfits(init, self.spec, self.modules), f"the init in {init.path} doesn't fit this run")
+            return init
+        if not folder.exists():
+            return None
+        try:
+            init = Init.load(folder)
+            refuse(
+                self.differences(init),
+                f"{folder} holds another init. Use a new output_dir, set overwrite_output_dir to replace it, "
+                "or name it in loraga_init_path to use it anyway. What differs",
+            )
+        except InputError:
+            if overwrite:
+                return None
+            raise
+        return init
+
+    def differences(self, init: Init) -> list[str]:
+        problems = misfits(init, self.spec, self.modules)
+        wanted, stored = self.manifest(), init.manifest
+        for key, value in wanted["settings"].items():
+            if (
+                key not in ("lora_rank", "lora_alpha", "rslora")
+                and stored["settings"].get(key, value) != value
+            ):
+                problems.append(f"{key} was {stored['settings'][key]} and is now {value}")
+        before, now = stored.get("sample"), wanted.get("sample")
+        if before and now and before["digest"] != now["digest"]:
+            problems.append(
+                f"the sampled tokens differ ({len(before['rows'])} rows with {before['tokens']} tokens then, "
+                f"{len(now['rows'])} with {now['tokens']} now): the data, its templates and lengths, seed or "
+                "loraga_init_samples changed"
+            )
+        return problems
+
+
+def misfits(init: Init, spec: Spec, modules: dict[str, Shape]) -> list[str]:
+    """Why `init` can't be applied to the model that `spec` and `modules` describe."""
+    stored, stored_modules = init.spec, module_shapes(init.factors)
+    problems = []
+    if stored.base_fingerprint != spec.base_fingerprint:
+        problems.append(
+            f"the base model has other weights (another fingerprint) than the one it was made for, {stored.base_name}"
+        )
+    if stored.lora_rank != spec.lora_rank:
+        problems.append(f"lora_rank was {stored.lora_rank} and is now {spec.lora_rank}")
+    elif not math.isclose(stored.scaling, spec.scaling):
+        problems.append(
+            f"the scale s was {stored.scaling:.6g} (lora_alpha {stored.lora_alpha:g}, rslora {stored.rslora}) "
+            f"and is now {spec.scaling:.6g} (lora_alpha {spec.lora_alpha:g}, rslora {spec.rslora})"
+        )
+    cause = "target_modules, fuse_attention_qkv or fuse_attention_ffn changed"
+    if lacking := [name for name in modules if stored_modules.get(name) != modules[name]]:
+        problems.append(f"{cause}: it has no factors for {some(lacking)}")
+    elif extra := [name for name in stored_modules if name not in modules]:
+        problems.append(f"{cause}: it also has factors for {some(extra)}")
+    return problems

@@ -1,0 +1,179 @@
+"""Completes Paddle's Gloo process group, so that fleet can use it as it uses NCCL's."""
+
+import ctypes
+import os
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle.base import core
+from paddle.distributed import collective, parallel
+
+from loraga.compat.mailbox import Mailbox
+from loraga.errors import LoRAGAError
+
+_Gloo = core.ProcessGroupGloo
+_COLLECTIVES = (
+    "all_gather",
+    "all_gather_into_tensor",
+    "all_reduce",
+    "allreduce",
+    "barrier",
+    "broadcast",
+    "gather",
+    "reduce",
+    "scatter",
+)
+
+
+class _Done:
+    """The task of a call that has already finished."""
+
+    def wait(self, *args: Any) -> bool:
+        return True
+
+    is_completed = synchronize = wait
+
+
+class _Groups:
+    """Creates the process groups, and carries what Gloo can't through a mailbox."""
+
+    def __init__(self) -> None:
+        self._create = collective._new_process_group_impl
+        self._ids: dict[Any, int] = {}
+        self._stores: list[Any] = []
+        self._mailbox: Mailbox
+
+    def create(
+        self, backend: str, store: Any, rank: int, size: int, name: str, *args: Any, **options: Any
+    ) -> Any:
+        group_id = options.get("group_id", 0)
+        host = os.environ["PADDLE_CURRENT_ENDPOINT"].rsplit(":", 1)[0]
+        if group_id == 0:
+            if host.startswith("127."):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
+            self._mailbox = Mailbox(store, host, rank)
+        else:  # groups that share a store overwrite each other's addresses in it
+            store = self._own_store(store, host, group_id, rank, size)
+        group = self._create(backend, store, rank, size, name, *args, **options)
+        self._ids[group] = group_id
+        return group
+
+    def _own_store(self, shared: Any, host: str, group_id: int, rank: int, size: int) -> Any:
+        key = f"loraga/store/{group_id}"
+        if rank == 0:
+            with socket.create_server(("", 0)) as probe:
+                port = probe.getsockname()[1]
+            store = core.TCPStore(host, port, True, 1)
+            shared.set(key, f"{host}:{port}")
+        else:
+            host, port = shared.get(key).decode().split(":")
+            store = core.TCPStore(host, int(port), False, 1)
+        self._stores.append(store)
+        return store
+
+    def _ranks(self, group: Any) -> list[int]:
+        return collective._group_map[self._ids[group]].ranks
+
+    def meet(self, group: Any) -> None:
+        """Wait for every rank of `group`, so that Gloo's 30 seconds start only when all have arrived."""
+        channel = 2 * self._ids[group]
+        leader, *others = self._ranks(group)
+        if group.rank() == 0:
+            for peer in others:
+                self._mailbox.receive(peer, channel)
+            for peer in others:
+                self._mailbox.send(peer, channel)
+        else:
+            self._mailbox.send(leader, channel)
+            self._mailbox.receive(leader, channel)
+
+    def send(self, group: Any, tensor: paddle.Tensor, dst: int) -> _Done:
+        self._mailbox.send(self._ranks(group)[dst], 2 * self._ids[group] + 1, tensor.numpy().tobytes())
+        return _Done()
+
+    def recv(self, group: Any, tensor: paddle.Tensor, src: int) -> _Done:
+        payload = self._mailbox.receive(self._ranks(group)[src], 2 * self._ids[group] + 1)
+        size = int(tensor.size) * tensor.element_size()
+        if len(payload) != size or not tensor.is_contiguous():
+            raise LoRAGAError(
+                f"a stage expected a tensor of shape {list(tensor.shape)} but was sent {len(payload)} bytes. "
+                "Pad the micro-batches of a pipeline to one length."
+            )
+        if size:
+            ctypes.memmove(tensor.data_ptr(), (ctypes.c_char * size).from_buffer(payload), size)
+        return _Done()
+
+
+def install() -> None:
+    groups = _Groups()
+    collective._new_process_group_impl = parallel._new_process_group_impl = groups.create
+
+    for name in _COLLECTIVES:
+        setattr(_Gloo, name, _after_meeting(getattr(_Gloo, name), groups))
+    # Gloo's own send and recv also fail in a group of more than two ranks.
+    _Gloo.send = lambda group, tensor, dst, sync_op=True: groups.send(group, tensor, dst)
+    _Gloo.recv = lambda group, tensor, src, sync_op=True: groups.recv(group, tensor, src)
+
+    # Gloo has no average and no reduce-scatter.
+    _Gloo.all_reduce = _with_average(_Gloo.all_reduce)
+    _Gloo.reduce = _with_average(_Gloo.reduce)
+    _Gloo.reduce_scatter_tensor = _reduce_scatter
+
+    # Gloo rejects the calls that are named after a GPU's stream.
+    streamed = ("all_gather", "all_gather_into_tensor", "broadcast", "reduce", "reduce_scatter_tensor")
+    for name in (*streamed, "send", "recv"):
+        setattr(_Gloo, f"{name}_on_calc_stream", _synchronous(getattr(_Gloo, name)))
+    _Gloo.all_reduce_on_calc_stream = lambda group, tensor, op=core.ReduceOp.SUM: group.all_reduce(
+        tensor, op, True
+    )
+
+    # DataParallel's reducer calls Gloo from C++, so its ranks meet as late as Python allows.
+    forward = paddle.DataParallel.forward
+
+    def forward_then_meet(self: Any, *inputs: Any, **kwargs: Any) -> Any:
+        outputs = forward(self, *inputs, **kwargs)
+        if self.grad_need_sync and paddle.is_grad_enabled():
+            groups.meet(self.group.process_group)
+        return outputs
+
+    paddle.DataParallel.forward = forward_then_meet
+
+
+def _after_meeting(call: Callable[..., Any], groups: _Groups) -> Callable[..., Any]:
+    def patient(group: Any, *args: Any, **kwargs: Any) -> Any:
+        groups.meet(group)
+        task = call(group, *args, **kwargs)
+        task.wait()
+        return task
+
+    return patient
+
+
+def _synchronous(call: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda group, *args: call(group, *args, True)
+
+
+def _with_average(call: Callable[..., Any]) -> Callable[..., Any]:
+    def reduce(group: Any, tensor: paddle.Tensor, *args: Any, **kwargs: Any) -> Any:
+        averages = [isinstance(arg, core.ReduceOp) and arg == core.ReduceOp.AVG for arg in args]
+        summing = [core.ReduceOp.SUM if average else arg for arg, average in zip(args, averages, strict=True)]
+        task = call(group, tensor, *summing, **kwargs)
+        if any(averages):
+            with paddle.no_grad():
+                tensor.scale_(1 / group.size())
+        return task
+
+    return reduce
+
+
+def _reduce_scatter(
+    group: Any, output: paddle.Tensor, tensor: paddle.Tensor, op: Any, sync_op: bool
+) -> _Done:
+    with paddle.no_grad():
+        total = tensor.clone()
+        group.all_reduce(total, op, True)
+        rows = len(total) // group.size()
+        paddle.assign(total[group.rank() * rows : (group.rank() + 1) * rows].contiguous(), output)
+    return _Done()

@@ -1,0 +1,81 @@
+"""Workarounds for how PaddleNLP builds, runs and saves its models."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+
+from loraga.compat.patching import do_nothing, overridden
+from loraga.model.fusion import GATE_UP
+from loraga.tensor_file import BFLOAT16
+
+
+@contextmanager
+def without_weights(model_class: type) -> Iterator[None]:
+    """Build layers with shapes but no values. PaddleNLP would fill them with random numbers twice."""
+    from paddlenlp.transformers.model_utils import no_init_weights
+
+    unfilled = overridden(model_class, _init_weights=do_nothing, _synchronize_shared_weights=do_nothing)
+    with paddle.LazyGuard(), no_init_weights(), unfilled:
+        yield
+
+
+def to_tensor(array: np.ndarray, dtype: Any) -> paddle.Tensor:
+    """A copy of `array` on the current device. Paddle doesn't know NumPy's bfloat16."""
+    if array.dtype == BFLOAT16 and dtype == paddle.bfloat16:
+        return paddle.to_tensor(np.ascontiguousarray(array).view(np.uint16))
+    return paddle.to_tensor(np.ascontiguousarray(array, np.float32)).astype(dtype)
+
+
+def set_parameter(parameter: paddle.Tensor, array: np.ndarray) -> None:
+    """Like `set_value`, which can't fill a parameter that was built `without_weights`."""
+    value = to_tensor(array, parameter.dtype)
+    if list(value.shape) != list(parameter.shape):
+        raise ValueError(f"{parameter.name} has shape {parameter.shape}, not {value.shape}")
+    if parameter._is_initialized():
+        parameter.set_value(value)
+    else:
+        value._share_underline_tensor_to(parameter)
+
+
+def fix_fused_split(lora_model: Any) -> None:
+    """Make `LoRAModel` split and merge a fused gate_up's lora_B as it does the base weight.
+
+    It cuts B into consecutive blocks, while each rank holds a block of gate and a block of up.
+    """
+    stock = type(lora_model)._get_tensor_parallel_mappings
+
+    def mappings(config: Any, is_split: bool = True) -> dict[str, Any]:
+        return {
+            name: partial(action, is_naive_2fuse=True) if f"{GATE_UP}.lora_B" in name else action
+            for name, action in stock(lora_model, config, is_split).items()
+        }
+
+    lora_model._get_tensor_parallel_mappings = mappings
+
+
+def needing_gradient(tensor: paddle.Tensor) -> paddle.Tensor:
+    """`tensor` as the start of a graph. It is no leaf, because models reshape their activations in place."""
+    if not tensor.stop_gradient or not paddle.is_grad_enabled():
+        return tensor
+    zero = paddle.zeros([], tensor.dtype)
+    zero.stop_gradient = False
+    return tensor + zero
+
+
+def frozen_pipeline_overrides(pipe: Any) -> dict[str, Any]:
+    """Attributes that let fleet's schedule run a `PipelineLayer` whose base weights are frozen."""
+    forward = pipe.forward
+
+    def forward_with_graph(inputs: Any, chunk_id: int | None = None) -> Any:
+        # The schedule calls backward on every stage, also on one that has nothing to train.
+        outputs = forward(inputs, chunk_id=chunk_id)
+        if isinstance(outputs, tuple):
+            return (needing_gradient(outputs[0]), *outputs[1:])
+        return needing_gradient(outputs)
+
+    # For tied embeddings, each step would allocate a gradient of zeros and all-reduce it.
+    return {"forward": forward_with_graph, "allreduce_shared_weight_gradients": do_nothing}

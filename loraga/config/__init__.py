@@ -1,0 +1,1 @@
+"""Settings: the flat config of the commands, and `LoRAGAConfig` for scripts."""

@@ -1,0 +1,100 @@
+"""Reads a JSON or YAML config file and the files that it inherits from."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from loraga.errors import InputError
+
+MAX_BYTES = 1 << 20
+MAX_FILES = 32
+MAX_NESTING = 8
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML that reads `1e-4` as a number and refuses repeated keys."""
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.depth > MAX_NESTING:
+            raise RecursionError
+        self.depth += 1
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        return _unique(
+            [(str(key.value), self.construct_object(value, deep=True)) for key, value in node.value]
+        )
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+# A date is text here: it may well be the name of a folder.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values:
+            raise ValueError(f"{key} is set twice. Keep one.")
+        values[key] = value
+    return values
+
+
+def parse_yaml(text: str) -> Any:
+    return yaml.load(text, _Loader)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+        if len(raw) > MAX_BYTES:
+            raise ValueError("a config may hold at most 1 MiB")
+        text = raw.decode(json.detect_encoding(raw))
+        is_json = path.suffix.lower() == ".json"
+        values = json.loads(text, object_pairs_hook=_unique) if is_json else parse_yaml(text)
+    except OSError as error:
+        raise InputError(f"could not read the config {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
+    except RecursionError as error:
+        raise InputError(
+            f"{path} is nested over {MAX_NESTING} levels deep. A config has flat keys."
+        ) from error
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from error
+    except (ValueError, yaml.YAMLError) as error:
+        raise InputError(f"{path}: {error}") from error
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold keys and their values, such as `lora_rank: 8`")
+    for key, value in values.items():
+        if any(isinstance(item, list | dict) for item in (value if isinstance(value, list) else [value])):
+            raise InputError(f"{path}: {key} is nested. A config has flat keys, each with a value or a list.")
+    return values
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    """The keys of `path`, over those of the file that its `defaults` key names, and so on."""
+    chain = [path]
+    values = _read(path)
+    while (parent := values.pop("defaults", None)) is not None:
+        if not isinstance(parent, str):
+            raise InputError(f"{chain[-1]}: defaults must be the name of one file")
+        path = chain[-1].parent / Path(parent).expanduser()
+        if path.resolve() in [earlier.resolve() for earlier in chain]:
+            raise InputError(f"defaults form a circle: {' -> '.join(map(str, [*chain, path]))}")
+        if len(chain) == MAX_FILES:
+            raise InputError(f"{chain[0]}: defaults may chain at most {MAX_FILES} files")
+        chain.append(path)
+        values = _read(path) | values
+    return values

@@ -1,0 +1,117 @@
+"""From a command line to a checked config."""
+
+import difflib
+import shutil
+import textwrap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import TypeAdapter, ValidationError
+
+from loraga.config import paddlenlp_keys
+from loraga.config.files import parse_yaml, read_config_file
+from loraga.config.schema import RunConfig
+from loraga.errors import InputError, refuse
+
+Config = TypeVar("Config", bound=RunConfig)
+_LIST_KEYS = ("target_modules", "report_to", "amp_custom_black_list", "amp_custom_white_list")
+
+
+def load_config(argv: Sequence[str], schema: type[Config]) -> Config:
+    """The config that `--config FILE --key value ...` describes."""
+    flags = _split_flags(argv)
+    values: dict[str, Any] = {}
+    if "config" in flags:
+        files = flags.pop("config")
+        if len(files) != 1:
+            raise InputError("--config takes one file")
+        values = read_config_file(Path(files[0]).expanduser())
+    for pair in ({"loraga_init_samples", "loraga_init_iters"}, {"lora_init", "loraga"}):
+        if pair & set(flags):  # two ways to say one thing: the flag overrides both
+            values = {key: value for key, value in values.items() if key not in pair}
+    values |= {key: _flag_value(key, words, schema) for key, words in flags.items()}
+    return check_config(values, schema)
+
+
+def check_config(given: dict[str, Any], schema: type[Config]) -> Config:
+    """Raise one error that lists every problem in `given`, or return it as a config."""
+    values, problems = paddlenlp_keys.translate(given)
+    try:
+        config = schema.model_validate(values)
+        problems += config.conflicts()
+    except ValidationError as error:
+        first_per_key = {str(entry["loc"][0]): entry for entry in reversed(error.errors())}
+        problems += [_describe(key, entry, values, schema) for key, entry in reversed(first_per_key.items())]
+    refuse(problems, "invalid config")
+    return config
+
+
+def _describe(key: str, error: Mapping[str, Any], values: dict[str, Any], schema: type[RunConfig]) -> str:
+    if error["type"] == "missing":
+        return f"{key} is required: {schema.model_fields[key].description}"
+    if error["type"] == "extra_forbidden":
+        known = [*schema.model_fields, *paddlenlp_keys.KNOWN]
+        (nearest,) = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)
+        return f"unknown key {key}. The nearest known key is {nearest}."
+    return (
+        f"{key} is {textwrap.shorten(repr(values[key]), 80) or '...'}: {error['msg'].replace('Input', 'it')}"
+    )
+
+
+def _split_flags(argv: Sequence[str]) -> dict[str, list[str]]:
+    flags: dict[str, list[str]] = {}
+    words = None
+    for word in argv:
+        if word.startswith("--"):
+            key, equals, value = word[2:].partition("=")
+            words = flags[key.replace("-", "_")] = [value] if equals else []
+        elif words is not None:
+            words.append(word)
+        else:
+            raise InputError(f"unexpected argument {word}. Use --config FILE and --key value.")
+    return flags
+
+
+def _flag_value(key: str, words: list[str], schema: type[RunConfig]) -> Any:
+    """A flag's words as YAML would read them, except that a key which takes text gets them as typed."""
+    if not words:
+        return True
+    if len(words) > 1:
+        if key in schema.model_fields and key not in _LIST_KEYS:
+            raise InputError(f"--{key} takes one value but got {len(words)}. Quote a value that has spaces.")
+        return words
+    (word,) = words
+    try:
+        parsed = None if word == "None" else parse_yaml(word) if word else word
+    except (yaml.YAMLError, ValueError, RecursionError):
+        parsed = word
+    if key in _LIST_KEYS:
+        return parsed if isinstance(parsed, list) else [word]
+    if key in schema.model_fields and word not in ("null", "None"):
+        try:
+            return TypeAdapter(schema.model_fields[key].annotation).validate_python(word, strict=True)
+        except ValidationError:
+            if schema.model_fields[key].annotation in (bool, bool | None) and word in ("0", "1"):
+                return word == "1"
+    return parsed
+
+
+def help_text(command: str, summary: str, schema: type[RunConfig]) -> str:
+    width = max(shutil.get_terminal_size().columns, 80)
+    lines = [
+        f"usage: {command} --config FILE [--key value ...]",
+        "",
+        summary,
+        "",
+        "FILE is JSON or YAML with the keys below. `defaults: OTHER` in it inherits from another file.",
+        "",
+    ]
+    fields = schema.model_fields
+    for key in sorted(fields, key=lambda key: key not in RunConfig.__annotations__):
+        field = fields[key]
+        default = "" if field.is_required() or field.default in (None, []) else f" [{field.default}]"
+        text = f"{field.description}{default}"
+        lines += textwrap.wrap(text, width, initial_indent=f"  --{key:<30}", subsequent_indent=" " * 34)
+    return "\n".join(lines)

@@ -1,0 +1,98 @@
+"""The settings of the init itself."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from loraga.errors import refuse
+
+Method = Literal["lora_ga", "lora_one", "standard"]
+Direction = Literal["ArB2r", "A2rBr", "ArBr"]
+Scale = Literal["stable", "unit", "gd"]
+Estimator = Literal["exact", "sketch"]
+
+DEFAULT_GAMMA = {"lora_ga": 64.0, "lora_one": 128.0, "standard": 64.0}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoRAGAConfig:
+    """The `loraga_*` config keys without their prefix, and `method` for `lora_init`.
+
+    docs/configuration.md describes each of them.
+    """
+
+    method: Method = "lora_ga"
+    init_samples: int = 64
+    init_iters: int | None = None
+    init_path: str | Path | None = None
+    stable_gamma: float | None = None
+    direction: Direction = "ArB2r"
+    scale: Scale = "stable"
+    estimator: Estimator = "exact"
+    sketch_width: int | None = None
+    gradient_offload: bool = False
+    keep_base: bool | Literal["auto"] = "auto"
+
+    def __post_init__(self) -> None:
+        choices = {"method": Method, "direction": Direction, "scale": Scale, "estimator": Estimator}
+        problems = [
+            f"{key} is {getattr(self, key)!r}, but must be one of {', '.join(get_args(allowed))}"
+            for key, allowed in choices.items()
+            if getattr(self, key) not in get_args(allowed)
+        ]
+        for key in ("init_samples", "init_iters", "sketch_width"):
+            value = getattr(self, key)
+            if (value is not None or key == "init_samples") and (type(value) is not int or value < 1):
+                problems.append(f"{key} is {value!r}, but must be a whole number above 0")
+        gamma = self.stable_gamma
+        if gamma is not None and not (isinstance(gamma, int | float) and 0 < gamma < math.inf):
+            problems.append(f"stable_gamma is {gamma!r}, but must be a number above 0")
+        if not isinstance(self.gradient_offload, bool):
+            problems.append(f"gradient_offload is {self.gradient_offload!r}, but must be True or False")
+        if not isinstance(self.keep_base, bool) and self.keep_base != "auto":
+            problems.append(f"keep_base is {self.keep_base!r}, but must be True, False or 'auto'")
+        refuse(problems, "LoRAGAConfig")
+        object.__setattr__(self, "stable_gamma", float(gamma or DEFAULT_GAMMA[self.method]))
+
+    def sample_size(self, batch_size: int, replicas: int) -> int:
+        return self.init_iters * batch_size * replicas if self.init_iters else self.init_samples
+
+    def directions_needed(self, lora_rank: int) -> int:
+        """How many singular vectors the method takes from each gradient."""
+        return {"lora_ga": 2 * lora_rank, "lora_one": lora_rank, "standard": 0}[self.method]
+
+    def sketch_columns(self, lora_rank: int) -> int:
+        return self.sketch_width or max(128, 16 * lora_rank)
+
+    def recorded(self, lora_rank: int) -> dict[str, Any]:
+        """The settings that decide the factors, under their config keys."""
+        settings: dict[str, Any] = {
+            "loraga_stable_gamma": self.stable_gamma,
+            "loraga_estimator": self.estimator,
+        }
+        if self.method == "lora_ga":
+            settings |= {"loraga_direction": self.direction, "loraga_scale": self.scale}
+        if self.estimator == "sketch":
+            settings["loraga_sketch_width"] = self.sketch_columns(lora_rank)
+        return settings
+
+    def shape_problems(self, shapes: dict[str, tuple[int, ...]], lora_rank: int) -> list[str]:
+        """Why the modules in `shapes` can't be initialized at `lora_rank`."""
+        needed = self.directions_needed(lora_rank)
+        problems = []
+        name = min(shapes, key=lambda name: min(shapes[name]), default=None)
+        if name is not None and needed > min(shapes[name]):
+            rows, columns = shapes[name]
+            problems.append(
+                f"lora_rank {lora_rank} needs {needed} singular vectors, but {name} is {rows} x {columns}. "
+                f"Lower lora_rank to {min(rows, columns) * lora_rank // needed} or leave it out of target_modules."
+            )
+        if self.estimator == "sketch" and self.sketch_columns(lora_rank) < needed:
+            problems.append(f"loraga_sketch_width must be at least {needed} at lora_rank {lora_rank}")
+        return problems
+
+
+def lora_scaling(lora_alpha: float, lora_rank: int, rslora: bool) -> float:
+    """The `s` in `x·W + s·x·A·B`."""
+    return lora_alpha / (math.sqrt(lora_rank) if rslora else lora_rank)

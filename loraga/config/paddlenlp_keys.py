@@ -1,0 +1,106 @@
+"""Reads the keys and spellings of a config written for PaddleNLP's `llm/run_finetune.py`."""
+
+from typing import Any
+
+# Keys that choose how PaddleNLP computes or stores a result, where this package has one way of its own,
+# and keys that only qualify a feature below.
+NO_EFFECT = frozenset(
+    """
+    amp_master_grad attention_probs_dropout_prob bf16_full_eval count_trained_tokens dataloader_num_workers
+    dataset_batch_size dataset_num_proc ddp_find_unused_parameters distributed_dataloader
+    eval_accumulation_steps flash_mask fp16_full_eval fuse_sequence_parallel_allreduce hidden_dropout_prob
+    lazy lazy_data_processing load_sharded_model local_rank log_on_each_node pad_to_max_length
+    pad_to_multiple_of pad_token_id pipeline_parallel_config pp_recompute_interval prediction_loss_only
+    recompute_granularity recompute_use_reentrant refined_recompute no_recompute_layers release_grads
+    remove_unused_columns save_sharded_model sequence_parallel_config sharding_comm_buffer_size_MB
+    sharding_parallel_config skip_memory_metrics skip_profile_timer tensor_parallel_config
+    tensor_parallel_output unified_checkpoint unified_checkpoint_config use_async_save use_fast_layer_norm
+    use_fused_dropout_add use_fused_linear use_fused_linear_cross_entropy use_fused_rms_norm use_fused_rope
+    use_quick_lora data_parallel_config output_signal_dir force_reshard_pp
+    aistudio_repo_id aistudio_repo_license aistudio_repo_private aistudio_token lokr_dim neftune_noise_alpha
+    num_prefix_tokens ssa_group_size_ratio strategy_name strategy_type vera_rank weight_blocksize
+    weight_double_quant_block_size
+    """.split()  # noqa: SIM905
+)
+
+_OFF = (False, None)
+_ONE = (None, -1, 0, 1)
+# Unsupported features, each with the values that leave it off.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(
+        """
+        autoregressive autotuner_benchmark benchmark do_export do_predict enable_auto_parallel
+        eval_with_do_generation flatten_param_grads from_aistudio ignore_data_skip ignore_load_lr_and_optim
+        ignore_save_lr_and_optim lokr lokr_path lora_path lora_use_mixer metrics_output_path
+        minimum_eval_times neftune no_cuda offload_optim offload_recompute_inputs pissa prefix_path
+        prefix_tuning reft save_generation_output save_on_each_node save_to_aistudio skip_data_intervals
+        task_name to_static use_expert_parallel use_long_sequence_strategies use_mora use_pose_convert
+        use_ssa vera weight_double_quant weight_quantize_algo decay_steps zero_padding greedy_zero_padding
+        chat_template
+        """.split(),  # noqa: SIM905
+        _OFF,
+    ),
+    **dict.fromkeys(["sep_parallel_degree", "context_parallel_degree", "expert_parallel_degree"], _ONE),
+    "continue_training": (True,),
+    "ckpt_quant_stage": ("O0",),
+    "max_evaluate_steps": (-1, None),
+    "optim": ("adamw",),
+    "rope_scaling_factor": (1.0, None),
+}
+_REMEDIES = {
+    "lora_path": "Start from an init with loraga_init_path, or continue a run with resume_from_checkpoint.",
+    "no_cuda": "Use device: cpu.",
+    "pissa": "PiSSA is an init of its own and can't be combined with lora_init.",
+    "use_mora": "MoRA has no A and B to initialize.",
+    "weight_quantize_algo": "A quantized base has no float weights to take a gradient of.",
+}
+_RENAMED = {"gradient_offload": "loraga_gradient_offload", "sharding_degree": "sharding_parallel_degree"}
+SWITCHES = ("lora", "loraga")
+KNOWN = NO_EFFECT | set(UNSUPPORTED) | set(_RENAMED) | set(SWITCHES)
+
+
+def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """`given` in this package's own keys, and the problems found on the way."""
+    values = {key: value for key, value in given.items() if key not in KNOWN}
+    problems = []
+    for old, new in _RENAMED.items():
+        if old in given:
+            values.setdefault(new, given[old])
+    for key, off in UNSUPPORTED.items():
+        if key in given and given[key] not in off:
+            problems.append(
+                f"{key}: {given[key]!r} is not supported. {_REMEDIES.get(key, 'Remove the key.')}"
+            )
+    problems += [
+        f"{key} must be true or false" for key in SWITCHES if not isinstance(given.get(key, True), bool)
+    ]
+
+    if given.get("lora") is False:
+        problems.append("lora: false asks for full fine-tuning, which is not supported")
+    elif "lora" in given:  # PaddleNLP's scaling defaults
+        if values.setdefault("rslora", False) is True:
+            values.setdefault("lora_alpha", 4)
+    if "loraga" in given:
+        method = "lora_ga" if given["loraga"] else "standard"
+        if (values.setdefault("lora_init", method) == "lora_ga") != (method == "lora_ga"):
+            problems.append(
+                f"loraga: {given['loraga']} contradicts lora_init: {values['lora_init']}. Keep one."
+            )
+    if values.get("loraga_stable_gamma") == -1:
+        del values["loraga_stable_gamma"]
+        values.setdefault("loraga_scale", "gd")
+
+    for key in [key for key in values if key.endswith("_degree")]:
+        if type(values[key]) is int and values[key] == -1:  # PaddleNLP's "not set"
+            del values[key]
+    if "sharding" in values and (isinstance(values["sharding"], bool) or values["sharding"] == ""):
+        values["sharding"] = "stage1" if values["sharding"] else None
+    for key in ("evaluation_strategy", "save_strategy", "logging_strategy"):
+        if values.get(key) is False:  # YAML reads a bare `no` as false
+            values[key] = "no"
+    loggers = values.get("report_to", [])
+    if loggers is None or isinstance(loggers, str):
+        loggers = [loggers or "none"]
+    if isinstance(loggers, list):
+        values["report_to"] = ["visualdl" if name == "all" else name for name in loggers if name != "none"]
+    return values, problems

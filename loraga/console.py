@@ -1,0 +1,45 @@
+"""What the user sees while a run goes on. Only the first process speaks."""
+
+import os
+import sys
+
+from tqdm import tqdm
+
+# Set for ranks whose output is relayed to a terminal, which they can't see themselves.
+TERMINAL_VARIABLE = "LORAGA_TERMINAL_COLUMNS"
+
+
+def process_rank() -> int:
+    return int(os.environ.get("PADDLE_TRAINER_ID", "0"))
+
+
+def say(message: str) -> None:
+    if process_rank() == 0:
+        tqdm.write(message, file=sys.stdout)
+        sys.stdout.flush()
+
+
+def warn(message: str) -> None:
+    if process_rank() == 0:
+        tqdm.write(f"warning: {message}", file=sys.stderr)
+
+
+def progress(description: str, total: int | None, unit: str, *, hidden: bool = False, done: int = 0) -> tqdm:
+    """A progress bar. Short phases never show one, and a log file gets an update twice a minute."""
+    columns = os.environ.get(TERMINAL_VARIABLE)
+    terminal = columns is not None or sys.stderr.isatty()
+    return tqdm(
+        desc=description,
+        total=total,
+        initial=done,
+        unit=unit,
+        disable=hidden or process_rank() != 0,
+        delay=0.5 if terminal else 5,
+        mininterval=0.2 if terminal else 30,
+        maxinterval=60,
+        ncols=int(columns) if columns else None,
+    )
+
+
+def byte_size(count: float) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -1,0 +1,1 @@
+"""From data files to packed token batches. Nothing here imports Paddle."""

@@ -1,0 +1,116 @@
+"""A model folder's tokenizer and chat template."""
+
+import json
+import re
+from collections.abc import Sequence
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import tokenizers
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from loraga.errors import InputError
+from loraga.storage import read_json
+
+
+class Tokenizer:
+    """Loads on first use, so that tokenized data needs no tokenizer files."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        settings: dict[str, Any] = {}
+        for name in ("special_tokens_map.json", "tokenizer_config.json"):
+            if (self.folder / name).is_file():
+                settings |= {key: value for key, value in read_json(self.folder / name).items() if value}
+        return settings
+
+    @cached_property
+    def _backend(self) -> Any:
+        if (path := self.folder / "tokenizer.json").is_file():
+            try:
+                backend = tokenizers.Tokenizer.from_file(str(path))
+            except Exception as error:  # the library raises a bare Exception
+                raise InputError(f"could not read {path}: {error}") from error
+            backend.no_truncation()
+            backend.no_padding()
+            return backend
+        if not any(self.folder.glob("*.model")) and not (self.folder / "vocab.json").is_file():
+            raise InputError(
+                f"{self.folder} has no tokenizer. Set tokenizer_name_or_path, or give tokenized rows."
+            )
+        from paddlenlp.transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(str(self.folder.resolve()))
+
+    def encode(self, text: str, *, special_tokens: bool = False) -> list[int]:
+        encoded = self._backend.encode(text, add_special_tokens=special_tokens)
+        return encoded.ids if isinstance(encoded, tokenizers.Encoding) else encoded["input_ids"]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=True)
+
+    @cached_property
+    def special_tokens(self) -> dict[str, str]:
+        found = {key: self._settings.get(key) for key in ("bos_token", "eos_token", "unk_token", "pad_token")}
+        return {
+            key: value["content"] if isinstance(value, dict) else value
+            for key, value in found.items()
+            if value
+        }
+
+    @cached_property
+    def eos_id(self) -> int:
+        ids = self.encode(self.special_tokens.get("eos_token", ""))
+        if len(ids) == 1:
+            return ids[0]
+        config = self.folder / "config.json"
+        eos = read_json(config).get("eos_token_id") if config.is_file() else None
+        if eos is None:
+            raise InputError(f"the tokenizer in {self.folder} has no eos_token to end an answer with")
+        return eos[0] if isinstance(eos, list) else eos
+
+    def chat_template(self) -> str | None:
+        """The source of the tokenizer's own chat template."""
+        if (path := self.folder / "chat_template.jinja").is_file():
+            return path.read_text(encoding="utf-8")
+        template = self._settings.get("chat_template")
+        if isinstance(template, list):
+            return {entry["name"]: entry["template"] for entry in template}.get("default")
+        return template
+
+
+class ChatTemplate:
+    """A Jinja chat template, with the environment that Transformers gives one."""
+
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = lambda value, **options: json.dumps(
+            value, **{"ensure_ascii": False} | options
+        )
+        # Transformers' marks around the assistant's text. That text is found by rendering prefixes here.
+        source = re.sub(r"({%-?\s*)generation(\s*-?%})", r"\1if true\2", source)
+        source = re.sub(r"({%-?\s*)endgeneration(\s*-?%})", r"\1endif\2", source)
+        # Some templates print today's date. A fixed one keeps a run's tokens the same when it resumes.
+        helpers = {"raise_exception": _raise, "strftime_now": datetime(2024, 7, 26).strftime}
+        try:
+            self._template = environment.from_string(source, globals=special_tokens | helpers)
+        except jinja2.TemplateError as error:
+            raise InputError(f"chat_template is not a valid Jinja template: {error}") from error
+
+    def render(self, messages: Sequence[dict[str, str]], *, open_answer: bool = False) -> str:
+        try:
+            return self._template.render(messages=messages, add_generation_prompt=open_answer)
+        except jinja2.TemplateError as error:
+            raise InputError(f"the chat template refuses this row: {error}") from error
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -1,0 +1,1 @@
+"""Estimating the weight gradient of each target module."""

@@ -1,0 +1,1 @@
+"""The math: a gradient goes in and factors come out. Nothing here knows about processes."""

@@ -1,0 +1,50 @@
+"""`python -m loraga.init --config FILE` estimates the gradient and writes `<output_dir>/init/`."""
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from loraga import console
+from loraga.config.schema import RunConfig
+from loraga.job.command import Command
+
+if TYPE_CHECKING:
+    from loraga.job.plan import Plan
+
+
+class _InitCommand(Command):
+    module = "loraga.init"
+    summary = (
+        "Estimate each target module's gradient and write the adapter's starting point to <output_dir>/init/."
+    )
+
+    def plan(self, config: RunConfig) -> "Plan | None":
+        from loraga.job.plan import Plan
+
+        plan = Plan(config)
+        stored = plan.request.find_stored(plan.output_dir / "init", overwrite=config.overwrite_output_dir)
+        if plan.request.sample is not None and (stored is None or config.overwrite_output_dir):
+            return plan
+        plan.announce()
+        if stored is None:
+            console.say("lora_init is standard, so there is nothing to estimate. Go on with trainer.sft.")
+        else:
+            console.say(f"Reusing {stored.path}: it already holds this init.")
+        return None
+
+    def run(self, plan: "Plan") -> None:
+        from loraga.job.run import started
+        from loraga.job.summary import describe_init
+
+        with started(plan) as run:
+            for note in plan.sample_notes:
+                console.warn(note)
+            console.say(describe_init(run.initialize(afresh=True)))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return _InitCommand().main(argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

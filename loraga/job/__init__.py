@@ -1,0 +1,1 @@
+"""What the commands share: planning a run, launching it and reporting how it ended."""

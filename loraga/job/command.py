@@ -1,0 +1,65 @@
+"""The outline of a command that takes `--config`."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+from loraga.compat import cpu
+from loraga.compat.quiet import silence_dependencies
+from loraga.config.loading import help_text, load_config
+from loraga.config.schema import RunConfig
+from loraga.job.degrees import Degrees, launched_processes
+from loraga.job.exits import exit_status
+from loraga.job.launcher import Outcome, become_rank, launch
+
+if TYPE_CHECKING:
+    from loraga.job.plan import Plan
+
+
+class Command(ABC):
+    """Plans a run, then does it here, or starts the ranks that each plan and do it."""
+
+    module: ClassVar[str]
+    summary: ClassVar[str]
+    schema: ClassVar[type[RunConfig]] = RunConfig
+
+    def main(self, argv: Sequence[str] | None) -> int:
+        words = list(sys.argv[1:] if argv is None else argv)
+        if not words or "--help" in words or "-h" in words:
+            print(
+                help_text(f"python -m {self.module}", self.summary, self.schema),
+                file=sys.stdout if words else sys.stderr,
+            )
+            return 0 if words else 2
+        return exit_status(lambda: self._start(words))
+
+    def _start(self, argv: list[str]) -> Outcome | None:
+        launched = launched_processes()
+        if (launched or 1) > 1:
+            become_rank()
+        config = load_config(argv, self.schema)
+        processes = Degrees.from_config(config).processes
+        cpu.choose_mkl_kernels()
+        cpu.share_cores(processes)
+        cpu.reuse_freed_memory()
+        if not config.verbose:
+            silence_dependencies()
+
+        plan = self.plan(config)
+        if plan is None:
+            return None
+        if launched is None and processes > 1:
+            plan.checkpoint  # noqa: B018  (converts once, here, where a progress bar shows)
+            del plan
+            return launch(self.module, argv, processes)
+        self.run(plan)
+        return None
+
+    @abstractmethod
+    def plan(self, config: RunConfig) -> "Plan | None":
+        """Check what can be checked without Paddle. None means that there is nothing left to do."""
+
+    @abstractmethod
+    def run(self, plan: "Plan") -> None:
+        """Do this process's part."""

@@ -1,0 +1,121 @@
+"""The parallel degrees of a run, checked against the model and the processes."""
+
+import os
+from dataclasses import dataclass
+
+from loraga.config.schema import RunConfig
+from loraga.model.architecture import Architecture
+
+
+def launched_processes() -> int | None:
+    """The world size, if Paddle's launcher started this process."""
+    return int(os.environ["PADDLE_TRAINERS_NUM"]) if "PADDLE_TRAINERS_NUM" in os.environ else None
+
+
+@dataclass(frozen=True)
+class Degrees:
+    pp: int
+    virtual: int
+    tp: int
+    dp: int
+    sharding: int
+
+    @classmethod
+    def from_config(cls, config: RunConfig) -> "Degrees":
+        """What the config leaves open fills the launcher's processes: sharding if it is on, else replicas."""
+        pp, tp = config.pipeline_parallel_degree, config.tensor_parallel_degree
+        dp, sharding = config.data_parallel_degree, config.sharding_parallel_degree
+        spare = max(1, (launched_processes() or 1) // (pp * tp * (dp or 1) * (sharding or 1)))
+        if config.sharding and sharding is None:
+            sharding, spare = spare, 1
+        return cls(pp, config.virtual_pp_degree, tp, dp or spare, sharding or 1)
+
+    @property
+    def replicas(self) -> int:
+        return self.dp * self.sharding
+
+    @property
+    def processes(self) -> int:
+        return self.pp * self.tp * self.replicas
+
+    def __str__(self) -> str:
+        named = {
+            "PP": self.pp,
+            "virtual": self.virtual,
+            "TP": self.tp,
+            "DP": self.dp,
+            "sharding": self.sharding,
+        }
+        return " x ".join(f"{name} {degree}" for name, degree in named.items() if degree > 1) or "one process"
+
+    def stage_layers(self, layers: int) -> list[list[int]]:
+        """The decoder layers of each stage, as PaddleNLP's Pipe classes divide them."""
+        if layers % self.pp == 0:
+            chunk = layers // (self.pp * self.virtual)
+            return [[i for i in range(layers) if i // chunk % self.pp == stage] for stage in range(self.pp)]
+        size, extra = divmod(layers + 3, self.pp)  # the embedding, the norm and the head count as layers
+        ends = [stage * size + max(0, stage - (self.pp - extra)) - 1 for stage in range(self.pp + 1)]
+        return [
+            list(range(max(0, start), min(end, layers))) for start, end in zip(ends, ends[1:], strict=False)
+        ]
+
+    def problems(self, config: RunConfig, model: Architecture, device: str) -> list[str]:
+        family, world = model.family, launched_processes()
+        split = {
+            "num_attention_heads": model.heads,
+            "num_key_value_heads": model.kv_heads,
+            "intermediate_size": model.ffn_size,
+        }
+        if family.model_type == "mistral" or (family.gemma and self.pp > 1):
+            split["vocab_size"] = model.vocab_size  # the other classes can leave the vocabulary whole
+        undivided = [f"{key} {size}" for key, size in split.items() if size % self.tp]
+        high_sharding = config.sharding in ("stage2", "stage3") and self.sharding > 1
+        rules = [
+            (
+                world not in (None, self.processes),
+                f"the launcher started {world} processes, but pipeline_parallel_degree {self.pp} x "
+                f"tensor_parallel_degree {self.tp} x data_parallel_degree {self.dp} x sharding_parallel_degree "
+                f"{self.sharding} is {self.processes}",
+            ),
+            (
+                undivided,
+                f"tensor_parallel_degree {self.tp} must divide the heads, KV heads and widths, but the model has {', '.join(undivided)}",
+            ),
+            (
+                self.pp > 1 and not family.pipeline,
+                f"pipeline_parallel_degree must be 1: PaddleNLP has no pipeline class for {family.model_type}",
+            ),
+            (
+                self.pp > model.layers,
+                f"pipeline_parallel_degree {self.pp} gives more stages than the model's {model.layers} layers",
+            ),
+            (
+                self.pp > 1 and family.gemma and not model.tied,
+                "pipeline_parallel_degree must be 1: Gemma's pipeline class needs tie_word_embeddings",
+            ),
+            (
+                self.virtual > 1 and self.pp < 3,
+                "virtual_pp_degree needs a pipeline_parallel_degree of 3 or more",
+            ),
+            (
+                self.virtual > 1 and model.layers % (self.pp * self.virtual),
+                f"pipeline_parallel_degree x virtual_pp_degree must divide the model's {model.layers} layers",
+            ),
+            (
+                config.sequence_parallel and self.tp > 1 and not family.sequence_parallel,
+                f"sequence_parallel is not supported for {family.model_type}",
+            ),
+            (
+                high_sharding and device == "cpu",
+                f"sharding {config.sharding} needs GPUs. On CPU, use stage1.",
+            ),
+            (
+                high_sharding and self.pp > 1,
+                f"sharding {config.sharding} can't be combined with a pipeline. Use stage1.",
+            ),
+            (
+                high_sharding and config.sharding == "stage3" and self.tp > 1,
+                "sharding stage3 can't be combined with tensor_parallel_degree. Use stage1 or stage2.",
+            ),
+        ]
+        return [message for broken, message in rules if broken]

@@ -1,0 +1,58 @@
+"""Turns however a command ends into an exit status and one message."""
+
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from loraga import console
+from loraga.errors import InputError, LoRAGAError
+from loraga.job.degrees import launched_processes
+from loraga.job.launcher import Outcome, report_to_supervisor
+
+# A rank that merely lost a peer waits this long, so that the launcher reports the one that failed.
+_BYSTANDER_SECONDS = 15
+
+
+class _Terminated(BaseException):
+    pass
+
+
+def _terminate(*unused: object) -> NoReturn:
+    raise _Terminated
+
+
+def exit_status(action: Callable[[], Outcome | None]) -> int:
+    """0 on success, 2 for a mistake in the input, and another number for anything else."""
+    is_rank = (launched_processes() or 1) > 1
+    # A rank must die at once on SIGTERM, even inside a collective, where Python's handlers can't run.
+    handles = not is_rank and threading.current_thread() is threading.main_thread()
+    previous = signal.signal(signal.SIGTERM, _terminate) if handles else None
+    try:
+        status, message = action() or (0, "")
+    except KeyboardInterrupt:
+        status, message = 130, "interrupted"
+    except _Terminated:
+        status, message = 143, "terminated"
+    except Exception as error:
+        details = traceback.format_exc().rstrip()
+        # Paddle's backward pass rewraps exceptions, so a lost peer is known by its text.
+        if is_rank and any(sign in details for sign in ("PeerLostError", "gloo/transport", "tcp_utils")):
+            time.sleep(_BYSTANDER_SECONDS)
+        if isinstance(error, LoRAGAError):
+            status, message = 2 if isinstance(error, InputError) else 1, str(error)
+        else:
+            status, message = 1, f"rank {console.process_rank()} failed:\n{details}" if is_rank else details
+    finally:
+        if previous is not None:
+            signal.signal(signal.SIGTERM, previous)
+    if not report_to_supervisor((status, message)) and status:
+        print(f"error: {message}", file=sys.stderr, flush=True)
+        if is_rank and status == 2:
+            # The launcher exits with the status of its first rank, which should not be "terminated".
+            signal.signal(signal.SIGTERM, lambda *unused: None)
+            time.sleep(1)
+    return status

@@ -1,0 +1,146 @@
+"""Starts Paddle's launcher on this host and supervises its ranks.
+
+Left alone, the launcher shows rank 0's output seconds late, buries an error in its own log, and leaves
+ranks behind when it is killed. So the ranks report to the supervisor through a temporary folder.
+"""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+from loraga import console
+
+_RELAY, _SUPERVISOR = "LORAGA_RELAY", "LORAGA_SUPERVISOR"
+_STREAMS = {"stdout": 1, "stderr": 2}
+
+Outcome = tuple[int, str]  # an exit status, and the message for a failure
+
+
+def launch(module: str, argv: Sequence[str], processes: int) -> Outcome:
+    """Run `module`'s `main` on `processes` ranks. No rank outlives this call."""
+    with tempfile.TemporaryDirectory(prefix="loraga-", ignore_cleanup_errors=True) as folder:
+        relay = Path(folder)
+        root = str(Path(__file__).parents[2])
+        (relay / "rank.py").write_text(
+            f"import sys\nif {root!r} not in sys.path:\n    sys.path.insert(0, {root!r})\n"
+            f"from {module} import main\nsys.exit(main())\n"
+        )
+        environment = os.environ | {_RELAY: folder, _SUPERVISOR: str(os.getpid())}
+        if sys.stderr.isatty():
+            environment[console.TERMINAL_VARIABLE] = str(shutil.get_terminal_size().columns)
+        command = [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node", str(processes)]
+        command += ["--host", "127.0.0.1", "--log_dir", folder, str(relay / "rank.py"), *argv]
+        with (relay / "launcher").open("wb") as log:
+            launcher = psutil.Popen(
+                command,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        return _supervise(launcher, relay, processes)
+
+
+def _supervise(launcher: psutil.Popen, relay: Path, processes: int) -> Outcome:
+    family: set[psutil.Process] = {launcher}
+    shown = dict.fromkeys(_STREAMS, 0)
+
+    def look() -> None:
+        with contextlib.suppress(psutil.Error):
+            family.update(launcher.children(recursive=True))
+        for name in _STREAMS:
+            with contextlib.suppress(FileNotFoundError), (relay / name).open("rb") as file:
+                file.seek(shown[name])
+                shown[name] += os.write(_STREAMS[name], file.read())
+
+    try:
+        while True:
+            ended = launcher.poll() is not None
+            reports = sorted(relay.glob("outcome.*"), key=lambda path: path.stat().st_mtime_ns)
+            outcomes = [json.loads(path.read_text()) for path in reports]
+            look()
+            for status, message in outcomes:
+                if status:
+                    return status, message
+            if len(outcomes) == processes:
+                return 0, ""
+            if ended:
+                return 1, _unreported_death(relay, launcher.returncode)
+            time.sleep(0.1)
+    finally:
+        with contextlib.suppress(psutil.Error):
+            launcher.suspend()  # so that it starts no further rank
+            family.update(launcher.children(recursive=True))
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        deadline = time.monotonic() + 10
+        while any(map(_is_alive, family)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        launcher.wait()
+
+
+def _unreported_death(relay: Path, launcher_status: int) -> str:
+    log = (relay / "launcher").read_text(errors="replace")
+    failed = re.search(r"Container rank (\d+) status failed .*? code (-?\d+) log", log, re.DOTALL)
+    if not failed:
+        return f"Paddle's launcher ended with status {launcher_status}:\n{log[-2000:]}"
+    process_rank, status = int(failed[1]), int(failed[2])
+    if status == -signal.SIGKILL:
+        return f"rank {process_rank} was killed (SIGKILL). If nobody killed it, the host ran out of memory."
+    cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+    return f"rank {process_rank} {cause}\n{(relay / f'workerlog.{process_rank}').read_text(errors='replace')[-2000:]}"
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def become_rank() -> None:
+    """End this process when its launcher or supervisor does, and send rank 0's output to the supervisor."""
+    try:
+        elders = [psutil.Process(int(pid)) for pid in (os.getppid(), os.environ.get(_SUPERVISOR)) if pid]
+    except psutil.NoSuchProcess:
+        os._exit(1)
+
+    def watch() -> None:
+        while all(map(_is_alive, elders)):
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    if _RELAY in os.environ and console.process_rank() == 0:
+        for name, descriptor in _STREAMS.items():
+            os.dup2(
+                os.open(Path(os.environ[_RELAY], name), os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor
+            )
+
+
+def report_to_supervisor(outcome: Outcome) -> bool:
+    """False if there is no supervisor, or it can't be told."""
+    if _RELAY not in os.environ:
+        return False
+    sys.stdout.flush()
+    draft = Path(os.environ[_RELAY], f"draft.{console.process_rank()}")
+    try:
+        draft.write_text(json.dumps(outcome))
+        draft.rename(draft.with_stem("outcome"))
+    except OSError:
+        return False
+    return True

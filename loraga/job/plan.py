@@ -1,0 +1,177 @@
+"""Everything about a run that is known, and checked, before any weights load."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import metadata
+from pathlib import Path
+
+from loraga import console
+from loraga.adapter.files import Spec
+from loraga.adapter.request import InitRequest
+from loraga.config.schema import RunConfig
+from loraga.data.dataset import DataFile, find_files
+from loraga.data.encoder import Encoder
+from loraga.data.examples import Fields
+from loraga.data.tokenizer import ChatTemplate, Tokenizer
+from loraga.errors import InputError, refuse
+from loraga.job.degrees import Degrees, launched_processes
+from loraga.model.architecture import Architecture
+from loraga.model.cache import converted
+from loraga.model.checkpoint import Checkpoint
+from loraga.model.fingerprint import checkpoint_fingerprint
+from loraga.model.hub import locate, portable_name
+from loraga.model.targets import match_targets
+from loraga.tensor_file import Shape
+
+# Sharding stage 3 slices every parameter above this size, and checkpoints need whole factors.
+_STAGE3_WHOLE = 2**20
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    """What follows from the config and the model's config.json alone."""
+
+    config: RunConfig
+    architecture: Architecture
+    degrees: Degrees
+    device: str
+    fuse_qkv: bool
+    fuse_ffn: bool
+    targets: dict[str, Shape]
+
+    @classmethod
+    def make(cls, config: RunConfig, device: str) -> "ModelPlan":
+        architecture = Architecture.from_folder(locate(config.model_name_or_path, weights=False))
+        family, degrees = architecture.family, Degrees.from_config(config)
+        problems = degrees.problems(config, architecture, device)
+        fusions = []
+        for key in ("fuse_attention_qkv", "fuse_attention_ffn"):
+            chosen = getattr(config, key)
+            fusions.append(family.fusion and bool(architecture.config.get(key) if chosen is None else chosen))
+            if chosen and not family.fusion:
+                problems.append(f"{key} is not supported for {family.model_type}")
+        fuse_qkv, fuse_ffn = fusions
+        targets: dict[str, Shape] = {}
+        try:
+            modules = architecture.linear_modules(fuse_qkv=fuse_qkv, fuse_ffn=fuse_ffn)
+            targets = match_targets(modules, config.target_modules)
+        except InputError as error:
+            problems.append(str(error))
+        if config.loraga_init_path is None:
+            problems += config.loraga_config().shape_problems(targets, config.lora_rank)
+        longest = max(map(max, targets.values()), default=1)
+        if (
+            config.sharding == "stage3"
+            and degrees.sharding > 1
+            and longest * config.lora_rank > _STAGE3_WHOLE
+        ):
+            problems.append(
+                f"with sharding stage3, lora_rank can be at most {_STAGE3_WHOLE // longest} for this model"
+            )
+        refuse(problems)
+        return cls(config, architecture, degrees, device, fuse_qkv, fuse_ffn, targets)
+
+    @property
+    def amp_dtype(self) -> str | None:
+        wanted = "bfloat16" if self.config.bf16 else "float16" if self.config.fp16 else None
+        return None if self.device == "cpu" else wanted
+
+    @property
+    def weight_dtype(self) -> str:
+        return self.amp_dtype if self.amp_dtype and self.config.fp16_opt_level == "O2" else "float32"
+
+
+class Plan:
+    """A `ModelPlan` with the run's files opened and checked."""
+
+    def __init__(self, config: RunConfig) -> None:
+        missing = [key for key in ("dataset_name_or_path", "output_dir") if getattr(config, key) is None]
+        refuse(
+            [f"{key} is required: {RunConfig.model_fields[key].description}" for key in missing],
+            "invalid config",
+        )
+        self.config = config
+        self.output_dir = Path(str(config.output_dir)).expanduser()
+        if blocker := next(
+            (path for path in (self.output_dir, *self.output_dir.parents) if path.is_file()), None
+        ):
+            raise InputError(f"output_dir: {blocker} is a file, not a folder")
+        train_file, self.eval_file = find_files(str(config.dataset_name_or_path))
+        if config.eval_dataset_name_or_path:
+            self.eval_file = Path(config.eval_dataset_name_or_path).expanduser()
+            if not self.eval_file.is_file():
+                raise InputError(f"eval_dataset_name_or_path: the file {self.eval_file} does not exist")
+        self.model = ModelPlan.make(config, _choose_device(config))
+        self.encoder = self._encoder()
+        self.train_data = self.read(train_file)
+
+        loraga_config, sample = config.loraga_config(), None
+        self.sample_notes: list[str] = []
+        if config.lora_init != "standard" and config.loraga_init_path is None:
+            size = loraga_config.sample_size(config.per_device_train_batch_size, self.model.degrees.replicas)
+            sample, self.sample_notes = self.train_data.sample(size, config.seed)
+        self._source = Checkpoint(locate(config.model_name_or_path))
+        base = (portable_name(config.model_name_or_path), checkpoint_fingerprint(self._source))
+        spec = Spec(*base, config.lora_init, config.lora_rank, config.alpha, config.rslora)
+        self.request = InitRequest(spec, self.model.targets, loraga_config, config.seed, sample)
+
+    def read(self, path: Path) -> DataFile:
+        fields = Fields(self.config.src_field, self.config.tgt_field)
+        return DataFile(path, fields, self.encoder, self.model.architecture.vocab_size)
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        """The weights to load, converted on first use."""
+        fingerprint = str(self.request.spec.base_fingerprint)
+        checkpoint = converted(self._source, fingerprint, hide_progress=self.config.disable_tqdm)
+        del self._source
+        return checkpoint
+
+    def _encoder(self) -> Encoder:
+        config = self.config
+        key = "tokenizer_name_or_path" if config.tokenizer_name_or_path else "model_name_or_path"
+        tokenizer = Tokenizer(locate(getattr(config, key), weights=False, key=key))
+        source = tokenizer.chat_template()
+        template = ChatTemplate(source, tokenizer.special_tokens) if source else None
+        return Encoder(tokenizer, template, config.prompt_template, config.src_length, config.max_length)
+
+    def announce(self) -> None:
+        config, model = self.config, self.model
+        gpu_only = [key for key in ("bf16", "fp16", "use_flash_attention") if getattr(config, key)]
+        if gpu_only and model.device == "cpu":
+            console.say(f"On CPU, {' and '.join(gpu_only)} can't be used: this run is plain float32.")
+        if config.prompt_template and self.encoder.chat_template:
+            console.warn("prompt_template is not used, because the tokenizer has a chat template")
+        console.say(
+            f"{config.model_name_or_path} on {model.device}, {model.degrees}: {config.lora_init} on "
+            f"{len(model.targets)} modules, r = {config.lora_rank}, alpha = {config.alpha:g}, s = {config.scaling:.4g}"
+        )
+
+
+def _choose_device(config: RunConfig) -> str:
+    """Imports Paddle only if its GPU build is installed, since the import takes seconds."""
+    gpus = 0
+    if config.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif _is_installed("paddlepaddle-gpu"):
+        import paddle
+
+        gpus = paddle.device.cuda.device_count()
+    if config.device == "gpu" and not gpus:
+        raise InputError(
+            "device is gpu, but Paddle sees none. Install the gpu extra, or remove the device key."
+        )
+    needed = Degrees.from_config(config).processes
+    if launched_processes() is None and 0 < gpus < needed:
+        raise InputError(
+            f"the parallel degrees need {needed} GPUs and this host has {gpus}. See docs/distributed.md."
+        )
+    return "gpu" if gpus else "cpu"
+
+
+def _is_installed(distribution: str) -> bool:
+    try:
+        return bool(metadata.version(distribution))
+    except metadata.PackageNotFoundError:
+        return False

@@ -1,0 +1,1 @@
+"""Base models: finding, checking, converting, loading and running them."""

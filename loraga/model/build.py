@@ -1,0 +1,72 @@
+"""Builds PaddleNLP's model for this process and streams its weights in."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+import paddle
+import paddlenlp.transformers
+from paddlenlp.peft import LoRAConfig, LoRAModel
+from paddlenlp.transformers.model_utils import dtype_guard
+
+from loraga import console
+from loraga.compat.layers import set_parameter, without_weights
+from loraga.model.architecture import Architecture
+from loraga.model.checkpoint import Checkpoint
+from loraga.model.kernels import use_fast_layers
+from loraga.parallel.layout import Layout
+from loraga.parallel.placement import base_tensors
+
+
+def build_model(
+    architecture: Architecture, layout: Layout, *, dtype: str = "float32", positions: int = 1, **settings: Any
+) -> Any:
+    """This process's part of the model, without values. `settings` go into its config.
+
+    Each of PaddleNLP's layers keeps its own rotary tables, of up to 134 MB. They get `positions` rows here,
+    which only its own forward pass needs: the packed one has tables of its own.
+    """
+    prefix = architecture.family.class_prefix
+    model_class = getattr(paddlenlp.transformers, f"{prefix}ForCausalLM{'Pipe' if layout.stages > 1 else ''}")
+    config = model_class.config_class(**architecture.paddlenlp_config())
+    longest = config.max_position_embeddings
+    settings |= {
+        "dtype": dtype,
+        "max_position_embeddings": positions,
+        "pipeline_parallel_degree": layout.stages,
+        "tensor_parallel_degree": layout.tp_degree,
+        "tensor_parallel_rank": layout.tp_rank,
+    }
+    for key, value in settings.items():
+        setattr(config, key, value)
+    with without_weights(model_class), dtype_guard(dtype):
+        model = model_class(config)
+    model.config.max_position_embeddings = longest
+    use_fast_layers(model, architecture)
+    return model
+
+
+def add_lora(model: Any, targets: Collection[str], **options: Any) -> LoRAModel:
+    """Wrap `model` with float32 factors, still without values, on the modules with these single-model names."""
+    names = {id(tensor): placement.name.removesuffix(".weight") for placement, tensor in base_tensors(model)}
+    # LoRAModel matches against names that are local to the stage.
+    local = [
+        re.escape(name)
+        for name, layer in model.named_sublayers()
+        if names.get(id(layer._parameters.get("weight"))) in targets
+    ]
+    degree = model.config.tensor_parallel_degree
+    config = LoRAConfig(
+        target_modules="|".join(local) or None, dtype="float32", tensor_parallel_degree=degree, **options
+    )
+    with paddle.LazyGuard():
+        return LoRAModel(model, config)
+
+
+def load_weights(model: Any, checkpoint: Checkpoint, *, hide_progress: bool = False) -> None:
+    tensors = base_tensors(model)
+    with console.progress("Loading weights", len(tensors), "tensor", hidden=hide_progress) as bar:
+        for placement, tensor in tensors:
+            if not tensor._is_initialized():  # a tied head is filled already
+                set_parameter(tensor, placement.take(checkpoint.read(placement.name)))
+            bar.update()

@@ -1,0 +1,36 @@
+"""How PaddleNLP lays out q, k and v, or gate and up, in one fused layer."""
+
+import numpy as np
+
+QKV = "qkv_proj"
+GATE_UP = "gate_up_fused_proj"
+PARTS = {QKV: ("q_proj", "k_proj", "v_proj"), GATE_UP: ("gate_proj", "up_proj")}
+
+
+def fused_parts(name: str, width: int, heads: int, kv_heads: int) -> dict[str, np.ndarray]:
+    """The unfused tensors inside `name`, each with its columns. Empty if `name` is not fused.
+
+    `name` is a tensor such as `….qkv_proj.weight` or `….qkv_proj.lora_B`, with `width` columns. Each KV
+    head's group of q heads is followed by its k and its v. Gate and up are the two halves.
+    """
+    columns = np.arange(width)
+    if f".{QKV}." in name:
+        fused = QKV
+        head_dim = width // (heads + 2 * kv_heads)
+        pieces = np.split(columns.reshape(kv_heads, -1), [-2 * head_dim, -head_dim], axis=1)
+    elif f".{GATE_UP}." in name:
+        fused = GATE_UP
+        pieces = np.split(columns, 2)
+    else:
+        return {}
+    return {
+        name.replace(fused, part): piece.ravel() for part, piece in zip(PARTS[fused], pieces, strict=True)
+    }
+
+
+def fused_name(name: str, *, qkv: bool = True, gate_up: bool = True) -> str:
+    """The tensor that holds the unfused `name` when the given fusions are on."""
+    for fused, on in ((QKV, qkv), (GATE_UP, gate_up)):
+        for part in PARTS[fused] if on else ():
+            name = name.replace(f".{part}.", f".{fused}.")
+    return name

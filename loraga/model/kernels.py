@@ -1,0 +1,75 @@
+"""RMSNorm and the gated MLP in the operations that Paddle runs quickly, for frozen base weights.
+
+On CPU, PaddleNLP's own forms (`pow`, `swiglu` and the gradients of broadcasts) take longer than the
+matrix products around them.
+"""
+
+from functools import partial
+from typing import Any
+
+import paddle
+import paddle.nn.functional as F
+
+from loraga.model.architecture import Architecture
+from loraga.model.fusion import GATE_UP
+
+
+def use_fast_layers(model: Any, architecture: Architecture) -> None:
+    gemma = architecture.family.gemma
+    for layer in model.sublayers():
+        if hasattr(layer, "variance_epsilon"):
+            layer.forward = partial(_norm, layer, architecture.norm_eps, gemma)
+        elif "down_proj" in layer._sub_layers:
+            layer.forward = partial(_mlp, layer, gemma)
+
+
+def _norm(layer: Any, eps: float, gemma: bool, x: paddle.Tensor) -> paddle.Tensor:
+    with paddle.amp.auto_cast(False):
+        weight = layer.weight.detach().astype("float32")
+        normed = _RMSNorm.apply(x.astype("float32"), weight + 1 if gemma else weight, eps)
+        return normed.astype(layer.weight.dtype)
+
+
+def _mlp(layer: Any, gemma: bool, x: paddle.Tensor) -> paddle.Tensor:
+    if GATE_UP in layer._sub_layers:
+        gate, up = paddle.split(getattr(layer, GATE_UP)(x), 2, axis=-1)
+    else:
+        gate, up = layer.gate_proj(x), layer.up_proj(x)
+    # Gemma was trained with the tanh form of GELU. PaddleNLP's layer has the exact one.
+    return layer.down_proj(F.gelu(gate, approximate=True) * up if gemma else _SwiGLU.apply(gate, up))
+
+
+def wanted(ctx: Any, *gradients: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+    """A `PyLayer` must return None for each input that `ctx.frozen` marks."""
+    return tuple(None if frozen else gradient for frozen, gradient in zip(ctx.frozen, gradients, strict=True))
+
+
+class _RMSNorm(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: paddle.Tensor, weight: paddle.Tensor, eps: float) -> paddle.Tensor:
+        scale = paddle.rsqrt((x * x).sum(-1, keepdim=True) / x.shape[-1] + eps)
+        unit = x * scale
+        ctx.save_for_backward(unit, scale, weight)
+        return unit * weight
+
+    @staticmethod
+    def backward(ctx: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor, None]:
+        unit, scale, weight = ctx.saved_tensor()
+        gradient = gradient * weight
+        along = (gradient * unit).sum(-1, keepdim=True) / unit.shape[-1]
+        return (gradient - unit * along) * scale, None
+
+
+class _SwiGLU(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, gate: paddle.Tensor, up: paddle.Tensor) -> paddle.Tensor:
+        ctx.frozen = (gate.stop_gradient, up.stop_gradient)
+        ctx.save_for_backward(gate, up)
+        return F.silu(gate) * up
+
+    @staticmethod
+    def backward(ctx: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+        gate, up = ctx.saved_tensor()
+        sigmoid = F.sigmoid(gate)
+        silu = gate * sigmoid
+        return wanted(ctx, gradient * up * (sigmoid + silu - silu * sigmoid), gradient * silu)

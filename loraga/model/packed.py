@@ -1,0 +1,130 @@
+"""One forward pass for every family and layout, over rows that lie end to end.
+
+It calls the modules of PaddleNLP's model, so tensor shards and LoRA layers work as they always do. The
+families' own forward passes need padded batches, compute logits for every token, and each pass masks
+between stages in a way of their own.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.distributed.fleet.utils import recompute
+from paddle.distributed.fleet.utils.sequence_parallel_utils import GatherOp, ScatterOp
+
+from loraga.compat.layers import frozen_pipeline_overrides
+from loraga.data.encoder import Row
+from loraga.data.examples import IGNORE
+from loraga.data.packing import balance, pack
+from loraga.model.architecture import Architecture
+from loraga.model.attention import PackedRows
+from loraga.model.fusion import QKV
+from loraga.model.head import score_labels
+from loraga.parallel.layout import Layout
+from loraga.parallel.passes import Batch, is_pipeline
+
+
+class PackedModel:
+    """Takes over `model`'s forward pass: it maps [tokens] ids and positions to final hidden states."""
+
+    def __init__(
+        self, model: Any, architecture: Architecture, layout: Layout, *, flash: bool = False
+    ) -> None:
+        self.model = model
+        self._architecture = architecture
+        self._layout = layout
+        self._flash = flash
+        self._sequence_parallel = bool(model.config.sequence_parallel)
+        self._recompute = bool(model.config.recompute)
+        if is_pipeline(model):
+            model.forward = self._run_stage
+            model._prepare_pipeline_inputs_func = _stage_inputs
+            vars(model).update(frozen_pipeline_overrides(model))
+        else:
+            model.forward = self._run_whole
+        self._head = next((layer for layer in model.sublayers() if "LMHead" in type(layer).__name__), None)
+        if self._head is not None:
+            self._head.forward = partial(self._run_head, self._head)
+
+    def batches(self, rows: Sequence[Row], count: int) -> list[Batch]:
+        """This replica's `count` micro-batches, when all replicas share `rows`."""
+        layout = self._layout
+        groups = balance(rows, count * layout.replicas)[layout.replica :: layout.replicas]
+        multiple = layout.tp_degree if self._sequence_parallel else 1
+        packed = pack(groups, same_length=layout.stages > 1, multiple=multiple)
+        return [{key: paddle.to_tensor(array) for key, array in batch.items()} for batch in packed]
+
+    def score(self, hidden: paddle.Tensor, labels: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+        """The log-probability of each label, and whether it is the likeliest token. On the last stage."""
+        assert self._head is not None
+        labelled = np.flatnonzero(labels.numpy() != IGNORE)
+        if not len(labelled):  # a zero that keeps the ranks' backward passes in step
+            return hidden[:1, 0].astype("float32") * 0, paddle.zeros([1])
+        index = paddle.to_tensor(labelled)
+        return self._head(paddle.gather(hidden, index), paddle.gather(labels, index))
+
+    def _run_head(self, head: Any, hidden: paddle.Tensor, labels: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
+        vocab_axis = 0 if self._architecture.tied else 1
+        is_split = head.weight.shape[vocab_axis] != self._architecture.vocab_size
+        return score_labels(
+            hidden, labels, head.weight, vocab_axis, self._layout.tp_group if is_split else None
+        )
+
+    def _run_whole(self, input_ids: paddle.Tensor, position_ids: paddle.Tensor) -> paddle.Tensor:
+        body = getattr(self.model, self._architecture.family.model_type)
+        rows = self._rows(position_ids)
+        x = self._embed(body, input_ids)
+        for layer in body.layers:
+            x = self._decode(layer, x, rows)
+        return self._finish(body, x)
+
+    def _run_stage(self, inputs: tuple[paddle.Tensor, paddle.Tensor], chunk_id: int | None = None) -> Any:
+        x, position_ids = inputs
+        rows = self._rows(position_ids)
+        self.model.update_run_function(chunk_id)
+        for part in self.model.run_function:
+            if part is self._head:
+                return x
+            if hasattr(part, "embed_tokens"):
+                x = self._embed(part, x)
+            elif hasattr(part, "self_attn"):
+                x = self._decode(part, x, rows)
+            else:
+                x = self._finish(part, x)
+        return x, position_ids.clone()  # fleet frees what it has sent
+
+    def _rows(self, position_ids: paddle.Tensor) -> PackedRows:
+        return PackedRows(position_ids.numpy(), self._architecture, self._layout.tp_degree, self._flash)
+
+    def _embed(self, owner: Any, input_ids: paddle.Tensor) -> paddle.Tensor:
+        x = owner.embed_tokens(input_ids)
+        if self._architecture.family.gemma:
+            x = x * self._architecture.hidden_size**0.5
+        return ScatterOp.apply(x) if self._sequence_parallel else x
+
+    def _finish(self, owner: Any, x: paddle.Tensor) -> paddle.Tensor:
+        x = owner.norm(x)
+        return GatherOp.apply(x) if self._sequence_parallel else x
+
+    def _decode(self, layer: Any, x: paddle.Tensor, rows: PackedRows) -> paddle.Tensor:
+        def block(x: paddle.Tensor) -> paddle.Tensor:
+            attention = layer.self_attn
+            x = x + attention.o_proj(rows.attend(*self._qkv(attention, layer.input_layernorm(x))))
+            return x + layer.mlp(layer.post_attention_layernorm(x))
+
+        return recompute(block, x) if self._recompute and not x.stop_gradient else block(x)
+
+    def _qkv(self, attention: Any, x: paddle.Tensor) -> list[paddle.Tensor]:
+        if QKV not in attention._sub_layers:
+            return [attention.q_proj(x), attention.k_proj(x), attention.v_proj(x)]
+        size = self._architecture.head_dim
+        group = self._architecture.heads // self._architecture.kv_heads * size
+        fused = getattr(attention, QKV)(x)
+        parts = paddle.split(fused.reshape([len(fused), -1, group + 2 * size]), [group, size, size], axis=-1)
+        return [part.reshape([len(fused), -1]) for part in parts]
+
+
+def _stage_inputs(batch: Batch) -> tuple[Any, Any]:
+    return (batch["input_ids"], batch["position_ids"]), batch["labels"]

@@ -1,0 +1,34 @@
+"""Chooses the modules that get an adapter."""
+
+import re
+from collections.abc import Sequence
+
+from loraga.errors import refuse
+from loraga.model.architecture import hugging_face_name
+from loraga.tensor_file import Shape
+
+
+def match_targets(modules: dict[str, Shape], patterns: str | Sequence[str]) -> dict[str, Shape]:
+    """The `modules` that `target_modules` selects.
+
+    A pattern is a regular expression that matches a whole single-model name, or its end from a dot on.
+    So `q_proj`, `layers.0.mlp.up_proj` and `.*_proj` all work, as do Hugging Face's names.
+    """
+    chosen: set[str] = set()
+    problems = []
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        try:
+            expression = re.compile(".*" if pattern == "all-linear" else rf"(?:.*\.)?(?:{pattern})")
+        except re.error as error:
+            problems.append(f"target_modules: {pattern!r} is not a valid pattern ({error.msg})")
+            continue
+        found = {name for name in modules if any(map(expression.fullmatch, (name, hugging_face_name(name))))}
+        if not found:
+            kinds = ", ".join(dict.fromkeys(name.rsplit(".", 1)[1] for name in modules))
+            problems.append(
+                f"target_modules: {pattern!r} matches nothing. This model has {kinds}, "
+                f"with names such as {next(iter(modules))}."
+            )
+        chosen |= found
+    refuse(problems)
+    return {name: shape for name, shape in modules.items() if name in chosen}

@@ -1,0 +1,1 @@
+"""Which process holds what, and how the processes work together."""

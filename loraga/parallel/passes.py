@@ -1,0 +1,113 @@
+"""Runs micro-batches through a model: directly, or through fleet's pipeline schedule."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from itertools import groupby
+from typing import Any
+
+import paddle
+from paddle.distributed import fleet
+
+from loraga.compat.layers import frozen_pipeline_overrides, needing_gradient
+from loraga.compat.patching import overridden
+from loraga.data.examples import IGNORE
+
+Batch = dict[str, Any]  # the model's keyword arguments, and "labels"
+Loss = Callable[[paddle.Tensor, paddle.Tensor], paddle.Tensor]  # (the model's output, labels) -> scalar
+
+
+def is_pipeline(model: Any) -> bool:
+    return isinstance(model, fleet.meta_parallel.PipelineLayer)
+
+
+class Passes:
+    """Forward or forward-and-backward passes that need no optimizer.
+
+    Gradients accumulate as the sum over the micro-batches. Replicas exchange nothing.
+    """
+
+    def __init__(
+        self, model: Any, autocast: Callable[[], AbstractContextManager[Any]], schedule: Any = None
+    ) -> None:
+        """`schedule` is fleet's wrapper of a pipeline `model`, if one exists already."""
+        self._model = model
+        self._autocast = autocast
+        self._schedule = (
+            fleet.distributed_model(model) if schedule is None and is_pipeline(model) else schedule
+        )
+
+    def run(
+        self, batches: Sequence[Batch], loss: Loss, *, backward: bool, tick: Callable[[], Any] = lambda: None
+    ) -> None:
+        """`loss` is called on the last stage. `tick` is called for each batch on the first."""
+        with paddle.set_grad_enabled(backward):
+            if is_pipeline(self._model):
+                # The stages agree on shapes once for each run of the schedule.
+                for _, alike in groupby(sorted(batches, key=_shapes), key=_shapes):
+                    self._run_schedule(list(alike), loss, backward, tick)
+                return
+            for batch in batches:
+                with self._autocast():
+                    output = self._model(**{key: value for key, value in batch.items() if key != "labels"})
+                    value = loss(output if isinstance(output, paddle.Tensor) else output[0], batch["labels"])
+                del output
+                if backward:
+                    needing_gradient(value).backward()
+                tick()
+
+    def _run_schedule(
+        self, batches: list[Batch], loss: Loss, backward: bool, tick: Callable[[], Any]
+    ) -> None:
+        schedule, real = self._schedule, len(batches)
+        if self._model.get_num_virtual_stages() > 1:
+            # Interleaved schedules take a multiple of the stage count, and the main one at least two.
+            stages = schedule.num_stages
+            least = stages if schedule.accumulate_steps < 2 * stages else 2 * stages
+            blank = batches[0] | {"labels": paddle.full_like(batches[0]["labels"], IGNORE)}
+            batches = batches + [blank] * (max(least, real + -real % stages) - real)
+
+        def feed() -> Iterator[Any]:
+            for index, batch in enumerate(batches):
+                if index < real:
+                    tick()
+                yield stage_inputs(self._model, batch)
+
+        def summed(output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
+            return loss(output, labels) * len(batches)  # the schedule averages
+
+        with _scheduled(schedule, len(batches), summed), self._autocast():
+            if backward:
+                schedule.forward_backward_pipeline(feed(), None)
+            else:
+                schedule.eval_batch(feed(), compute_loss=True)
+
+
+def stage_inputs(pipe: Any, batch: Batch) -> Sequence[Any]:
+    """What the first stage and the last stage each take from `batch`."""
+    if hasattr(pipe, "_prepare_pipeline_inputs_func"):
+        return pipe._prepare_pipeline_inputs_func(dict(batch))  # it pops the keys
+    return tuple(batch.get(key) for key in ("input_ids", "attention_mask", "position_ids", "alibi")), batch[
+        "labels"
+    ]
+
+
+def _shapes(batch: Batch) -> list[tuple[str, list[int]]]:
+    return [
+        (key, list(value.shape)) for key, value in sorted(batch.items()) if isinstance(value, paddle.Tensor)
+    ]
+
+
+@contextmanager
+def _scheduled(schedule: Any, count: int, loss: Loss) -> Iterator[None]:
+    """Set fleet's wrapper up for `count` micro-batches of a new shape, and restore it afterwards."""
+    pipe = schedule._layers
+    schedule._p2p_helper.clear_meta_cache()
+    schedule.set_virtual_pipeline_rank(0)
+    with (
+        overridden(schedule, accumulate_steps=count, _delay_scale_loss=False),
+        overridden(pipe, _loss_fn=[loss], **frozen_pipeline_overrides(pipe)),
+    ):
+        schedule._init_user_hooks()  # it counts the steps that it expects
+        yield
+    schedule._init_user_hooks()
+    schedule._p2p_helper.clear_meta_cache()

@@ -1,0 +1,100 @@
+"""Describes each tensor once: its single-model name, its whole shape, and the part held here."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from loraga.errors import InputError
+from loraga.tensor_file import Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """This process holds the entries `indices` along `axis`, or the whole tensor if `axis` is None."""
+
+    name: str
+    shape: Shape
+    axis: int | None = None
+    indices: np.ndarray | None = None
+
+    def held(self, axis: int) -> np.ndarray:
+        return self.indices if self.indices is not None and axis == self.axis else np.arange(self.shape[axis])
+
+    def take(self, whole: np.ndarray) -> np.ndarray:
+        return whole if self.indices is None else whole.take(self.indices, axis=self.axis)
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """A LoRA layer of this process. Its factors are split as its base weight is."""
+
+    name: str
+    layer: Any
+    weight: Placement
+
+    def factor(self, which: str) -> Placement:
+        """The placement of `lora_A` or `lora_B`."""
+        shape = list(self.weight.shape)
+        long_axis = 0 if which == "lora_A" else 1
+        shape[1 - long_axis] = self.layer.r
+        split = (long_axis, self.weight.indices) if self.weight.axis == long_axis else (None, None)
+        return Placement(f"{self.name}.{which}", tuple(shape), *split)
+
+
+FACTORS = ("lora_A", "lora_B")
+
+
+def unwrap(model: Any) -> Any:
+    """The PaddleNLP model inside fleet's wrappers and `LoRAModel`."""
+    model = lora_model_of(model)
+    return model.model if "lora_config" in vars(model) else model
+
+
+def lora_model_of(model: Any) -> Any:
+    while "_layers" in model._sub_layers:
+        model = model._layers
+    return model
+
+
+def base_tensors(model: Any) -> list[tuple[Placement, Any]]:
+    """This process's base-model tensors.
+
+    A Pipe model's `state_dict` gives single-model names through its pp-to-single mapping. The held indices
+    come from running the tensor's own split action on an array of indices.
+    """
+    model = unwrap(model)
+    degree = max(model.config.tensor_parallel_degree, 1)
+    actions = model._get_tensor_parallel_mappings(model.config, is_split=True) if degree > 1 else {}
+    tensors = []
+    for name, tensor in model.state_dict().items():
+        if ".lora_" in name:
+            continue
+        shape = list(tensor.shape)
+        action = actions.get(name) or actions.get(name.partition(".")[2])
+        if action is None:
+            if degree > 1 and getattr(tensor, "is_distributed", False):
+                raise InputError(
+                    f"{name} is split, but {type(model).__name__} has no tensor-parallel mapping for it"
+                )
+            tensors.append((Placement(name, tuple(shape)), tensor))
+            continue
+        axis = len(shape) - 1 if action.keywords.get("is_column", True) else 0
+        shape[axis] *= degree
+        tensors.append((Placement(name, tuple(shape), axis, action(np.arange(shape[axis]))), tensor))
+    return tensors
+
+
+def find_targets(model: Any) -> list[Target]:
+    """This process's LoRA layers, in the model's order. A stage may have none."""
+    weights = {id(tensor): placement for placement, tensor in base_tensors(model)}
+    targets = []
+    for local_name, layer in unwrap(model).named_sublayers():
+        if "lora_A" in layer._parameters:
+            weight = weights.get(id(layer._parameters.get("weight")))
+            if weight is None or len(weight.shape) != 2:
+                raise InputError(
+                    f"{local_name} is a {type(layer).__name__}. Only float linear layers are supported."
+                )
+            targets.append(Target(weight.name.removesuffix(".weight"), layer, weight))
+    return targets

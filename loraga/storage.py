@@ -1,0 +1,79 @@
+"""Files and folders that appear complete or not at all, with errors that name the file."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from loraga.errors import InputError, LoRAGAError
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name `path` in any failure to write it. A full disk's own error has no file name."""
+    try:
+        yield
+    except OSError as error:
+        raise LoRAGAError(f"could not write {path}: {error.strerror or error}") from error
+
+
+def write_text(path: Path, text: str) -> None:
+    with writing(path), path.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=1, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"could not read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise InputError(f"{path} is truncated or damaged ({error}). Restore or remove it.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is damaged: it should hold a JSON object. Restore or remove it.")
+    return content
+
+
+def hidden_beside(folder: Path, role: str) -> Path:
+    return folder.with_name(f".{folder.name}.{role}")
+
+
+def remove_folder(folder: Path) -> None:
+    """Rename, then delete, so that an interrupted removal leaves no half of a result."""
+    if folder.is_symlink():
+        folder.unlink()
+    elif folder.exists():
+        doomed = hidden_beside(folder, "removed")
+        shutil.rmtree(doomed, ignore_errors=True)
+        with writing(folder):
+            folder.rename(doomed)
+        shutil.rmtree(doomed, ignore_errors=True)
+
+
+@contextmanager
+def staged_folder(folder: Path) -> Iterator[Path]:
+    """Yield an empty hidden folder that becomes `folder` if the block succeeds.
+
+    What stood at `folder` is replaced, so callers check first that it may be.
+    """
+    folder = Path(os.path.abspath(folder))
+    staging = hidden_beside(folder, "partial")
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        with writing(staging):
+            staging.mkdir(parents=True)
+        yield staging
+        remove_folder(folder)
+        with writing(folder):
+            staging.rename(folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

@@ -1,0 +1,144 @@
+"""Safetensors files, read and written a tensor at a time.
+
+The safetensors library checks the files. It has no streaming writer, and its reader keeps every page
+that it touched resident, so the bytes are moved here.
+"""
+
+import json
+import math
+import os
+import struct
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from loraga.errors import InputError
+from loraga.storage import read_json, writing
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT_DTYPES = {"float32": np.dtype("float32"), "float16": np.dtype("float16"), "bfloat16": BFLOAT16}
+_CODES = {
+    "F64": np.dtype("float64"),
+    "F32": np.dtype("float32"),
+    "F16": np.dtype("float16"),
+    "BF16": BFLOAT16,
+}
+_CODES |= {"I64": np.dtype("int64")}
+
+Shape = tuple[int, ...]
+
+
+class TensorFiles(Mapping[str, np.ndarray]):
+    """The tensors of one or more files, as read-only memory maps that end with their last reference.
+
+    The files stay open, so they may be deleted or replaced meanwhile.
+    """
+
+    def __init__(self, *paths: Path) -> None:
+        self.paths = paths
+        self._entries: dict[str, tuple[int, int, str, Shape]] = {}
+        self._files = []
+        for index, path in enumerate(paths):
+            try:
+                file = path.open("rb")
+                weakref.finalize(self, file.close)
+                with safe_open(path, framework="np"):
+                    (size,) = struct.unpack("<Q", file.read(8))
+            except OSError as error:
+                raise InputError(f"could not read {path}: {error.strerror or error}") from error
+            except SafetensorError as error:
+                raise InputError(
+                    f"{path} is truncated or damaged ({error}). Restore or remove it."
+                ) from error
+            self._files.append(file)
+            for name, entry in json.loads(file.read(size)).items():
+                if name != "__metadata__":
+                    start = 8 + size + entry["data_offsets"][0]
+                    self._entries[name] = (index, start, entry["dtype"], tuple(entry["shape"]))
+
+    @classmethod
+    def from_index(cls, index: Path) -> "TensorFiles":
+        """The files that a `*.safetensors.index.json` lists."""
+        names = read_json(index).get("weight_map")
+        if not isinstance(names, dict):
+            raise InputError(f"{index} is damaged: it has no weight_map. Restore or remove it.")
+        return cls(*(index.parent / name for name in sorted(set(names.values()))))
+
+    def path(self, name: str) -> Path:
+        return self.paths[self._entries[name][0]]
+
+    def shape(self, name: str) -> Shape:
+        return self._entries[name][3]
+
+    def dtype(self, name: str) -> np.dtype:
+        code = self._entries[name][2]
+        if code == "U16":  # how PaddleNLP stores bfloat16
+            return BFLOAT16
+        if code not in _CODES:
+            raise InputError(
+                f"{self.path(name)}: {name} has dtype {code}. Quantized weights are not supported."
+            )
+        return _CODES[code]
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        index, start, _, shape = self._entries[name]
+        count = math.prod(shape)
+        if count == 0:
+            return np.empty(shape, self.dtype(name))
+        return np.asarray(np.memmap(self._files[index], self.dtype(name), "r", start, (count,))).reshape(
+            shape
+        )
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+
+def stream_tensors(
+    path: Path,
+    contents: Mapping[str, tuple[Shape, np.dtype]],
+    produce: Callable[[str], np.ndarray | Iterator[np.ndarray]],
+    framework: str = "np",
+) -> None:
+    """Write the tensors listed in `contents`, asking `produce` for one at a time.
+
+    `produce` returns the tensor, or its blocks of rows. `framework` is "np" for PaddleNLP and "pt" for
+    Transformers.
+    """
+    codes = {dtype: code for code, dtype in _CODES.items()}
+    if framework == "np":
+        codes[BFLOAT16] = "U16"
+    names = sorted(contents, key=lambda name: -contents[name][1].itemsize)  # keeps every tensor aligned
+    header: dict[str, object] = {"__metadata__": {"format": framework}}
+    offset = 0
+    for name in names:
+        shape, dtype = contents[name]
+        end = offset + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": codes[dtype], "shape": list(shape), "data_offsets": [offset, end]}
+        offset = end
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    with writing(path), path.open("wb") as file:
+        file.write(struct.pack("<Q", len(encoded)) + encoded)
+        for name in names:
+            produced = produce(name)
+            for block in [produced] if isinstance(produced, np.ndarray) else produced:
+                file.write(np.ascontiguousarray(block, contents[name][1]).reshape(-1).view(np.uint8).data)
+        if file.tell() != 8 + len(encoded) + offset:
+            raise ValueError(f"the tensors for {path} don't have the announced shapes")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], framework: str = "np") -> None:
+    contents = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+    stream_tensors(path, contents, tensors.__getitem__, framework)

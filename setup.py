@@ -1,0 +1,55 @@
+"""Packaging. Paddle is an extra because its CPU and GPU builds must not be installed together."""
+
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="loraga",
+    version="0.1.0",
+    description="LoRA-GA initialization for PaddleNLP models split across many devices",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.10,<3.13",
+    packages=find_packages(include=["loraga", "loraga.*", "trainer", "trainer.*"]),
+    package_data={"loraga": ["py.typed"]},
+    install_requires=[
+        "paddlenlp==3.0.0b4",
+        # `import paddlenlp` fails without these two pins.
+        "aistudio-sdk==0.2.6",
+        "pyarrow<22",
+        "filelock",
+        "huggingface_hub",
+        "jinja2>=3.1",
+        "ml_dtypes",
+        "numpy<2",
+        "psutil",
+        "pydantic>=2.5,<3",
+        "pyyaml",
+        "safetensors",
+        "tokenizers",
+        "tqdm",
+    ],
+    extras_require={
+        "cpu": ["paddlepaddle==3.3.1"],
+        # Needs PaddlePaddle's own package index: see docs/install.md.
+        "gpu": ["paddlepaddle-gpu>=3.3.1,<3.4"],
+        "dev": [
+            "build",
+            "hypothesis",
+            "mypy",
+            "pytest",
+            "ruff",
+            "types-psutil",
+            "types-PyYAML",
+            "types-tqdm",
+        ],
+    },
+    entry_points={
+        "console_scripts": [
+            "loraga-init = loraga.init:main",
+            "loraga-sft = trainer.sft:main",
+        ]
+    },
+)

@@ -1,0 +1,34 @@
+import os
+
+import pytest
+
+from loraga.compat.cpu import choose_mkl_kernels
+from tests.support import tiny
+
+choose_mkl_kernels()
+os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads
+
+
+@pytest.fixture(scope="session", autouse=True)
+def model_cache(tmp_path_factory):
+    os.environ["LORAGA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A tiny Llama in Hugging Face's format."""
+    return tiny.write_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """A folder with tokenized train.jsonl and dev.jsonl."""
+    folder = tmp_path_factory.mktemp("data")
+    tiny.write_jsonl(folder / "train.jsonl", tiny.token_rows(21, seed=1))
+    tiny.write_jsonl(folder / "dev.jsonl", tiny.token_rows(5, seed=2))
+    return folder
+
+
+@pytest.fixture
+def settings(llama, data, tmp_path):
+    return tiny.settings(llama, data, tmp_path / "out")

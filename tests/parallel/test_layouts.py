@@ -1,0 +1,178 @@
+"""Every layout, on real ranks, against one process."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from loraga.job.degrees import Degrees
+from tests.support import tiny
+from tests.support.commands import SFT, assert_same_run, init_factors, on_ranks, run, worst_error
+
+FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
+MODELS = {
+    "llama": {},
+    "tied": {"tie_word_embeddings": True, "num_hidden_layers": 12},  # so that layers 1 and 11 both occur
+    "odd": {"num_hidden_layers": 5, "vocab_size": tiny.VOCAB + 1},  # uneven stages, and a whole vocabulary
+    "qwen2": {"model_type": "qwen2"},
+    "gemma": {"model_type": "gemma"},
+    "mistral": {"model_type": "mistral", "sliding_window": 12},
+}
+# name: (model, settings that change the result, settings that must not)
+CASES = {
+    "plain": ("llama", {}, {}),
+    "tied": ("tied", {}, {}),
+    "odd": ("odd", {}, {}),
+    "qwen2": ("qwen2", {}, {}),
+    "gemma": ("gemma", {}, {}),
+    "mistral": ("mistral", {}, {}),
+    "fused": ("llama", FUSED, {}),
+    "qwen2-fused": ("qwen2", FUSED, {}),
+    "sequence": ("llama", {}, {"sequence_parallel": True}),
+    "gemma-sequence": ("gemma", {}, {"sequence_parallel": True}),
+    "qwen2-fused-sequence": ("qwen2", FUSED, {"sequence_parallel": True, "recompute": True}),
+    "recompute": ("llama", {}, {"recompute": True}),
+    "kept": ("llama", {}, {"loraga_keep_base": True}),
+    "kept-sequence": ("llama", {}, {"loraga_keep_base": True, "sequence_parallel": True}),
+    "top-only": ("llama", {"target_modules": ["layers.3.mlp.up_proj"]}, {}),
+    "bottom-only": ("llama", {"target_modules": ["layers.0.self_attn.[vo]_proj"]}, {}),
+    "sketch": ("llama", {"loraga_estimator": "sketch", "loraga_sketch_width": 24}, {}),
+    "tied-sketch": ("tied", {"loraga_estimator": "sketch", "loraga_sketch_width": 24}, {}),
+    "lora-one": ("llama", {"lora_init": "lora_one"}, {}),
+    "standard": ("llama", {"lora_init": "standard"}, {}),
+    "one-row": ("llama", {"loraga_init_samples": 1}, {"loraga_gradient_offload": True}),
+}
+COMMON = ["plain", "kept", "sketch", "lora-one", "standard", "top-only", "recompute", "qwen2", "gemma"]
+PP, TP, DP = "pipeline_parallel_degree", "tensor_parallel_degree", "data_parallel_degree"
+LAYOUTS = {
+    "pp2": ({PP: 2}, [*COMMON, "tied", "odd", "bottom-only", "qwen2-fused"]),
+    "pp4": ({PP: 4}, ["plain", "odd", "top-only"]),
+    "pp3-virtual2": ({PP: 3, "virtual_pp_degree": 2}, ["tied", "tied-sketch"]),
+    "tp2": (
+        {TP: 2},
+        [
+            *COMMON,
+            "tied",
+            "odd",
+            "mistral",
+            "fused",
+            "sequence",
+            "kept-sequence",
+            "gemma-sequence",
+            "qwen2-fused-sequence",
+        ],
+    ),
+    "dp2": ({DP: 2}, [*COMMON, "mistral", "one-row"]),
+    "sharding2": ({"sharding": "stage1", "sharding_parallel_degree": 2}, [*COMMON, "mistral"]),
+    "pp2-tp2": (
+        {PP: 2, TP: 2},
+        ["tied", "fused", "sketch", "lora-one", "kept-sequence", "qwen2-fused-sequence", "gemma"],
+    ),
+    "pp2-dp2": ({PP: 2, DP: 2}, ["plain", "top-only", "sketch", "one-row"]),
+    "pp2-sharding2": ({PP: 2, "sharding": "stage1", "sharding_parallel_degree": 2}, ["plain", "top-only"]),
+    "tp2-dp2": ({TP: 2, DP: 2}, ["plain", "sketch"]),
+}
+
+
+def degrees(layout):
+    keys = (PP, "virtual_pp_degree", TP, DP, "sharding_parallel_degree")
+    return Degrees(*(LAYOUTS[layout][0].get(key, 1) for key in keys))
+
+
+class Runs:
+    """Each layout is launched once, on first use, with all of its cases."""
+
+    def __init__(self, folder, data):
+        self.folder, self.data = folder, data
+        self.models = {name: tiny.write_model(folder / name, **options) for name, options in MODELS.items()}
+        self.launched = {}
+
+    def settings(self, case, output):
+        model, decisive, _ = CASES[case]
+        return (
+            tiny.settings(self.models[model], self.data, output)
+            | {"max_steps": 6, "save_steps": 3}
+            | decisive
+        )
+
+    def reference(self, case):
+        twin = next(name for name, other in CASES.items() if other[:2] == CASES[case][:2])
+        output = self.folder / "one-process" / twin
+        return output if output.exists() else run(SFT, self.settings(twin, output))
+
+    def result(self, layout, name):
+        if layout not in self.launched:
+            self.launched[layout] = False
+            keys, cases = LAYOUTS[layout]
+            keys = keys | {"gradient_accumulation_steps": 4 // degrees(layout).replicas}
+            jobs = [
+                (SFT, self.settings(case, self.folder / layout / case) | CASES[case][2] | keys)
+                for case in cases
+            ]
+            resumed = cut_back_to_step_3(self.reference(cases[0]), self.folder / layout / "resumed")
+            jobs.append((SFT, self.settings(cases[0], resumed) | keys))
+            on_ranks(degrees(layout).processes, jobs, self.folder / layout / "logs")
+            self.launched[layout] = True
+        assert self.launched[layout], "the launch failed in an earlier test"
+        return self.folder / layout / name
+
+
+def cut_back_to_step_3(finished, copy):
+    shutil.copytree(finished, copy, ignore=shutil.ignore_patterns("adapter", "checkpoint-6"))
+    return copy
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, data):
+    return Runs(tmp_path_factory.mktemp("layouts"), data)
+
+
+@pytest.mark.parametrize(
+    ("layout", "case"), [(layout, case) for layout in LAYOUTS for case in LAYOUTS[layout][1]]
+)
+def test_gives_the_one_process_result(runs, layout, case):
+    output, expected = runs.result(layout, case), runs.reference(case)
+    if case != "standard":
+        assert worst_error(init_factors(output), init_factors(expected)) < 1e-3
+    assert_same_run(output, expected)
+
+    ranks = [json.loads(path.read_text()) for path in sorted(output.glob("held-*.json"))]
+    assert len(ranks) == degrees(layout).processes
+    for name in {name for held in ranks for name in held if ".lora_" in name}:
+        copies = [held[name] for held in ranks if name in held]
+        assert len({copy["digest"] for copy in copies}) == (
+            degrees(layout).tp if copies[0]["split"] else 1
+        ), name
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_resumes_from_and_into_one_process(runs, layout, tmp_path):
+    case = LAYOUTS[layout][1][0]
+    expected = runs.reference(case)
+    back = cut_back_to_step_3(runs.result(layout, case), tmp_path / "back")
+    run(SFT, runs.settings(case, back), loraga_keep_base=True)  # the other base mode, too
+    for output, source in ((runs.result(layout, "resumed"), expected), (back, runs.result(layout, case))):
+        assert_same_run(output, expected)
+        assert [line["step"] for line in tiny.read_jsonl(output / "metrics.jsonl")] == list(range(7))
+        written = [Path(folder, "init", "manifest.json").stat().st_mtime_ns for folder in (output, source)]
+        assert written[0] == written[1], "the init was run again"
+
+
+@pytest.mark.parametrize(
+    ("layout", "case", "layers"),
+    [("pp2-tp2", "tied", 12), ("pp4", "odd", 5), ("pp2", "odd", 5), ("pp3-virtual2", "tied", 12)],
+)
+def test_a_rank_holds_only_its_stage_and_shard(runs, layout, case, layers):
+    output, split = runs.result(layout, case), degrees(layout)
+    processes = json.loads((output / "init" / "manifest.json").read_text())["processes"]
+    whole_gradient = 4 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 176)  # bytes in one layer
+    for process_rank, process in enumerate(processes):
+        held = json.loads((output / f"held-{process_rank}.json").read_text())
+        own = split.stage_layers(layers)[process["stage"]]
+        assert sorted({int(name.split(".")[2]) for name in held if ".layers." in name}) == own
+        assert all(
+            held[f"llama.layers.{i}.mlp.up_proj.weight"]["shape"] == [64, 176 // split.tp] for i in own
+        )
+        probes = 4 * 16 * (64 + 64 + 32 + 176)
+        assert 0 <= process["gradient_bytes"] - len(own) * whole_gradient // split.tp <= probes

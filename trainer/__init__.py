@@ -1,0 +1,1 @@
+"""Trainers that take over from a LoRA-GA init."""

@@ -1,0 +1,253 @@
+"""PaddleNLP's training loop, made independent of the layout.
+
+The loop, the optimizer and the LoRA layers are the stock ones. This class replaces how the loss is
+normalized, what is logged and how checkpoints are stored.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+import paddle
+from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
+from paddlenlp.trainer import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
+
+from loraga import console, seeding
+from loraga.adapter.live import factor_parameters, set_factors
+from loraga.errors import LoRAGAError
+from loraga.job.run import KeepsFactorsInFloat32, Run
+from loraga.parallel.passes import Batch, Passes
+from trainer.checkpoints import Checkpoints
+from trainer.metrics import MetricsLog
+from trainer.optimizer import AdamState, GlobalNormClip
+
+
+class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
+    """A subclass supplies `epoch_batches`, `summed_loss` and, if it has evaluation data, `measure`."""
+
+    def __init__(self, run: Run, checkpoints: Checkpoints, steps_per_epoch: int, *, evaluates: bool) -> None:
+        super().__init__(model=run.model, args=run.args, callbacks=[_Events(self)])
+        self.remove_callback(PrinterCallback)
+        self.remove_callback(ProgressCallback)
+        self.run, self.config, self.layout = run, run.plan.config, run.layout
+        self.train_dataset = range(steps_per_epoch)  # the stock loop only asks for its length
+        self.evaluates = evaluates
+        self.step_metrics: dict[str, Any] = {}
+        self._checkpoints = checkpoints
+        self._steps_per_epoch = steps_per_epoch
+        self._pending: list[Batch] = []
+        self._loss_shares: list[paddle.Tensor] = []
+        self._passes: Passes | None = None
+        resume = checkpoints.resume
+        self.best: dict[str, Any] | None = resume.training.get("best") if resume else None
+        path = run.plan.output_dir / "metrics.jsonl"
+        with self.layout.together():
+            if self.layout.is_first and self.config.do_train:
+                checkpoints.begin()
+            writes = self.layout.is_first and (self.config.do_train or not path.exists())
+            self.metrics = MetricsLog(path, resume.step if resume else None, writes=writes)
+
+    def epoch_batches(self, epoch: int) -> Iterator[tuple[list[Batch], int]]:
+        """For each step, this replica's micro-batches and the count that the global loss is divided by."""
+        raise NotImplementedError
+
+    def summed_loss(self, output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
+        raise NotImplementedError
+
+    def measure(self) -> dict[str, float]:
+        """The `eval_*` metrics of the present weights."""
+        raise NotImplementedError
+
+    def fit(self, last_step: int) -> None:
+        """Train up to `last_step`, evaluate, and write `adapter/`."""
+        resume = self._checkpoints.resume
+        if resume:
+            set_factors(self.model, resume.adapter.factors)
+            self.state.global_step = resume.step
+        if not self.config.do_train:
+            self.evaluate()
+            return
+        if self.state.global_step < last_step:
+            self.train(resume_from_checkpoint=str(resume.folder) if resume else None)
+        self.evaluate_once()
+        step = last_step
+        if self.config.load_best_model_at_end:
+            self._note_best()
+            if self.best and self.best["step"] != step:
+                step = self.best["step"]
+                with self.layout.together():
+                    set_factors(self.model, self._checkpoints.open_step(step).adapter.factors)
+        self._checkpoints.save(self.run, step, {"best": self.best})
+
+    # The loss
+
+    def get_train_dataloader(self) -> "_Loader":
+        def micro_batches() -> Iterator[Batch]:
+            for batches, count in self.epoch_batches(self.state.global_step // self._steps_per_epoch):
+                yield from (batch | {"count": count} for batch in batches)
+
+        return _Loader(micro_batches, self._steps_per_epoch * self.args.gradient_accumulation_steps)
+
+    def _share(self, output: paddle.Tensor, labels: paddle.Tensor, count: int) -> paddle.Tensor:
+        """A micro-batch's part of the step's loss, times the replica count, which fleet divides by."""
+        share = self.summed_loss(output, labels) / count
+        self._loss_shares.append(share.detach())
+        return share * self.layout.replicas
+
+    def compute_loss(self, model: Any, inputs: Batch, return_outputs: bool = False) -> paddle.Tensor:
+        output = model(input_ids=inputs["input_ids"], position_ids=inputs["position_ids"])
+        return self._share(output, inputs["labels"], inputs["count"]) * self.args.gradient_accumulation_steps
+
+    def training_step(self, model: Any, inputs: Batch, step_control: int = 0) -> paddle.Tensor:
+        self._pending.append(inputs)
+        if self.layout.stages == 1:
+            super().training_step(model, inputs)
+        if len(self._pending) < self.args.gradient_accumulation_steps:
+            return paddle.zeros([])
+        if self.layout.stages > 1:
+            scaled = self.scaler.scale if self.do_grad_scaling else lambda loss: loss
+            model.train()
+            self.passes.run(
+                self._pending, lambda *pair: scaled(self._share(*pair, inputs["count"])), backward=True
+            )
+        if self.layout.world_size > 1 and not self.args.use_hybrid_parallel:
+            fused_allreduce_gradients(self.optimizer_grouped_parameters, None)
+        (loss,) = self.layout.sum_over_world(
+            [float(sum(self._loss_shares)) if self.layout.tp_rank == 0 else 0.0]
+        )
+        self._pending, self._loss_shares = [], []
+        if not math.isfinite(loss) and not self.do_grad_scaling:
+            raise LoRAGAError(
+                f"the loss is {loss} at step {self.state.global_step + 1}. Lower learning_rate."
+            )
+        self._clip.norm = None  # stays so if float16 overflows and the step is skipped
+        self.step_metrics |= {"loss": loss, "learning_rate": self._get_learning_rate()}
+        return paddle.to_tensor(loss)
+
+    @property
+    def passes(self) -> Passes:
+        if self._passes is None:
+            schedule = self.model_wrapped if self.model_wrapped is not self.model else None
+            self._passes = Passes(self.run.packed.model, self.autocast_smart_context_manager, schedule)
+        return self._passes
+
+    def _wrap_model(self, model: Any, training: bool = True) -> Any:
+        # Plain replicas sum their few gradients once a step. DataParallel would also broadcast the base,
+        # and on CPU give up on a replica that is 30 seconds behind.
+        return super()._wrap_model(model, training) if self.args.use_hybrid_parallel else model
+
+    # The optimizer
+
+    def create_optimizer(self, lr_scheduler: Any = None) -> Any:
+        # Given the frozen weights too, sharding would allocate and reduce gradients for them. A stage
+        # without targets gets a parameter that nothing uses, as Paddle refuses an empty list.
+        factors = [parameter for _, parameter in factor_parameters(self.model)]
+        self.optimizer_grouped_parameters = factors or [paddle.create_parameter([1], "float32")]
+        self._adam = super().create_optimizer(lr_scheduler)
+        sharded = self.config.sharding != "stage3"  # which leaves tensors as small as the factors whole
+        self._clip = self._adam._grad_clip = GlobalNormClip(
+            self.args.max_grad_norm, self.layout, sharded=sharded
+        )
+        return self._adam
+
+    def _adam_state(self) -> AdamState:
+        return AdamState(self._adam, self.optimizer, factor_parameters(self.model), self.layout)
+
+    # Logging
+
+    def log(self, logs: dict[str, Any], **kwargs: Any) -> None:
+        if "loss" in logs:  # the stock loop gives a mean since the last log, and the next step's rate
+            logs |= self.step_metrics | {"grad_norm": self._clip.norm}
+            self.metrics.record(
+                self.state.global_step, {key: logs[key] for key in (*self.step_metrics, "grad_norm")}
+            )
+        super().log(logs, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        self.model.eval()
+        metrics = self.measure()
+        self.metrics.record(self.state.global_step, metrics)
+        console.say(f"step {self.state.global_step}: held-out loss {metrics['eval_loss']:.4f}")
+        if self.is_in_train:
+            self.log(dict(metrics))
+            self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def _evaluation_now(self) -> dict[str, Any] | None:
+        line = self.metrics.lines[-1] if self.metrics.lines else {}
+        return line if line.get("step") == self.state.global_step and "eval_loss" in line else None
+
+    def evaluate_once(self) -> None:
+        if self.evaluates and self._evaluation_now() is None:
+            self.evaluate()
+
+    # Checkpoints
+
+    def _note_best(self) -> None:
+        if self.args.metric_for_best_model and (line := self._evaluation_now()):
+            value = line["eval_" + self.args.metric_for_best_model.removeprefix("eval_")]
+            if (
+                self.best is None
+                or (value - self.best["value"]) * (1 if self.args.greater_is_better else -1) > 0
+            ):
+                self.best = {"step": line["step"], "value": value}
+
+    def _save_checkpoint(self, model: Any, metrics: Any = None) -> None:
+        self._note_best()
+        extra = {"best": self.best, "scheduler_step": self.lr_scheduler.last_epoch}
+        if self.do_grad_scaling:
+            extra["loss_scale"] = float(self.scaler._scale)
+        self._checkpoints.save(
+            self.run, self.state.global_step, extra, self._adam_state(), asdict(self.state)
+        )
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if resume := self._checkpoints.resume:
+            self._adam_state().restore(resume.optimizer_state())
+            self.lr_scheduler.step(resume.training["scheduler_step"])
+            if self.do_grad_scaling and "loss_scale" in resume.training:
+                self.scaler.set_init_loss_scaling(resume.training["loss_scale"])
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str | None = None) -> None:
+        """`fit` has set the factors."""
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """Each step seeds its own dropout."""
+
+
+class _Loader:
+    def __init__(self, start: Callable[[], Iterator[Batch]], length: int) -> None:
+        self._start, self._length = start, length
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self._start()
+
+    def __len__(self) -> int:
+        return self._length
+
+
+class _Events(TrainerCallback):
+    def __init__(self, trainer: AdapterTrainer) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.global_step == 0:
+            self._trainer.evaluate_once()
+        self._bar = console.progress(
+            "Training", state.max_steps, "step", hidden=args.disable_tqdm, done=state.global_step
+        )
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # Tensor shards must draw the same dropout mask for the input that they share.
+        layout = self._trainer.layout
+        paddle.seed(
+            int(seeding.generator(args.seed, state.global_step, layout.replica, layout.stage).integers(2**31))
+        )
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._bar.set_postfix(loss=f"{self._trainer.step_metrics['loss']:.4f}", refresh=False)
+        self._bar.update()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._bar.close()

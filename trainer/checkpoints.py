@@ -1,0 +1,217 @@
+"""Owns the results in `output_dir`: what to resume, what may be replaced, and saving in any layout.
+
+A checkpoint is an adapter folder with the optimizer's state added. All its tensors are whole, and the
+step count is the position in the data, so any layout can continue from it.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from loraga import console
+from loraga.adapter.files import MANIFEST, RECORD, Adapter, Init, Tensors
+from loraga.errors import InputError, refuse
+from loraga.job.plan import Plan
+from loraga.storage import read_json, remove_folder, staged_folder, write_json, writing
+from loraga.tensor_file import TensorFiles, write_tensors
+
+if TYPE_CHECKING:
+    from loraga.job.run import Run
+
+OPTIMIZER = "optimizer_state.safetensors"
+TRAINER_STATE = "trainer_state.json"  # the stock loop reads it
+# Settings that change the result, but that a run may change when it resumes.
+_ADJUSTABLE = """
+    learning_rate lr_scheduler_type warmup_steps warmup_ratio num_cycles lr_end power weight_decay adam_beta1
+    adam_beta2 adam_epsilon max_grad_norm lora_dropout lora_plus_scale load_best_model_at_end
+""".split()  # noqa: SIM905
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A checkpoint or final adapter that has been opened and checked."""
+
+    folder: Path
+    adapter: Adapter
+
+    @property
+    def training(self) -> dict[str, Any]:
+        return self.adapter.record["training"]
+
+    @property
+    def step(self) -> int:
+        return self.training["step"]
+
+    def optimizer_state(self) -> Tensors:
+        return TensorFiles(self.folder / OPTIMIZER)
+
+    def init(self) -> Init:
+        """The start that the factors belong to. Only LoRA-GA's matters once training has begun."""
+        adapter = self.adapter
+        return Init(adapter.spec, adapter.start or adapter.factors, adapter.record["init"])
+
+
+class Checkpoints:
+    def __init__(self, plan: Plan, order: dict[str, object], last_step: int) -> None:
+        """Looks at `output_dir` without changing it. `order` is what decides each step's rows."""
+        self._plan, self._config, self._folder = plan, plan.config, plan.output_dir
+        settings = {key: getattr(plan.config, key) for key in _ADJUSTABLE}
+        self._training = {"order": order, "settings": settings, "last_step": last_step}
+        self.adapter_folder = self._folder / "adapter"
+        self.is_finished = False
+        self.resume = self._find_resume()
+        if self.adapter_folder.exists() and not self._config.overwrite_output_dir:
+            self._check_earlier_result()
+
+    def _numbered(self) -> dict[int, Path]:
+        """The complete checkpoints by step, oldest first."""
+        names = (
+            re.fullmatch(r"checkpoint-(\d+)", path.parent.name) for path in self._folder.glob(f"*/{RECORD}")
+        )
+        return dict(sorted((int(name[1]), self._folder / name[0]) for name in names if name))
+
+    def _find_resume(self) -> Saved | None:
+        config, numbered = self._config, self._numbered()
+        if config.resume_from_checkpoint:
+            folder = Path(config.resume_from_checkpoint).expanduser()
+        elif numbered and not config.overwrite_output_dir:
+            folder = numbered[max(numbered)]
+        else:
+            return None
+        saved = open_saved(folder)
+        saved.optimizer_state()
+        read_json(folder / TRAINER_STATE)
+        remedy = "Use a new output_dir, or set overwrite_output_dir to start afresh"
+        refuse(self._differences(saved), f"{folder} belongs to another run. {remedy}. What differs")
+        if saved.step > self._training["last_step"] and config.do_train:  # type: ignore[operator]
+            raise InputError(
+                f"{folder} is already past this run's {self._training['last_step']} steps. {remedy}."
+            )
+        if numbered and max(numbered) > saved.step and config.do_train and not config.overwrite_output_dir:
+            raise InputError(f"resuming from {folder} would replace {numbered[max(numbered)]}. {remedy}.")
+        return saved
+
+    def _differences(self, saved: Saved) -> list[str]:
+        request, init = self._plan.request, saved.init()
+        problems = _changes(saved.training["order"], self._training["order"])
+        if request.config.init_path is None:
+            return problems + request.differences(init)
+        named = request.find_stored(self._folder / "init", overwrite=False)
+        assert named is not None
+        start = saved.adapter.start or {}
+        same = (
+            named.spec == init.spec
+            and _identity(named) == init.manifest
+            and set(named.factors) == set(init.factors)
+        )
+        if not same or not all(np.allclose(named.factors[name], start[name], atol=1e-2) for name in start):
+            problems.append("it started from another init than the one in loraga_init_path")
+        return problems
+
+    def _check_earlier_result(self) -> None:
+        remedy = "Use a new output_dir, or set overwrite_output_dir to replace it"
+        if not (self.adapter_folder / RECORD).exists():
+            raise InputError(f"{self.adapter_folder} already exists. {remedy}.")
+        earlier = open_saved(self.adapter_folder)
+        before, now = earlier.training["last_step"], self._training["last_step"]
+        changes = self._differences(earlier)
+        if not changes and not self._config.do_train:
+            self.resume = self.resume if self._config.resume_from_checkpoint else earlier
+        elif changes or self.resume is None or now <= before:  # otherwise the run is being extended
+            changes += _changes(earlier.training["settings"], self._training["settings"])
+            changes += _changes({"the step count": before}, {"the step count": now})
+            refuse(changes, f"{self.adapter_folder} is the result of another run. {remedy}. What differs")
+            self.is_finished = True
+
+    def begin(self) -> None:
+        """Clear what `overwrite_output_dir` gives up. For the first process, once the run is sure to start."""
+        if self.resume:
+            console.say(f"Resuming from {self.resume.folder}.")
+            for change in _changes(self.resume.training["settings"], self._training["settings"]):
+                console.warn(change)
+        if self._config.overwrite_output_dir:
+            remove_folder(self.adapter_folder)
+            for step, folder in self._numbered().items():
+                if self.resume is None or step > self.resume.step:
+                    remove_folder(folder)
+
+    def save(
+        self, run: "Run", step: int, extra: dict[str, Any], optimizer: Any = None, state: Any = None
+    ) -> None:
+        """Write `checkpoint-<step>/` or, without `optimizer`, the final `adapter/`. Call it on every rank.
+
+        `extra` goes into the record's "training". Its "best" names a step whose checkpoint must stay.
+        """
+        from loraga.adapter.layers import applied_init
+        from loraga.adapter.live import collect_adapter, write_adapter
+        from loraga.parallel.assemble import assemble
+
+        layout, init = run.layout, applied_init(run.model)
+        assert init is not None
+        folder = self._folder / f"checkpoint-{step}" if optimizer else self.adapter_folder
+        adapter = collect_adapter(run.model, layout, folder)
+        moments = assemble(optimizer.pieces(), layout, folder) if optimizer else {}
+        identity = _identity(init) or self._plan.request.manifest()
+        record = {"init": identity, "training": self._training | {"step": step} | extra}
+        with layout.together():
+            if layout.is_first:
+                with staged_folder(folder) as staging:
+                    write_adapter(replace(adapter, record=record), run.model, staging)
+                    if optimizer:
+                        write_tensors(staging / OPTIMIZER, moments)
+                        write_json(staging / TRAINER_STATE, state)
+                    _set_aside(folder)
+                self._prune((extra.get("best") or {}).get("step"))
+
+    def _prune(self, best_step: int | None) -> None:
+        if limit := self._config.save_total_limit:
+            for step, folder in list(self._numbered().items())[:-limit]:
+                if step != best_step:
+                    remove_folder(folder)
+
+    def open_step(self, step: int) -> Saved:
+        name = f"checkpoint-{step}"
+        here = self._folder / name
+        return open_saved(here if here.exists() or self.resume is None else self.resume.folder.parent / name)
+
+
+def open_saved(folder: Path) -> Saved:
+    if not (folder / RECORD).is_file():
+        kind = (
+            "an init: name it in loraga_init_path"
+            if (folder / MANIFEST).exists()
+            else f"no checkpoint: it has no {RECORD}"
+        )
+        raise InputError(f"{folder} is {kind}")
+    adapter = Adapter.load(folder)
+    if "training" not in adapter.record or "init" not in adapter.record:
+        raise InputError(f"{folder} was not written by a training run. Move it away or use a new output_dir.")
+    return Saved(folder, adapter)
+
+
+def _identity(init: Init) -> dict[str, Any]:
+    return {
+        key: init.manifest[key]
+        for key in ("format_version", "base", "settings", "sample")
+        if key in init.manifest
+    }
+
+
+def _changes(before: Any, now: Any) -> list[str]:
+    return [
+        f"{key} was {before[key]} and is now {value}"
+        for key, value in now.items()
+        if before.get(key, value) != value
+    ]
+
+
+def _set_aside(folder: Path) -> None:
+    """Keep what stands in a result's way: the adapter of a run since extended, or an incomplete checkpoint."""
+    if folder.exists():
+        names = (folder.with_name(f"{folder.name}.earlier-{number}") for number in range(1, 10**6))
+        with writing(folder):
+            kept = folder.rename(next(name for name in names if not name.exists()))
+        console.say(f"The earlier {folder.name}/ is now {kept}.")

@@ -1,0 +1,86 @@
+"""What the stock AdamW needs in order to behave the same in every layout."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import paddle
+
+from loraga.adapter.files import Tensors
+from loraga.errors import LoRAGAError
+from loraga.parallel.layout import Layout
+from loraga.parallel.placement import Placement
+
+_MOMENTS = ("moment1", "moment2")
+_POWERS = ("beta1_pow_acc", "beta2_pow_acc")
+
+
+class GlobalNormClip(paddle.nn.clip.ClipGradBase):
+    """Clips by the norm of the whole model's gradient, and keeps that norm, which fleet's own does not."""
+
+    def __init__(self, threshold: float, layout: Layout, *, sharded: bool) -> None:
+        """With `sharded`, each rank of a sharding group is given only the gradients that it owns."""
+        super().__init__()
+        self.norm: float | None = None
+        self._threshold = threshold
+        self._layout = layout
+        self._counts = layout.dp_rank == 0 and (sharded or layout.sharding_rank == 0)
+
+    @paddle.no_grad()
+    def _dygraph_clip(self, params_grads: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+        present = [(parameter, gradient) for parameter, gradient in params_grads if gradient is not None]
+        first_shard = self._layout.tp_rank == 0
+        squares = [(g * g).sum() for p, g in present if self._counts and (p.is_distributed or first_shard)]
+        local = float(paddle.stack(squares).astype("float64").sum()) if squares else 0.0
+        self.norm = math.sqrt(self._layout.sum_over_world([local])[0])
+        if not math.isfinite(self.norm):
+            raise LoRAGAError(
+                "the gradient is NaN or infinite. Lower learning_rate and resume from a checkpoint."
+            )
+        if not 0 < self._threshold < self.norm:
+            return params_grads
+        return [(parameter, gradient * (self._threshold / self.norm)) for parameter, gradient in present]
+
+
+class AdamState:
+    """The optimizer's state under the factors' single-model names. Paddle's own names shift with the layout."""
+
+    def __init__(
+        self, adam: Any, wrapped: Any, parameters: list[tuple[Placement, Any]], layout: Layout
+    ) -> None:
+        """`wrapped` is `adam` inside fleet's wrappers, which know each parameter's owner under sharding."""
+        self._adam = adam
+        owners = getattr(wrapped, "_param2rank", None)
+        self._owned = [
+            (placement, parameter)
+            for placement, parameter in parameters
+            if owners is None or owners[parameter.name] == layout.sharding_rank
+        ]
+        self._is_first_copy = layout.dp_rank == 0 and (owners is not None or layout.sharding_rank == 0)
+
+    def _accumulators(self) -> Iterator[tuple[Placement, Any]]:
+        block = paddle.base.framework.default_main_program().global_block()
+        if self._adam.helper is None:  # it is made in the first step
+            self._adam.helper = paddle.base.layer_helper.LayerHelper(type(self._adam).__name__)
+        self._adam._create_accumulators(block, [parameter for _, parameter in self._owned])
+        for placement, parameter in self._owned:
+            for kind in (*_MOMENTS, *_POWERS):
+                split = (
+                    (placement.shape, placement.axis, placement.indices)
+                    if kind in _MOMENTS
+                    else ((1,), None, None)
+                )
+                yield (
+                    Placement(f"{placement.name}.{kind}", *split),
+                    self._adam._get_accumulator(kind, parameter),
+                )
+
+    def pieces(self) -> list[tuple[Placement, np.ndarray]]:
+        return [
+            (placement, tensor.numpy()) for placement, tensor in self._accumulators() if self._is_first_copy
+        ]
+
+    def restore(self, whole: Tensors) -> None:
+        for placement, tensor in self._accumulators():
+            tensor.set_value(np.array(placement.take(whole[placement.name])))

@@ -1,0 +1,58 @@
+"""Which rows each step trains on. It depends on the seed and the global batch size, never on the layout."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from loraga import seeding
+from loraga.config.schema import RunConfig
+from loraga.data.dataset import Rows
+from loraga.data.encoder import Row
+from loraga.errors import InputError
+
+
+@dataclass(frozen=True)
+class Steps:
+    rows: Rows
+    config: RunConfig
+    replicas: int
+
+    def __post_init__(self) -> None:
+        if self.per_epoch == 0:
+            raise InputError(
+                f"dataloader_drop_last leaves no step: the data has {len(self.rows)} rows and a step takes {self.batch_size}"
+            )
+        if self.total == 0:
+            raise InputError(
+                f"num_train_epochs {self.config.num_train_epochs} of {self.per_epoch} steps each is no whole step"
+            )
+
+    @property
+    def batch_size(self) -> int:
+        return (
+            self.config.per_device_train_batch_size * self.config.gradient_accumulation_steps * self.replicas
+        )
+
+    @property
+    def per_epoch(self) -> int:
+        whole, rest = divmod(len(self.rows), self.batch_size)
+        return whole + (rest > 0 and not self.config.dataloader_drop_last)
+
+    @property
+    def total(self) -> int:
+        config = self.config
+        return config.max_steps if config.max_steps > 0 else int(self.per_epoch * config.num_train_epochs)
+
+    def order(self) -> dict[str, object]:
+        """What a run must share with its checkpoint for the step count to be a position in the data."""
+        return {
+            "seed": self.config.seed,
+            "the global batch size": self.batch_size,
+            "dataloader_drop_last": self.config.dataloader_drop_last,
+            "the digest of the tokenized training data": self.rows.digest[:16],
+        }
+
+    def epoch(self, number: int) -> Iterator[list[Row]]:
+        """The global batch of each step."""
+        order = seeding.generator(self.config.seed, "epoch", number).permutation(len(self.rows))
+        for step in range(self.per_epoch):
+            yield [self.rows[index] for index in order[step * self.batch_size : (step + 1) * self.batch_size]]

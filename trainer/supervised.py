@@ -1,0 +1,54 @@
+"""Supervised fine-tuning: the cross-entropy of the answers' tokens."""
+
+from collections.abc import Iterator
+
+import paddle
+
+from loraga import console
+from loraga.data.dataset import Rows
+from loraga.job.run import Run
+from loraga.parallel.passes import Batch
+from trainer.base import AdapterTrainer
+from trainer.checkpoints import Checkpoints
+from trainer.steps import Steps
+
+_EVAL_MICRO_BATCHES = 16  # in one run of the pipeline schedule
+
+
+class SFTTrainer(AdapterTrainer):
+    def __init__(self, run: Run, checkpoints: Checkpoints, steps: Steps, eval_rows: Rows | None) -> None:
+        super().__init__(run, checkpoints, steps.per_epoch, evaluates=eval_rows is not None)
+        self._steps = steps
+        self._eval_rows = eval_rows
+
+    def epoch_batches(self, epoch: int) -> Iterator[tuple[list[Batch], int]]:
+        for rows in self._steps.epoch(epoch):
+            batches = self.run.packed.batches(rows, self.args.gradient_accumulation_steps)
+            yield batches, sum(row.label_count for row in rows)
+
+    def summed_loss(self, output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
+        return -self.run.packed.score(output, labels)[0].sum()
+
+    def measure(self) -> dict[str, float]:
+        data = self._eval_rows
+        assert data is not None
+        totals, label_count = [0.0, 0.0], 0
+
+        def tally(output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
+            log_probs, correct = self.run.packed.score(output, labels)
+            if self.layout.tp_rank == 0:
+                totals[0] -= float(log_probs.sum())
+                totals[1] += float(correct.sum())
+            return log_probs.sum()
+
+        width = self.config.per_device_eval_batch_size * self.layout.replicas
+        with console.progress("Evaluating", len(data), "row", hidden=self.config.disable_tqdm) as bar:
+            for start in range(0, len(data), width * _EVAL_MICRO_BATCHES):
+                rows = [data[i] for i in range(start, min(start + width * _EVAL_MICRO_BATCHES, len(data)))]
+                label_count += sum(row.label_count for row in rows)
+                batches = self.run.packed.batches(rows, -(-len(rows) // width))
+                self.passes.run(
+                    batches, tally, backward=False, tick=lambda: bar.update(min(width, bar.total - bar.n))
+                )
+        loss, correct = self.layout.sum_over_world(totals)
+        return {"eval_loss": loss / label_count, "eval_accuracy": correct / label_count}
