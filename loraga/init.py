@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from loraga import console
-from loraga.config.schema import RunConfig
+from loraga.config.schema import InitConfig, RunConfig
 from loraga.job.command import Command
 
 if TYPE_CHECKING:
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 class _InitCommand(Command):
     module = "loraga.init"
+    schema = InitConfig
     summary = (
         "Estimate each target module's gradient and write the adapter's starting point to <output_dir>/init/."
     )
@@ -21,6 +22,11 @@ class _InitCommand(Command):
     def plan(self, config: RunConfig) -> "Plan | None":
         from loraga.job.plan import Plan
 
+        if isinstance(config, InitConfig) and config.dry_run:
+            from loraga.job.dry_run import describe_plan
+
+            console.say(describe_plan(config))
+            return None
         plan = Plan(config)
         stored = plan.request.find_stored(plan.output_dir / "init", overwrite=config.overwrite_output_dir)
         if plan.request.sample is not None and (stored is None or config.overwrite_output_dir):

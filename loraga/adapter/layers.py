@@ -12,6 +12,7 @@ from typing import Any
 import paddle
 
 from loraga.adapter.files import Init
+from loraga.compat.layers import full_precision
 from loraga.compat.patching import overridden
 from loraga.parallel.placement import unwrap
 
@@ -41,7 +42,7 @@ def cancel_start(layer: Any, *, keep_base: bool) -> None:
         for method in ("forward", "merge", "unmerge"):
             setattr(layer, method, partial(_with_difference, layer, getattr(type(layer), method)))
     else:
-        with paddle.amp.auto_cast(False):
+        with full_precision():
             offset = start.a.astype("float32") @ start.b.astype("float32") * layer.scaling
             layer.weight.set_value((layer.weight.astype("float32") - offset).astype(layer.weight.dtype))
         layer.forward = partial(_forward_with_offset, layer)
@@ -58,7 +59,7 @@ def update_factors(layer: Any) -> tuple[paddle.Tensor, paddle.Tensor]:
     if start is None or not start.keep_base:
         return a, b
     a0, b0 = start.a.astype(a.dtype), start.b.astype(b.dtype)
-    with paddle.amp.auto_cast(False):
+    with full_precision():
         return paddle.concat([a - a0, a0], axis=1), paddle.concat([b, b - b0], axis=0)
 
 

@@ -1,7 +1,7 @@
 """Workarounds for how PaddleNLP builds, runs and saves its models."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,12 @@ def without_weights(model_class: type) -> Iterator[None]:
     unfilled = overridden(model_class, _init_weights=do_nothing, _synchronize_shared_weights=do_nothing)
     with paddle.LazyGuard(), no_init_weights(), unfilled:
         yield
+
+
+def full_precision() -> AbstractContextManager[Any]:
+    """`auto_cast(False)`, which takes 0.1 ms to enter even when there is nothing to turn off."""
+    is_on = paddle.base.framework._dygraph_tracer()._amp_level != paddle.core.AmpLevel.O0
+    return paddle.amp.auto_cast(False) if is_on else nullcontext()
 
 
 def to_tensor(array: np.ndarray, dtype: Any) -> paddle.Tensor:

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from loraga.config import paddlenlp_keys
 from loraga.config.files import parse_yaml, read_config_file
-from loraga.config.schema import RunConfig
+from loraga.config.schema import RunConfig, TrainerKeys
 from loraga.errors import InputError, refuse
 
 Config = TypeVar("Config", bound=RunConfig)
@@ -109,7 +109,7 @@ def help_text(command: str, summary: str, schema: type[RunConfig]) -> str:
         "",
     ]
     fields = schema.model_fields
-    for key in sorted(fields, key=lambda key: key not in RunConfig.__annotations__):
+    for key in sorted(fields, key=lambda key: key in TrainerKeys.model_fields):
         field = fields[key]
         default = "" if field.is_required() or field.default in (None, []) else f" [{field.default}]"
         text = f"{field.description}{default}"

@@ -201,3 +201,9 @@ class RunConfig(TrainerKeys):
     def interval(self) -> str:
         """When to evaluate during training."""
         return self.evaluation_strategy or ("steps" if self.eval_steps else "no")
+
+
+class InitConfig(RunConfig):
+    """The config of `loraga.init`."""
+
+    dry_run: bool = _key(False, "only print each stage's modules and each process's memory")

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 import paddle
 
 from loraga import seeding
+from loraga.estimate.sizes import PROBES, corange_width
 from loraga.factors.svd import Operator
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import Placement
-
-PROBES = 16  # random vectors that measure G for the report
 
 
 class TestMatrices:
@@ -143,10 +142,6 @@ class SketchedGradient(Gradient):
         return _Product(
             self.shape, basis, paddle.matmul(self._summed(self.state[1], 1), pseudo_inverse, transpose_y=True)
         )
-
-
-def corange_width(width: int) -> int:
-    return 2 * width + 1
 
 
 @dataclass

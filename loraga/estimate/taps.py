@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 from paddle.distributed.fleet.utils.sequence_parallel_utils import all_gather
 
-from loraga.compat.layers import needing_gradient
+from loraga.compat.layers import full_precision, needing_gradient
 from loraga.compat.patching import overridden
 from loraga.estimate.gradients import Gradient
 from loraga.parallel.placement import Target
@@ -18,10 +18,11 @@ from loraga.parallel.placement import Target
 class Tap:
     """A forward hook on one target."""
 
-    def __init__(self, target: Target, gradient: Gradient) -> None:
+    def __init__(self, target: Target, gradient: Gradient, loss_scale: float = 1.0) -> None:
         self.target = target
         self.gradient = gradient
         self.tokens = 0
+        self._loss_scale = loss_scale
 
     def __call__(self, layer: Any, inputs: tuple[paddle.Tensor, ...], output: paddle.Tensor) -> paddle.Tensor:
         if not paddle.is_grad_enabled():  # the first of recompute's two passes
@@ -34,14 +35,15 @@ class Tap:
 
     def _add(self, x: paddle.Tensor, dy: paddle.Tensor) -> None:
         # Operations in a hook are recorded unless told otherwise, which would keep every batch alive.
-        with paddle.no_grad(), paddle.amp.auto_cast(False):
+        with paddle.no_grad(), full_precision():
             x, dy = self._held_part(x, 0), self._held_part(dy, 1)
             if len(x) < len(dy):  # sequence parallelism splits the tokens on one side of a layer
                 x = all_gather(x)
             elif len(dy) < len(x):
                 dy = all_gather(dy)
             self.tokens += len(x)
-            self.gradient.add(x.astype("float32"), dy.astype("float32"))
+            x, dy = x.astype("float32"), dy.astype("float32")
+            self.gradient.add(x, dy if self._loss_scale == 1 else dy / self._loss_scale)
 
     def _held_part(self, tensor: paddle.Tensor, axis: int) -> paddle.Tensor:
         """[tokens, features], where a layer may take or give the features of all its shards."""

@@ -126,7 +126,7 @@ class LoRAGATrainer(Trainer):
             while taps:  # each gradient is freed once it is solved
                 tap = taps.pop(0)
                 name = tap.target.name
-                pair, modules[name] = solve_module(name, tap.gradient, halves.pop(0), loss_scale, request)
+                pair, modules[name] = solve_module(name, tap.gradient, halves.pop(0), request)
                 if layout.leads_stage:
                     pieces += [
                         (Placement(f"{name}.{w}", f.shape), f) for w, f in zip(FACTORS, pair, strict=True)
@@ -153,7 +153,9 @@ class LoRAGATrainer(Trainer):
         assert request.sample is not None
         layout, label_count, middle = self._layout, request.sample.label_count, len(request.sample.rows) // 2
         matrices = TestMatrices(request.seed)
-        taps = [Tap(target, self._gradient(target, matrices)) for target in find_targets(self.model)]
+        taps = [
+            Tap(target, self._gradient(target, matrices), loss_scale) for target in find_targets(self.model)
+        ]
         with layout.together():
             first, second = self._batches(slice(middle)), self._batches(slice(middle, None))
         losses = []
@@ -190,9 +192,8 @@ class LoRAGATrainer(Trainer):
                 f"the gradient is NaN or infinite in {some(names)}. Check the weights and the data."
             )
         (mean,) = layout.sum_over_world([float(sum(losses)) if layout.tp_rank == 0 else 0.0])
-        state = matrices.byte_count + 4 * sum(
-            int(tensor.size) for tap in taps for tensor in tap.gradient.state
-        )
+        kept = [*halves, *(tensor for tap in taps for tensor in tap.gradient.state)]
+        state = matrices.byte_count + 4 * sum(int(tensor.size) for tensor in kept)
         return taps, halves, {"loss": mean, "state": {"gradient_bytes": state}}
 
     def _gradient(self, target: Target, matrices: TestMatrices) -> Gradient:

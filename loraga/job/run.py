@@ -1,6 +1,5 @@
 """Brings a plan to life in one process: fleet, the model and the init."""
 
-import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ from paddlenlp.trainer import TrainingArguments
 from loraga.adapter.files import Init
 from loraga.adapter.request import InitRequest
 from loraga.compat.distributed import setup_distributed
+from loraga.compat.patching import overridden
 from loraga.compat.quiet import muted
 from loraga.config.method import LoRAGAConfig
 from loraga.config.schema import TrainerKeys
@@ -27,7 +27,7 @@ from loraga.parallel.passes import Batch
 from loraga.storage import writing
 
 # On CPU, matrix products reach full speed at about 200 rows, and more tokens only cost memory.
-_CPU_BATCH_TOKENS = 320
+_CPU_BATCH_TOKENS = 224
 
 
 @contextmanager
@@ -138,9 +138,14 @@ class Run:
 
     def initialize(self, *, afresh: bool = False) -> Init:
         """Apply the stored init or, if there is none or `afresh` is set, estimate one."""
-        init = _PackedLoRAGATrainer(self, afresh).initialize()
-        gc.collect()
-        return init
+        trainer = _PackedLoRAGATrainer(self, afresh)
+        with overridden(self.packed, activation_tokens=self.batch_tokens):
+            return trainer.initialize()
+
+    @property
+    def batch_tokens(self) -> int:
+        """The size of the estimate's micro-batches. A GPU must have room for a row of `max_length`."""
+        return _CPU_BATCH_TOKENS if self.plan.model.device == "cpu" else self.plan.config.max_length
 
 
 class KeepsFactorsInFloat32:
@@ -169,8 +174,9 @@ class _PackedLoRAGATrainer(KeepsFactorsInFloat32, LoRAGATrainer):
         plan = self._run.plan
         assert plan.request.sample is not None
         rows = plan.request.sample.rows[part]
-        budget = _CPU_BATCH_TOKENS if plan.model.device == "cpu" else plan.config.max_length
-        budget = max([budget, *(row.size for row in rows)])
+        budget = self._run.batch_tokens
+        if self._layout.stages > 1:  # a pipeline's micro-batches are all padded to the longest
+            budget = max([budget, *(row.size for row in rows)])
         count = -(-sum(row.size for row in rows) // (budget * self._layout.replicas))
         return self._run.packed.batches(rows, count) if rows else []
 

@@ -8,8 +8,9 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 
+from loraga.compat.layers import full_precision
 from loraga.model.architecture import Architecture
-from loraga.model.kernels import wanted
+from loraga.model.kernels import release, wanted
 
 # Short rows share a masked block up to this size. Beyond it, the masked-out scores cost more than
 # the extra calls would.
@@ -50,7 +51,7 @@ class PackedRows:
         """q is [tokens, heads * head_dim], and k and v are [tokens, kv_heads * head_dim]."""
         if self._flash:
             return self._attend_fused(q, k, v)
-        with paddle.amp.auto_cast(False):
+        with full_precision():
             return _Attention.apply(*(x.astype("float32") for x in (q, k, v)), self).astype(q.dtype)
 
     def _attend_fused(self, q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor) -> paddle.Tensor:
@@ -125,36 +126,39 @@ def rotate(x: paddle.Tensor, cos: paddle.Tensor, sin: paddle.Tensor, *, back: bo
     return x * cos - turned if back else x * cos + turned
 
 
+def _weights(q: paddle.Tensor, k: paddle.Tensor, mask: paddle.Tensor) -> paddle.Tensor:
+    scores = paddle.matmul(q, k, transpose_y=True)
+    return F.softmax(scores.reshape([-1, *mask.shape]) + mask).reshape(scores.shape)
+
+
 class _Attention(paddle.autograd.PyLayer):
+    """The backward pass computes the weights again, so that what a layer keeps is linear in a row's length."""
+
     @staticmethod
     def forward(
         ctx: Any, q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor, rows: PackedRows
     ) -> paddle.Tensor:
         ctx.frozen = (q.stop_gradient, k.stop_gradient, v.stop_gradient)
-        ctx.rows = rows
         qs = rows.split(q, rows.queries, rotary=True)
         ks = rows.split(k, rows.keys, rotary=True)
         vs = rows.split(v, rows.keys, rotary=False)
-        weights = []
-        for q_block, k_block, mask in zip(qs, ks, rows.masks, strict=True):
-            scores = paddle.matmul(q_block, k_block, transpose_y=True)
-            weights.append(F.softmax(scores.reshape([-1, *mask.shape]) + mask).reshape(scores.shape))
-        ctx.saved = list(zip(qs, ks, vs, weights, strict=True))
-        return rows.join(
-            [w @ v_block for w, v_block in zip(weights, vs, strict=True)], rows.queries, rotary=False
-        )
+        blocks = list(zip(qs, ks, vs, rows.masks, strict=True))
+        ctx.kept = (rows, blocks)
+        return rows.join([_weights(q, k, mask) @ v for q, k, v, mask in blocks], rows.queries, rotary=False)
 
     @staticmethod
     def backward(ctx: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
-        rows, saved, ctx.saved = ctx.rows, ctx.saved, None
+        rows, blocks = release(ctx)
         dq, dk, dv = [], [], []
-        for (q, k, v, weights), dy in zip(
-            saved, rows.split(gradient, rows.queries, rotary=False), strict=True
-        ):
-            d_scores = paddle._C_ops.softmax_grad(weights, paddle.matmul(dy, v, transpose_y=True), -1)
-            dq.append(d_scores @ k)
-            dk.append(paddle.matmul(d_scores, q, transpose_x=True))
-            dv.append(paddle.matmul(weights, dy, transpose_x=True))
+        with full_precision():
+            for (q, k, v, mask), dy in zip(
+                blocks, rows.split(gradient, rows.queries, rotary=False), strict=True
+            ):
+                weights = _weights(q, k, mask)
+                d_scores = paddle._C_ops.softmax_grad(weights, paddle.matmul(dy, v, transpose_y=True), -1)
+                dq.append(d_scores @ k)
+                dk.append(paddle.matmul(d_scores, q, transpose_x=True))
+                dv.append(paddle.matmul(weights, dy, transpose_x=True))
         return wanted(
             ctx,
             rows.join(dq, rows.queries, rotary=True),

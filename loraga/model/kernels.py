@@ -10,6 +10,7 @@ from typing import Any
 import paddle
 import paddle.nn.functional as F
 
+from loraga.compat.layers import full_precision
 from loraga.model.architecture import Architecture
 from loraga.model.fusion import GATE_UP
 
@@ -24,7 +25,7 @@ def use_fast_layers(model: Any, architecture: Architecture) -> None:
 
 
 def _norm(layer: Any, eps: float, gemma: bool, x: paddle.Tensor) -> paddle.Tensor:
-    with paddle.amp.auto_cast(False):
+    with full_precision():
         weight = layer.weight.detach().astype("float32")
         normed = _RMSNorm.apply(x.astype("float32"), weight + 1 if gemma else weight, eps)
         return normed.astype(layer.weight.dtype)
@@ -39,6 +40,12 @@ def _mlp(layer: Any, gemma: bool, x: paddle.Tensor) -> paddle.Tensor:
     return layer.down_proj(F.gelu(gate, approximate=True) * up if gemma else _SwiGLU.apply(gate, up))
 
 
+def release(ctx: Any) -> Any:
+    """What the forward pass kept. Paddle would hold a `PyLayer`'s saved tensors as long as the loss lives."""
+    kept, ctx.kept = ctx.kept, None
+    return kept
+
+
 def wanted(ctx: Any, *gradients: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
     """A `PyLayer` must return None for each input that `ctx.frozen` marks."""
     return tuple(None if frozen else gradient for frozen, gradient in zip(ctx.frozen, gradients, strict=True))
@@ -49,12 +56,12 @@ class _RMSNorm(paddle.autograd.PyLayer):
     def forward(ctx: Any, x: paddle.Tensor, weight: paddle.Tensor, eps: float) -> paddle.Tensor:
         scale = paddle.rsqrt((x * x).sum(-1, keepdim=True) / x.shape[-1] + eps)
         unit = x * scale
-        ctx.save_for_backward(unit, scale, weight)
+        ctx.kept = (unit, scale, weight.detach())
         return unit * weight
 
     @staticmethod
     def backward(ctx: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor, None]:
-        unit, scale, weight = ctx.saved_tensor()
+        unit, scale, weight = release(ctx)
         gradient = gradient * weight
         along = (gradient * unit).sum(-1, keepdim=True) / unit.shape[-1]
         return (gradient - unit * along) * scale, None
@@ -64,12 +71,12 @@ class _SwiGLU(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, gate: paddle.Tensor, up: paddle.Tensor) -> paddle.Tensor:
         ctx.frozen = (gate.stop_gradient, up.stop_gradient)
-        ctx.save_for_backward(gate, up)
+        ctx.kept = (gate.detach(), up.detach())
         return F.silu(gate) * up
 
     @staticmethod
     def backward(ctx: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
-        gate, up = ctx.saved_tensor()
+        gate, up = release(ctx)
         sigmoid = F.sigmoid(gate)
         silu = gate * sigmoid
         return wanted(ctx, gradient * up * (sigmoid + silu - silu * sigmoid), gradient * silu)

@@ -33,6 +33,8 @@ class PackedModel:
         self, model: Any, architecture: Architecture, layout: Layout, *, flash: bool = False
     ) -> None:
         self.model = model
+        # Without a pipeline: a batch with more tokens recomputes just enough layers to need no more memory.
+        self.activation_tokens: int | None = None
         self._architecture = architecture
         self._layout = layout
         self._flash = flash
@@ -76,8 +78,9 @@ class PackedModel:
         body = getattr(self.model, self._architecture.family.model_type)
         rows = self._rows(position_ids)
         x = self._embed(body, input_ids)
-        for layer in body.layers:
-            x = self._decode(layer, x, rows)
+        kept = len(body.layers) * (self.activation_tokens or len(input_ids)) // len(input_ids)
+        for index, layer in enumerate(body.layers):
+            x = self._decode(layer, x, rows, again=self._recompute or index < len(body.layers) - kept)
         return self._finish(body, x)
 
     def _run_stage(self, inputs: tuple[paddle.Tensor, paddle.Tensor], chunk_id: int | None = None) -> Any:
@@ -90,7 +93,7 @@ class PackedModel:
             if hasattr(part, "embed_tokens"):
                 x = self._embed(part, x)
             elif hasattr(part, "self_attn"):
-                x = self._decode(part, x, rows)
+                x = self._decode(part, x, rows, again=self._recompute)
             else:
                 x = self._finish(part, x)
         return x, position_ids.clone()  # fleet frees what it has sent
@@ -108,13 +111,13 @@ class PackedModel:
         x = owner.norm(x)
         return GatherOp.apply(x) if self._sequence_parallel else x
 
-    def _decode(self, layer: Any, x: paddle.Tensor, rows: PackedRows) -> paddle.Tensor:
+    def _decode(self, layer: Any, x: paddle.Tensor, rows: PackedRows, *, again: bool) -> paddle.Tensor:
         def block(x: paddle.Tensor) -> paddle.Tensor:
             attention = layer.self_attn
             x = x + attention.o_proj(rows.attend(*self._qkv(attention, layer.input_layernorm(x))))
             return x + layer.mlp(layer.post_attention_layernorm(x))
 
-        return recompute(block, x) if self._recompute and not x.stop_gradient else block(x)
+        return recompute(block, x) if again and not x.stop_gradient else block(x)
 
     def _qkv(self, attention: Any, x: paddle.Tensor) -> list[paddle.Tensor]:
         if QKV not in attention._sub_layers:

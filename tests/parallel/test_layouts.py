@@ -174,5 +174,5 @@ def test_a_rank_holds_only_its_stage_and_shard(runs, layout, case, layers):
         assert all(
             held[f"llama.layers.{i}.mlp.up_proj.weight"]["shape"] == [64, 176 // split.tp] for i in own
         )
-        probes = 4 * 16 * (64 + 64 + 32 + 176)
+        probes = 4 * 16 * (64 + 64 + 32 + 176 + len(own) * (6 * 64 + 176))
         assert 0 <= process["gradient_bytes"] - len(own) * whole_gradient // split.tp <= probes

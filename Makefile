@@ -1,0 +1,41 @@
+# `make install EXTRAS=gpu,dev PIP_FLAGS="--extra-index-url ..."` installs the GPU build: see docs/install.md.
+PYTHON ?= python3
+EXTRAS ?= cpu,dev
+BIN := .venv/bin
+PEERS := .venv-peers
+
+.PHONY: install demo test test-peers lint format
+
+install: .venv/installed
+
+.venv/installed: setup.py
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --editable ".[$(EXTRAS)]"
+	touch $@
+
+demo: install
+	$(BIN)/python tools/make_example_data.py outputs/example-data
+	$(BIN)/python -m loraga.init --config configs/demo.yaml --overwrite_output_dir
+	$(BIN)/python -m trainer.sft --config configs/demo.yaml --overwrite_output_dir
+
+test: install
+	$(BIN)/python -m pytest
+
+# Transformers 5 and PaddleNLP need different versions of tokenizers, so the peers have their own environment.
+$(PEERS)/installed: tests/peers/requirements.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet --requirement $<
+	$(PEERS)/bin/python -m pip install --quiet --upgrade --target $(PEERS)/transformers4 "transformers>=4.50,<5"
+	touch $@
+
+test-peers: install $(PEERS)/installed
+	$(BIN)/python -m pytest -m peers
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .

@@ -1,0 +1,127 @@
+import json
+import sys
+
+import pytest
+
+from loraga import InputError
+from loraga.config import paddlenlp_keys
+from loraga.config.loading import check_config, load_config
+from loraga.config.schema import RunConfig
+from tests.support.commands import ROOT, finish, spawn
+
+BASE = {"model_name_or_path": "m"}
+
+
+def load(*argv):
+    return load_config(list(map(str, argv)), RunConfig)
+
+
+def test_defaults():
+    config = check_config(BASE, RunConfig)
+    assert (config.lora_init, config.lora_rank, config.alpha, config.scaling) == (
+        "lora_ga",
+        8,
+        16,
+        16 / 8**0.5,
+    )
+    assert config.loraga_config().stable_gamma == 64
+    assert check_config(BASE | {"lora_init": "lora_one"}, RunConfig).loraga_config().stable_gamma == 128
+
+
+def test_inheritance_and_overrides(tmp_path):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base" / "root.json").write_text(
+        json.dumps(BASE | {"seed": 1, "lora_rank": 2, "max_steps": 3})
+    )
+    (tmp_path / "base" / "middle.yaml").write_text(
+        "defaults: root.json\nlora_rank: 4\nloraga_init_iters: 2\n"
+    )
+    (tmp_path / "top.yaml").write_text("defaults: base/middle.yaml\nlearning_rate: 3e-4\nsave_strategy: no\n")
+    flags = [
+        "--max_steps",
+        9,
+        "--rslora=False",
+        "--recompute",
+        "--output_dir",
+        "007",
+        "--loraga_init_samples",
+        5,
+    ]
+    config = load(
+        "--config",
+        tmp_path / "top.yaml",
+        *flags,
+        "--target_modules",
+        "q_proj",
+        "v_proj",
+        "--prompt_template",
+        "{src}: no",
+    )
+    assert (config.seed, config.lora_rank, config.max_steps, config.learning_rate) == (1, 4, 9, 3e-4)
+    assert (config.rslora, config.recompute, config.output_dir, config.save_strategy) == (
+        False,
+        True,
+        "007",
+        "no",
+    )
+    assert (config.target_modules, config.prompt_template) == (["q_proj", "v_proj"], "{src}: no")
+    assert config.loraga_config().sample_size(4, 2) == 5
+    assert load("--config", tmp_path / "top.yaml").loraga_config().sample_size(4, 2) == 16
+
+
+@pytest.mark.parametrize(
+    ("keys", "method", "scaling"),
+    [
+        ({"lora": True}, "lora_ga", 2),
+        ({"lora": True, "rslora": True, "loraga": True}, "lora_ga", 4 / 8**0.5),
+        (
+            {"lora": True, "loraga": False, "lora_alpha": 8, "pissa": False, "tensor_parallel_degree": -1},
+            "standard",
+            1,
+        ),
+    ],
+)
+def test_a_paddlenlp_config_keeps_its_meaning(keys, method, scaling):
+    config = check_config(BASE | keys, RunConfig)
+    assert (config.lora_init, config.scaling) == (method, scaling)
+
+
+def test_no_key_is_both_ours_and_foreign():
+    assert not paddlenlp_keys.KNOWN & set(RunConfig.model_fields)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("lora_rank: 4\nlora_rank: 8", "lora_rank is set twice"),
+        ("lora_rank: 4\n  seed: 1", "line 2"),
+        ("- a\n- b", "must hold keys"),
+        ("defaults: c.yaml", "circle"),
+        ("defaults: gone.yaml", "gone.yaml"),
+        ("training:\n  seed: 1", "training is nested"),
+        ("a: " + "[" * 5000, "nested over 8"),
+        ("lora_rank: 4.5", "lora_rank is 4.5"),
+        ("lora_rank: true", "lora_rank is True"),
+        ("learning_rate: .nan", "learning_rate"),
+        ("lora: false", "full fine-tuning"),
+        ("neftune: true", "neftune: True is not supported"),
+        ("loraga: false\nlora_init: lora_ga", "contradicts"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_mistakes(tmp_path, text, message):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load("--config", tmp_path / "c.yaml", "--model_name_or_path", "m")
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
+def test_every_recipe_loads_and_opens_with_its_command(path):
+    assert load("--config", path).model_name_or_path
+    assert f"--config configs/{path.name}" in path.read_text().split("\n#\n")[0]
+
+
+@pytest.mark.parametrize("module", ["loraga.init", "trainer.sft"])
+def test_help_needs_no_paddle(module):
+    code, output = finish(spawn([sys.executable, "-X", "importtime", "-m", module, "--help"]))
+    assert code == 0 and "--lora_rank" in output and "paddle.base" not in output

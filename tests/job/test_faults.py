@@ -1,0 +1,116 @@
+"""Crashes, kills, slow ranks and full disks."""
+
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from tests.support.commands import ROOT, SFT, assert_same_run, child, finish, flags, run, spawn, status
+
+TWO_STAGES = {"pipeline_parallel_degree": 2}
+
+
+@pytest.fixture
+def settings(settings):
+    return settings | {"max_steps": 6, "save_steps": 2}
+
+
+@pytest.fixture
+def faulty(settings, tmp_path):
+    """Starts a run with a fault, and returns once the fault has struck."""
+
+    def start(fault, **keys):
+        sign = tmp_path / "struck"
+        command = [sys.executable, "-m", "tests.support.faulty", *flags(settings | keys)]
+        process = spawn(command, env={"FAULT": fault, "FAULT_SIGN": str(sign)})
+        deadline = time.monotonic() + 120
+        while not sign.exists() and process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert sign.exists(), finish(process, 1)[1]
+        return process
+
+    return start
+
+
+def survivors(settings):
+    everyone = psutil.process_iter(["cmdline"])
+    return [process for process in everyone if settings["output_dir"] in (process.info["cmdline"] or [])]
+
+
+@pytest.mark.parametrize(
+    ("place", "left"),
+    [
+        ("estimate", []),
+        ("init-save", []),
+        ("step", ["checkpoint-2", "init", "metrics.jsonl"]),
+        ("checkpoint-save", ["checkpoint-2", "init", "metrics.jsonl"]),
+    ],
+)
+def test_a_killed_run_finishes_with_the_uninterrupted_result(faulty, settings, tmp_path, place, left):
+    assert finish(faulty(f"{place}:kill:0"))[0] == -signal.SIGKILL
+    assert sorted(path.name for path in (tmp_path / "out").glob("[a-z]*")) == left
+    assert_same_run(run(SFT, settings), run(SFT, settings, output_dir=tmp_path / "whole"), 1e-6)
+    assert not list((tmp_path / "out").glob(".*.partial"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("estimate:raise:1", "a planted fault"),
+        ("step:kill:1", "rank 1 was killed"),
+        ("step:kill:0", "rank 0 was killed"),
+    ],
+)
+def test_one_failing_rank_ends_all_and_shows_its_cause(faulty, settings, fault, cause):
+    code, output = finish(faulty(fault, **TWO_STAGES), 60)
+    assert code == 1 and cause in output and not survivors(settings)
+
+
+@pytest.mark.parametrize(("sent", "expected"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+def test_no_rank_outlives_the_command(faulty, settings, sent, expected):
+    process = faulty("estimate:600:1", **TWO_STAGES)
+    assert len(survivors(settings)) == 4  # the command, the launcher and two ranks
+    process.send_signal(sent)
+    code, output = finish(process, 60)
+    assert code == expected and "Traceback" not in output
+    deadline = time.monotonic() + (30 if sent == signal.SIGKILL else 0)
+    while survivors(settings) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert not survivors(settings)
+
+
+def test_a_rank_may_be_slower_than_gloos_timeout(faulty, settings, tmp_path):
+    """While rank 3 sleeps for 35 s, one rank waits for it in the pipeline and two in collectives."""
+    process = faulty("estimate:35:3", **TWO_STAGES, data_parallel_degree=2, gradient_accumulation_steps=2)
+    assert status(SFT, settings) == 2  # output_dir is taken meanwhile
+    expected = run(SFT, settings, output_dir=tmp_path / "one")
+    code, output = finish(process)
+    assert code == 0, output
+    assert_same_run(tmp_path / "out", expected)
+
+
+def test_a_full_disk_names_the_file(settings, tmp_path):
+    """A file size limit fails a write as a full disk does. The init fits under it, and a checkpoint doesn't."""
+    run(SFT, settings, output_dir=tmp_path / "whole")  # fills the model cache
+    result = subprocess.run(
+        [sys.executable, "-m", SFT, *flags(settings)],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (120_000, 120_000)),
+        capture_output=True,
+        text=True,
+        cwd=ROOT,
+        timeout=120,
+    )
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert "could not write" in result.stderr and "peft_model-00001-of-00001.safetensors" in result.stderr
+    assert not list((tmp_path / "out").glob("*checkpoint*"))
+    assert_same_run(run(SFT, settings), tmp_path / "whole", 1e-6)
+
+
+def test_a_run_that_launches_itself_is_quiet(settings):
+    code, output = finish(child(SFT, settings, **TWO_STAGES))
+    assert code == 0 and "PP 2" in output and "held-out loss" in output
+    assert len(output.splitlines()) <= 12 and "warn" not in output.lower(), output

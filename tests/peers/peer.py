@@ -1,0 +1,71 @@
+"""Transformers and PEFT, in their own environment. Reads one call a line and answers with one line."""
+
+import json
+import sys
+import traceback
+
+import numpy as np
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+
+def version():
+    return transformers.__version__
+
+
+def create(folder, model_type, shard_size, dtype, settings):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
+    with torch.no_grad():
+        for parameter in model.parameters():  # norms and biases too, which start as constants
+            parameter.add_(torch.randn_like(parameter) * 0.08)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+
+
+def load(folder, adapter=None):
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True, attn_implementation="eager"
+    )
+    assert not report["missing_keys"] and not report["unexpected_keys"], report
+    model = model.float()
+    if adapter:
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(model, adapter)
+    return model.eval()
+
+
+@torch.no_grad()
+def logits(folder, rows, output, adapter=None):
+    model = load(folder, adapter)
+    np.save(
+        output, np.concatenate([model(torch.tensor([row["input_ids"]])).logits[0].numpy() for row in rows])
+    )
+
+
+@torch.no_grad()
+def text_loss(folder, pairs):
+    """The mean loss of the answers and their end tokens."""
+    model, tokenizer = load(folder), AutoTokenizer.from_pretrained(folder)
+    total = count = 0
+    for prompt, answer in pairs:
+        start = tokenizer(prompt).input_ids
+        end = [*tokenizer(answer, add_special_tokens=False).input_ids, tokenizer.eos_token_id]
+        total += (
+            len(end)
+            * model(torch.tensor([start + end]), labels=torch.tensor([[-100] * len(start) + end])).loss.item()
+        )
+        count += len(end)
+    return total / count
+
+
+if __name__ == "__main__":
+    answers, sys.stdout = sys.stdout, sys.stderr
+    for line in sys.stdin:
+        name, arguments = json.loads(line)
+        try:
+            answer = {"result": globals()[name](*arguments)}
+        except Exception:
+            answer = {"error": traceback.format_exc()}
+        print(json.dumps(answer), file=answers, flush=True)

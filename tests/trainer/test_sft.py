@@ -1,0 +1,261 @@
+"""The sft command in one process."""
+
+import json
+import shutil
+
+import numpy as np
+import paddle
+import pytest
+from paddlenlp.peft import LoRAModel
+
+import loraga
+from tests.support import stock, tiny
+from tests.support.commands import (
+    INIT,
+    SFT,
+    adapter_factors,
+    assert_same_run,
+    init_factors,
+    metrics,
+    run,
+    status,
+    worst_error,
+)
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def test_follows_a_plain_adamw_loop_on_the_stock_model(settings, llama, data):
+    """Every step takes all 21 rows, so the loop needs no knowledge of their order."""
+    keys = {
+        "per_device_train_batch_size": 7,
+        "gradient_accumulation_steps": 3,
+        "max_grad_norm": 0.5,
+        "weight_decay": 0.1,
+    }
+    output = run(SFT, settings, **keys)
+    model, rows = stock.with_lora(stock.load(llama)), tiny.read_jsonl(data / "train.jsonl")
+    loraga.apply_init(model, output)
+    factors = [p for p in model.parameters() if not p.stop_gradient]
+    adam = paddle.optimizer.AdamW(
+        1.0, parameters=factors, weight_decay=0.1, grad_clip=paddle.nn.ClipGradByGlobalNorm(0.5)
+    )
+    for line in tiny.read_jsonl(output / "metrics.jsonl")[1:]:
+        loss = stock.loss(model, rows)
+        loss.backward()
+        norm = float(sum((p.grad**2).sum() for p in factors)) ** 0.5
+        rate = 1e-3 * (5 - line["step"]) / 4
+        assert norm > 0.5
+        assert [line["loss"], line["grad_norm"], line["learning_rate"]] == pytest.approx(
+            [float(loss), norm, rate], rel=1e-4
+        )
+        adam.set_lr(rate)
+        adam.step()
+        adam.clear_grad()
+    assert metrics(output, "eval_loss")[4] == pytest.approx(
+        float(stock.loss(model, tiny.read_jsonl(data / "dev.jsonl"))), rel=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("keys", "rank"),
+    [
+        ({}, 8),
+        ({"rslora": False, "lora_dropout": 0.2}, 8),
+        ({"target_modules": ["layers.[12].mlp.up_proj", "q_proj"]}, 8),
+        ({"lora_init": "standard"}, 4),
+        ({"lora_init": "lora_one"}, 4),
+    ],
+)
+def test_stock_paddlenlp_loads_the_adapter_on_the_untouched_base(
+    settings, llama, data, keys, rank, monkeypatch
+):
+    from trainer.supervised import SFTTrainer
+
+    trainers, fit = [], SFTTrainer.fit
+    monkeypatch.setattr(SFTTrainer, "fit", lambda self, step: (trainers.append(self), fit(self, step)))
+    output, rows = run(SFT, settings, learning_rate=1e-2, **keys), tiny.read_jsonl(data / "dev.jsonl")
+    live, ids = trainers[0].model, paddle.to_tensor(rows[0]["input_ids"])
+    trainer_logits = (
+        live(input_ids=ids, position_ids=paddle.arange(len(ids))) @ live.model.lm_head.weight
+    ).numpy()
+
+    loaded = LoRAModel.from_pretrained(stock.load(llama), str(output / "adapter"))
+    assert loaded.lora_config.r == rank
+    np.testing.assert_allclose(stock.logits(loaded, rows[:1]), trainer_logits, atol=1e-5)
+    assert np.abs(stock.logits(stock.load(llama), rows[:1]) - trainer_logits).max() > 1e-2
+    losses = metrics(output, "eval_loss")
+    assert losses[4] == pytest.approx(float(stock.loss(loaded, rows)), rel=1e-5)
+    if keys.get("lora_init") != "lora_one":
+        assert losses[0] == pytest.approx(float(stock.loss(stock.load(llama), rows)), rel=1e-6)
+    assert {path.suffix for path in output.rglob("*.*") if path.name != ".lock"} == {
+        ".json",
+        ".jsonl",
+        ".safetensors",
+    }
+
+
+def test_the_split_into_micro_batches_makes_no_difference(settings, tmp_path):
+    other = run(
+        SFT, settings, per_device_train_batch_size=8, gradient_accumulation_steps=1, output_dir=tmp_path / "b"
+    )
+    assert_same_run(other, run(SFT, settings), 1e-4)
+
+
+def test_a_longer_run_continues_and_keeps_the_earlier_adapter(settings, tmp_path):
+    settings |= {"lr_scheduler_type": "constant", "save_steps": 2, "eval_steps": 2, "lora_dropout": 0.1}
+    output = run(SFT, settings, max_steps=2)
+    short = adapter_factors(output / "adapter")
+    shutil.rmtree(output / "init")  # a checkpoint holds its own start
+    run(SFT, settings, max_steps=7)
+    assert_same_run(output, run(SFT, settings, max_steps=7, output_dir=tmp_path / "whole"), 1e-6)
+    assert worst_error(adapter_factors(output / "adapter.earlier-1"), short) == 0
+    assert not (output / "init").exists()
+
+
+def test_a_run_that_died_after_its_last_checkpoint_only_saves(settings):
+    output = run(SFT, settings, save_steps=4)
+    before = snapshot(output)
+    shutil.rmtree(output / "adapter")
+    assert snapshot(run(SFT, settings, save_steps=4)) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "code", "message"),
+    [
+        ({}, 0, "already finished"),
+        ({"do_train": False}, 0, "step 4: held-out loss"),
+        ({"learning_rate": 0.01}, 2, "learning_rate was 0.001 and is now 0.01"),
+        ({"max_steps": 2}, 2, "already past"),
+        ({"max_steps": 9, "gradient_accumulation_steps": 2}, 2, "global batch size was 8 and is now 4"),
+        ({"loraga_direction": "ArBr"}, 2, "loraga_direction was ArB2r and is now ArBr"),
+        ({"loraga_init_samples": 12}, 2, "sampled tokens differ"),
+        ({"lora_rank": 2}, 2, "lora_rank was 4"),
+        ({"lora_init": "standard"}, 2, "lora_init was lora_ga"),
+        ({"fuse_attention_qkv": True}, 2, "fuse_attention_qkv"),
+    ],
+)
+def test_a_result_is_never_overwritten(settings, capsys, change, code, message):
+    output = run(SFT, settings, save_steps=2)
+    before = snapshot(output)
+    capsys.readouterr()
+    assert status(SFT, settings | {"save_steps": 2}, **change) == code
+    assert message in "".join(capsys.readouterr()) and snapshot(output) == before
+
+
+def test_overwrite_output_dir_starts_afresh_and_spares_other_files(settings, tmp_path):
+    output = run(SFT, settings, save_steps=1)
+    (output / "notes.txt").write_text("mine")
+    changed = settings | {"lora_rank": 2, "max_steps": 2, "save_steps": 2}
+    assert_same_run(
+        run(SFT, changed, overwrite_output_dir=True), run(SFT, changed, output_dir=tmp_path / "new"), 1e-6
+    )
+    assert sorted(path.name for path in output.glob("[a-z]*")) == [
+        "adapter",
+        "checkpoint-2",
+        "init",
+        "metrics.jsonl",
+        "notes.txt",
+    ]
+
+
+def test_an_init_is_reused_or_named(settings, tmp_path, capsys):
+    first = run(INIT, settings)
+    before = snapshot(first)
+    run(INIT, settings)
+    run(SFT, settings)
+    assert capsys.readouterr().out.count("Reusing") == 2 and before.items() <= snapshot(first).items()
+
+    other = settings | {
+        "loraga_init_path": first / "init",
+        "loraga_stable_gamma": 4,
+        "output_dir": tmp_path / "b",
+        "save_steps": 4,
+    }
+    assert_same_run(run(SFT, other), first, 1e-6)
+    assert status(SFT, other, max_steps=5) == 0
+    assert status(SFT, other, lora_alpha=3, output_dir=tmp_path / "c") == 2
+    assert "the scale s was 4" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        "init/init.safetensors",
+        "init/manifest.json",
+        "checkpoint-4/peft_model-00001-of-00001.safetensors",
+        "checkpoint-4/optimizer_state.safetensors",
+        "checkpoint-4/trainer_state.json",
+        "checkpoint-4/loraga.json",
+    ],
+)
+def test_a_truncated_file_is_named(settings, capsys, file):
+    path = run(SFT, settings, save_steps=4) / file
+    path.write_bytes(path.read_bytes()[:-9])
+    assert status(SFT, settings, max_steps=6) == 2
+    assert f"{path} is truncated" in capsys.readouterr().err
+
+
+def test_the_best_checkpoint_is_kept_and_becomes_the_adapter(settings):
+    keys = {
+        "max_steps": 12,
+        "eval_steps": 1,
+        "save_steps": 1,
+        "save_total_limit": 1,
+        "load_best_model_at_end": True,
+    }
+    output = run(SFT, settings, learning_rate=0.02, **keys)  # it overfits the random rows
+    losses = {step: loss for step, loss in metrics(output, "eval_loss").items() if step}
+    best = min(losses, key=losses.get)
+    assert best != 12 and {path.name for path in output.glob("checkpoint-*")} == {
+        f"checkpoint-{best}",
+        "checkpoint-12",
+    }
+    assert (
+        worst_error(adapter_factors(output / "adapter"), adapter_factors(output / f"checkpoint-{best}")) == 0
+    )
+
+
+def test_epochs_and_sparse_logging(settings):
+    keys = {
+        "max_steps": -1,
+        "num_train_epochs": 2,
+        "evaluation_strategy": "epoch",
+        "save_strategy": "epoch",
+        "logging_steps": 2,
+    }
+    output = run(SFT, settings, **keys)
+    assert list(metrics(output, "loss")) == [2, 4, 6] and list(metrics(output, "eval_loss")) == [0, 3, 6]
+    assert [line["step"] for line in tiny.read_jsonl(output / "metrics.jsonl")] == [0, 2, 3, 4, 6]
+    assert json.loads((output / "checkpoint-3" / "loraga.json").read_text())["training"]["step"] == 3
+
+
+def test_gpu_settings_run_in_float32_on_cpu_and_say_so(settings, tmp_path, capsys):
+    output = run(INIT, settings, bf16=True, fp16_opt_level="O2", use_flash_attention=True)
+    assert capsys.readouterr().out.count("On CPU, bf16 and use_flash_attention can't be used") == 1
+    assert (
+        worst_error(init_factors(output), init_factors(run(INIT, settings, output_dir=tmp_path / "b"))) == 0
+    )
+
+
+def test_divergence_stops_the_run_and_spares_the_checkpoints(settings, capsys):
+    assert status(SFT, settings, learning_rate=1e25, save_steps=1, max_steps=8) == 1
+    assert "Lower learning_rate" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "keys", [{"bf16": True, "fp16_opt_level": "O2", "use_flash_attention": True}, {"fp16": True}]
+)
+def test_mixed_precision_stays_near_float32(settings, tmp_path, keys):
+    if not paddle.device.cuda.device_count():
+        pytest.skip("needs a GPU")
+    mixed, exact = (
+        run(SFT, settings, device="gpu", **keys),
+        run(SFT, settings, device="gpu", output_dir=tmp_path / "b"),
+    )
+    np.testing.assert_allclose(
+        list(metrics(mixed, "loss").values()), list(metrics(exact, "loss").values()), rtol=2e-2
+    )

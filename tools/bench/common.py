@@ -1,0 +1,92 @@
+"""Arguments, rows and measured commands."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from loraga.config.loading import check_config
+from loraga.config.schema import RunConfig
+from loraga.job.plan import Plan
+
+ROOT = Path(__file__).parents[2]
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    result.add_argument("--data", type=Path, required=True, help="a data file")
+    result.add_argument("--src_field", default="question")
+    result.add_argument("--tgt_field", default="answer")
+    result.add_argument("--prompt_template")
+    result.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    result.add_argument("--rows", type=int, default=64, help="rows in the estimate")
+    result.add_argument("--threads", type=int, default=1)
+    return result
+
+
+def settings(args: argparse.Namespace, output: Path) -> dict[str, Any]:
+    return {
+        "model_name_or_path": args.model,
+        "dataset_name_or_path": str(args.data),
+        "src_field": args.src_field,
+        "tgt_field": args.tgt_field,
+        "prompt_template": args.prompt_template,
+        "loraga_init_samples": args.rows,
+        "output_dir": str(output),
+        "overwrite_output_dir": True,
+        "disable_tqdm": True,
+    }
+
+
+def prepare(values: dict[str, Any], rows_file: Path) -> Plan:
+    """Download and convert the model, and write the sample as tokenized rows that any tool can read."""
+    plan = Plan(check_config(values, RunConfig))
+    assert plan.checkpoint and plan.request.sample
+    with rows_file.open("w") as file:
+        for row in plan.request.sample.rows:
+            ids, labels = row.input_ids.tolist(), row.labels.tolist()
+            print(json.dumps({"input_ids": [*ids, labels[-1]], "labels": [-100, *labels]}), file=file)
+    return plan
+
+
+def command(module: str, values: Mapping[str, Any]) -> list[str]:
+    words = [
+        [f"--{key}", value if isinstance(value, str) else json.dumps(value)] for key, value in values.items()
+    ]
+    return [sys.executable, "-m", module, *(word for pair in words for word in pair)]
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    peak_bytes: int
+
+
+def measure(words: Sequence[object], threads: int, environment: Mapping[str, str] | None = None) -> Cost:
+    """The wall time and peak resident memory of a whole command."""
+    variables = {
+        **os.environ,
+        "OMP_NUM_THREADS": str(threads),
+        "MKL_NUM_THREADS": str(threads),
+        **(environment or {}),
+    }
+    with tempfile.TemporaryFile() as log:
+        start = time.perf_counter()
+        process = subprocess.Popen(list(map(str, words)), env=variables, stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+        if status:
+            log.seek(0)
+            sys.exit(f"{words[:3]} failed with wait status {status}:\n{log.read().decode()[-3000:]}")
+    return Cost(seconds, usage.ru_maxrss * 1024)
+
+
+def manifest(output: Path) -> dict[str, Any]:
+    return json.loads((output / "init" / "manifest.json").read_text())

@@ -1,0 +1,52 @@
+"""Random Llama checkpoints of any size, written a tensor at a time."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from loraga import seeding
+from loraga.model.architecture import Architecture, hugging_face_name, is_transposed
+from loraga.storage import write_json
+from loraga.tensor_file import BFLOAT16, stream_tensors
+
+VOCAB = 512
+
+
+def write_random_llama(folder: Path, width: int, ffn: int, *, layers: int, shards: int = 1) -> Path:
+    """In Hugging Face's format and bfloat16."""
+    folder.mkdir(parents=True)
+    sizes = {"hidden_size": width, "intermediate_size": ffn, "num_hidden_layers": layers, "vocab_size": VOCAB}
+    write_json(folder / "config.json", {"model_type": "llama", "num_attention_heads": width // 128, **sizes})
+    shapes = {
+        hugging_face_name(name): shape[::-1] if is_transposed(name, shape) else shape
+        for name, shape in Architecture.from_folder(folder).shapes().items()
+    }
+
+    def draw(name: str) -> np.ndarray:
+        shape = shapes[name]
+        return (
+            seeding.gaussian((shape[0], shape[1]), 0, name) * shape[1] ** -0.5
+            if len(shape) == 2
+            else np.ones(shape)
+        )
+
+    files = {
+        name: f"model-{1 + i * shards // len(shapes):05}-of-{shards:05}.safetensors"
+        for i, name in enumerate(shapes)
+    }
+    for file in set(files.values()):
+        stream_tensors(
+            folder / file,
+            {name: (shapes[name], BFLOAT16) for name in shapes if files[name] == file},
+            draw,
+            "pt",
+        )
+    write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": files})
+    return folder
+
+
+def write_random_rows(path: Path, count: int = 4, length: int = 48) -> Path:
+    rows = seeding.generator(0, "rows").integers(VOCAB, size=(count, length)).tolist()
+    path.write_text("".join(json.dumps({"input_ids": ids, "labels": ids}) + "\n" for ids in rows))
+    return path
