@@ -13,7 +13,7 @@ setup(
     license="MIT",
     python_requires=">=3.10,<3.13",
     packages=find_packages(include=["loraga", "loraga.*", "trainer", "trainer.*"]),
-    package_data={"loraga": ["py.typed"]},
+    package_data={"loraga": ["py.typed", "report/page.html"]},
     install_requires=[
         "paddlenlp==3.0.0b4",
         # `import paddlenlp` fails without these two pins.
@@ -22,6 +22,7 @@ setup(
         "filelock",
         "huggingface_hub",
         "jinja2>=3.1",
+        "matplotlib",
         "ml_dtypes",
         "numpy<2",
         "psutil",
@@ -50,6 +51,8 @@ setup(
         "console_scripts": [
             "loraga-init = loraga.init:main",
             "loraga-sft = trainer.sft:main",
+            "loraga-export = loraga.export.command:main",
+            "loraga-generate = loraga.generate:main",
         ]
     },
 )

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from loraga.adapter.files import Init
     from loraga.adapter.live import apply_init, save_adapter
+    from loraga.adapter.merged import adapter_disabled, merged_weights
     from loraga.compat.distributed import setup_distributed
     from loraga.config.method import LoRAGAConfig
     from loraga.errors import InputError, LoRAGAError
@@ -23,7 +24,9 @@ __all__ = [
     "LoRAGAConfig",
     "LoRAGAError",
     "LoRAGATrainer",
+    "adapter_disabled",
     "apply_init",
+    "merged_weights",
     "save_adapter",
     "setup_distributed",
 ]
@@ -34,7 +37,9 @@ _HOMES = {
     "LoRAGAConfig": "config.method",
     "LoRAGAError": "errors",
     "LoRAGATrainer": "estimate.trainer",
+    "adapter_disabled": "adapter.merged",
     "apply_init": "adapter.live",
+    "merged_weights": "adapter.merged",
     "save_adapter": "adapter.live",
     "setup_distributed": "compat.distributed",
 }

@@ -40,7 +40,7 @@ class _InitCommand(Command):
 
     def run(self, plan: "Plan") -> None:
         from loraga.job.run import started
-        from loraga.job.summary import describe_init
+        from loraga.report.summary import describe_init
 
         with started(plan) as run:
             for note in plan.sample_notes:

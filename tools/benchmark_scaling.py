@@ -5,8 +5,8 @@ python -m tools.benchmark_scaling --data gsm8k/train.jsonl rows stages traffic
 
 import argparse
 import json
-import sys
 import os
+import sys
 import tempfile
 from pathlib import Path
 from statistics import median

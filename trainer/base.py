@@ -18,6 +18,7 @@ from loraga.adapter.live import factor_parameters, set_factors
 from loraga.errors import LoRAGAError
 from loraga.job.run import KeepsFactorsInFloat32, Run
 from loraga.parallel.passes import Batch, Passes
+from loraga.report.loss_plot import plot_losses
 from trainer.checkpoints import Checkpoints
 from trainer.metrics import MetricsLog
 from trainer.optimizer import AdamState, GlobalNormClip
@@ -79,6 +80,8 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
                 with self.layout.together():
                     set_factors(self.model, self._checkpoints.open_step(step).adapter.factors)
         self._checkpoints.save(self.run, step, {"best": self.best})
+        if self.layout.is_first and self.metrics.lines:
+            plot_losses({"": self.metrics.lines}, self.run.plan.output_dir / "loss.png")
 
     # The loss
 

@@ -156,6 +156,7 @@ class Checkpoints:
         moments = assemble(optimizer.pieces(), layout, folder) if optimizer else {}
         identity = _identity(init) or self._plan.request.manifest()
         record = {"init": identity, "training": self._training | {"step": step} | extra}
+        record["prompting"] = self._plan.encoder.record()
         with layout.together():
             if layout.is_first:
                 with staged_folder(folder) as staging:

@@ -83,7 +83,7 @@ def _tokenized(data: "DataFile", config: RunConfig) -> "Rows":
 
 def _initialize(run: "Run", checkpoints: "Checkpoints") -> None:
     from loraga.adapter.live import apply
-    from loraga.job.summary import describe_init
+    from loraga.report.summary import describe_init
 
     if checkpoints.resume:  # it holds its own start
         apply(run.model, checkpoints.resume.init(), run.loraga_config.keep_base, run.layout)

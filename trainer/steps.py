@@ -1,7 +1,8 @@
 """Which rows each step trains on. It depends on the seed and the global batch size, never on the layout."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from loraga import seeding
 from loraga.config.schema import RunConfig
@@ -26,6 +27,22 @@ class Steps:
                 f"num_train_epochs {self.config.num_train_epochs} of {self.per_epoch} steps each is no whole step"
             )
 
+    @cached_property
+    def _starts(self) -> Sequence[int]:
+        """The first row of each unit that batch sizes count, and the end of the last.
+
+        A unit is a row or, with `zero_padding`, as many consecutive rows as fit in `max_length`.
+        """
+        if not self.config.zero_padding:
+            return range(len(self.rows) + 1)
+        starts, filled = [0], 0
+        for index, size in enumerate(self.rows.sizes):
+            if filled and filled + size > self.config.max_length:
+                starts.append(index)
+                filled = 0
+            filled += size
+        return [*starts, len(self.rows)]
+
     @property
     def batch_size(self) -> int:
         return (
@@ -34,7 +51,7 @@ class Steps:
 
     @property
     def per_epoch(self) -> int:
-        whole, rest = divmod(len(self.rows), self.batch_size)
+        whole, rest = divmod(len(self._starts) - 1, self.batch_size)
         return whole + (rest > 0 and not self.config.dataloader_drop_last)
 
     @property
@@ -47,12 +64,18 @@ class Steps:
         return {
             "seed": self.config.seed,
             "the global batch size": self.batch_size,
+            "the length of zero_padding": self.config.zero_padding and self.config.max_length,
             "dataloader_drop_last": self.config.dataloader_drop_last,
             "the digest of the tokenized training data": self.rows.digest[:16],
         }
 
     def epoch(self, number: int) -> Iterator[list[Row]]:
         """The global batch of each step."""
-        order = seeding.generator(self.config.seed, "epoch", number).permutation(len(self.rows))
+        order = seeding.generator(self.config.seed, "epoch", number).permutation(len(self._starts) - 1)
         for step in range(self.per_epoch):
-            yield [self.rows[index] for index in order[step * self.batch_size : (step + 1) * self.batch_size]]
+            units = order[step * self.batch_size : (step + 1) * self.batch_size]
+            yield [
+                self.rows[index]
+                for unit in units
+                for index in range(self._starts[unit], self._starts[unit + 1])
+            ]

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from loraga.config.method import lora_scaling
 from loraga.errors import InputError
-from loraga.storage import read_json, staged_folder, write_json
+from loraga.report.page import REPORT, render_report
+from loraga.storage import read_json, staged_folder, write_json, write_text
 from loraga.tensor_file import Shape, TensorFiles, write_tensors
 
 FORMAT_VERSION = 1
@@ -113,6 +115,7 @@ def write_init(folder: Path, factors: Tensors, manifest: dict[str, Any]) -> None
     with staged_folder(folder) as staging:
         write_tensors(staging / INIT_TENSORS, dict(sorted(factors.items())))
         write_json(staging / MANIFEST, manifest)
+        write_text(staging / REPORT, render_report(manifest))
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,11 +140,11 @@ class Adapter:
         doubled = spec.method == "lora_ga"
         check_factors(plain, spec.lora_rank * (1 + doubled), source)
         if not doubled:
-            return cls(spec, plain, None, record)
+            return cls(spec, {name: np.array(plain[name], np.float32) for name in plain}, None, record)
         factors, start = {}, {}
         for name in plain:
             is_a = name.endswith("lora_A")
-            factors[name], second = np.split(np.array(plain[name]), 2, axis=int(is_a))
+            factors[name], second = np.split(np.array(plain[name], np.float32), 2, axis=int(is_a))
             start[name] = second if is_a else -second
         return cls(spec, factors, start, record)
 
@@ -161,9 +164,10 @@ class Adapter:
         }
         return joined, 2 * spec.lora_rank, spec.lora_alpha * (math.sqrt(2) if spec.rslora else 2)
 
-    def write(self, folder: Path, layers: int, dtype: str) -> None:
+    def write(self, folder: Path, layers: int, dtype: str, store_as: npt.DTypeLike = np.float32) -> None:
         """Write the plain form into the existing `folder`, for a model of `layers` layers in `dtype`."""
         factors, lora_rank, lora_alpha = self.plain()
+        factors = {name: factor.astype(store_as, copy=False) for name, factor in factors.items()}
         options = {"r": lora_rank, "lora_alpha": lora_alpha, "rslora": self.spec.rslora, "dtype": dtype}
         write_lora_folder(folder, factors, layers, options | {"base_model_name_or_path": self.spec.base_name})
         write_json(folder / RECORD, self.record | self.spec.record())

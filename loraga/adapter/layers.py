@@ -48,13 +48,13 @@ def cancel_start(layer: Any, *, keep_base: bool) -> None:
         layer.forward = partial(_forward_with_offset, layer)
 
 
-def update_factors(layer: Any) -> tuple[paddle.Tensor, paddle.Tensor]:
+def update_factors(layer: Any, dtype: Any) -> tuple[paddle.Tensor, paddle.Tensor]:
     """Two matrices whose product, times `s`, is what the adapter adds to the stored weight.
 
     With the base kept they are [A − A₀, A₀] and [B; B − B₀]. Each half has a zero factor at step 0, so
     the sum is exactly zero in any dtype, which A·B − A₀·B₀ would not be.
     """
-    a, b = layer.lora_A, layer.lora_B
+    a, b = layer.lora_A.astype(dtype), layer.lora_B.astype(dtype)
     start = vars(layer).get("_loraga_start")
     if start is None or not start.keep_base:
         return a, b
@@ -64,7 +64,7 @@ def update_factors(layer: Any) -> tuple[paddle.Tensor, paddle.Tensor]:
 
 
 def _with_difference(layer: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
-    a, b = update_factors(layer)
+    a, b = update_factors(layer, layer.lora_A.dtype)
     with overridden(layer, lora_A=a, lora_B=b, _use_quick_lora=False):
         return method(layer, *args, **kwargs)
 

@@ -23,6 +23,14 @@ def without_weights(model_class: type) -> Iterator[None]:
         yield
 
 
+def stage_boundaries(stage_layers: list[list[int]]) -> AbstractContextManager[None]:
+    """Build a Pipe model with these decoder layers on each stage. Its class fixes a split of its own."""
+    from paddle.distributed.fleet.meta_parallel.parallel_layers.pp_layers import SegmentLayers
+
+    starts = [1 + layers[0] for layers in stage_layers[1:]]  # the embedding is item 0
+    return overridden(SegmentLayers, do_segment=lambda segments: [0, *starts, segments.num_items])
+
+
 def full_precision() -> AbstractContextManager[Any]:
     """`auto_cast(False)`, which takes 0.1 ms to enter even when there is nothing to turn off."""
     is_on = paddle.base.framework._dygraph_tracer()._amp_level != paddle.core.AmpLevel.O0

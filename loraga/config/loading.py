@@ -84,12 +84,12 @@ def _flag_value(key: str, words: list[str], schema: type[RunConfig]) -> Any:
         return words
     (word,) = words
     try:
-        parsed = None if word == "None" else parse_yaml(word) if word else word
+        parsed = None if word == "None" and key != "chat_template" else parse_yaml(word) if word else word
     except (yaml.YAMLError, ValueError, RecursionError):
         parsed = word
     if key in _LIST_KEYS:
         return parsed if isinstance(parsed, list) else [word]
-    if key in schema.model_fields and word not in ("null", "None"):
+    if key in schema.model_fields and not (parsed is None and word in ("null", "None")):
         try:
             return TypeAdapter(schema.model_fields[key].annotation).validate_python(word, strict=True)
         except ValidationError:

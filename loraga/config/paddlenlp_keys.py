@@ -35,8 +35,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
         minimum_eval_times neftune no_cuda offload_optim offload_recompute_inputs pissa prefix_path
         prefix_tuning reft save_generation_output save_on_each_node save_to_aistudio skip_data_intervals
         task_name to_static use_expert_parallel use_long_sequence_strategies use_mora use_pose_convert
-        use_ssa vera weight_double_quant weight_quantize_algo decay_steps zero_padding greedy_zero_padding
-        chat_template
+        use_ssa vera weight_double_quant weight_quantize_algo decay_steps greedy_zero_padding
         """.split(),  # noqa: SIM905
         _OFF,
     ),

@@ -87,6 +87,8 @@ class RunConfig(TrainerKeys):
     src_field: Text | None = _key(None, "column of the prompt; detected")
     tgt_field: Text | None = _key(None, "column of the answer; detected")
     prompt_template: Text | None = _key(None, "text around {src}, used when there is no chat template")
+    chat_template: Text | None = _key(None, "a template file or folder, or none; the tokenizer's by default")
+    zero_padding: bool = _key(False, "batch sizes count sequences of up to max_length tokens, not rows")
     max_length: Annotated[int, Field(ge=2)] = _key(
         2048, "most tokens in a row of text; answers lose their end"
     )

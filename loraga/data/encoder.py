@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from loraga.data.examples import IGNORE, Example
-from loraga.data.tokenizer import ChatTemplate, Tokenizer
+from loraga.data.chat import ChatTemplate
+from loraga.data.examples import IGNORE, Example, Message
+from loraga.data.tokenizer import Tokenizer
 from loraga.errors import InputError
 
-Messages = Sequence[dict[str, str]]
+Messages = Sequence[Message]
 
 
 class Row(NamedTuple):
@@ -50,6 +51,11 @@ class Encoder:
             ids, labels, cuts = example["input_ids"], example["labels"], []
         return Row.from_shifted(np.array(ids[:-1]), np.array(labels[1:])), cuts
 
+    def record(self) -> dict[str, Any]:
+        """How prompts were written, for whoever prompts the adapter later."""
+        source = self.chat_template.source if self.chat_template else None
+        return {"chat_template": source, "prompt_template": self.prompt_template}
+
     def prompt(self, messages: Messages) -> list[int]:
         """The tokens after which the model answers the last of `messages`."""
         if self.chat_template:
@@ -86,7 +92,7 @@ class Encoder:
             if message["role"] == "assistant":
                 tokens.append(self.tokenizer.eos_id)
             ids += tokens
-            labels += tokens if message["role"] == "assistant" else [IGNORE] * len(tokens)
+            labels += tokens if _is_learned(message) else [IGNORE] * len(tokens)
         return ids, labels
 
     def _chat(self, messages: Messages) -> tuple[list[int], list[int]]:
@@ -107,11 +113,15 @@ class Encoder:
 
         labels = [IGNORE] * len(ids)
         for index, message in enumerate(messages):
-            if message["role"] == "assistant":
+            if _is_learned(message):
                 start = token_count(self.chat_template.render(messages[:index], open_answer=True))
                 end = token_count(self.chat_template.render(messages[: index + 1]))
                 labels[start:end] = ids[start:end]
         return ids, labels
+
+
+def _is_learned(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight", 1) == 1
 
 
 def _without_first_round(messages: Messages) -> Messages | None:

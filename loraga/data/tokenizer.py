@@ -1,16 +1,11 @@
-"""A model folder's tokenizer and chat template."""
+"""A model folder's tokenizer."""
 
-import json
-import re
 from collections.abc import Sequence
-from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
 import tokenizers
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from loraga.errors import InputError
 from loraga.storage import read_json
@@ -23,7 +18,7 @@ class Tokenizer:
         self.folder = folder
 
     @cached_property
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         settings: dict[str, Any] = {}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
             if (self.folder / name).is_file():
@@ -57,7 +52,7 @@ class Tokenizer:
 
     @cached_property
     def special_tokens(self) -> dict[str, str]:
-        found = {key: self._settings.get(key) for key in ("bos_token", "eos_token", "unk_token", "pad_token")}
+        found = {key: self.settings.get(key) for key in ("bos_token", "eos_token", "unk_token", "pad_token")}
         return {
             key: value["content"] if isinstance(value, dict) else value
             for key, value in found.items()
@@ -74,43 +69,3 @@ class Tokenizer:
         if eos is None:
             raise InputError(f"the tokenizer in {self.folder} has no eos_token to end an answer with")
         return eos[0] if isinstance(eos, list) else eos
-
-    def chat_template(self) -> str | None:
-        """The source of the tokenizer's own chat template."""
-        if (path := self.folder / "chat_template.jinja").is_file():
-            return path.read_text(encoding="utf-8")
-        template = self._settings.get("chat_template")
-        if isinstance(template, list):
-            return {entry["name"]: entry["template"] for entry in template}.get("default")
-        return template
-
-
-class ChatTemplate:
-    """A Jinja chat template, with the environment that Transformers gives one."""
-
-    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(
-            value, **{"ensure_ascii": False} | options
-        )
-        # Transformers' marks around the assistant's text. That text is found by rendering prefixes here.
-        source = re.sub(r"({%-?\s*)generation(\s*-?%})", r"\1if true\2", source)
-        source = re.sub(r"({%-?\s*)endgeneration(\s*-?%})", r"\1endif\2", source)
-        # Some templates print today's date. A fixed one keeps a run's tokens the same when it resumes.
-        helpers = {"raise_exception": _raise, "strftime_now": datetime(2024, 7, 26).strftime}
-        try:
-            self._template = environment.from_string(source, globals=special_tokens | helpers)
-        except jinja2.TemplateError as error:
-            raise InputError(f"chat_template is not a valid Jinja template: {error}") from error
-
-    def render(self, messages: Sequence[dict[str, str]], *, open_answer: bool = False) -> str:
-        try:
-            return self._template.render(messages=messages, add_generation_prompt=open_answer)
-        except jinja2.TemplateError as error:
-            raise InputError(f"the chat template refuses this row: {error}") from error
-
-
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)

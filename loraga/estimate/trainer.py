@@ -62,7 +62,15 @@ class LoRAGATrainer(Trainer):
                 keeps_base(self.model, (init or request).spec.method, self.loraga_config.keep_base)
             init = init or self._create(request, folder)
             apply(self.model, init, self.loraga_config.keep_base, self._layout)
+        if init.spec.method == "lora_ga":
+            self._remind()
         return init
+
+    def _remind(self) -> None:
+        console.say(
+            "LoRA-GA is applied. A stock Trainer's checkpoints and save_pretrained() hold factors that are wrong "
+            "without init/. Use loraga.save_adapter(), or convert them with python -m loraga.export."
+        )
 
     def train(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise LoRAGAError("LoRAGATrainer has no optimizer. Call initialize(), then train with a Trainer.")

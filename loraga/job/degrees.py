@@ -48,17 +48,6 @@ class Degrees:
         }
         return " x ".join(f"{name} {degree}" for name, degree in named.items() if degree > 1) or "one process"
 
-    def stage_layers(self, layers: int) -> list[list[int]]:
-        """The decoder layers of each stage, as PaddleNLP's Pipe classes divide them."""
-        if layers % self.pp == 0:
-            chunk = layers // (self.pp * self.virtual)
-            return [[i for i in range(layers) if i // chunk % self.pp == stage] for stage in range(self.pp)]
-        size, extra = divmod(layers + 3, self.pp)  # the embedding, the norm and the head count as layers
-        ends = [stage * size + max(0, stage - (self.pp - extra)) - 1 for stage in range(self.pp + 1)]
-        return [
-            list(range(max(0, start), min(end, layers))) for start, end in zip(ends, ends[1:], strict=False)
-        ]
-
     def problems(self, config: RunConfig, model: Architecture, device: str) -> list[str]:
         family, world = model.family, launched_processes()
         split = {

@@ -8,8 +8,7 @@ from loraga.console import byte_size
 from loraga.estimate.sizes import Block, state_bytes
 from loraga.job.plan import ModelPlan
 from loraga.model.architecture import HEAD
-
-_SPLIT_BY_ROWS = ("o_proj", "down_proj")
+from loraga.model.fusion import is_split_by_rows
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ def stage_memory(plan: ModelPlan) -> list[StageMemory]:
     vocabulary = math.prod(shapes[model.embedding]) // (1 if model.vocab_size % degrees.tp else degrees.tp)
     sketch_width = config.loraga_config().sketch_columns(config.lora_rank)
     stages = []
-    for stage, layers in enumerate(degrees.stage_layers(model.layers)):
+    for stage, layers in enumerate(model.stage_layers(degrees.pp, degrees.virtual)):
         own = [name for name in shapes if ".layers." in name and int(name.split(".")[2]) in layers]
         count = sum(math.prod(shapes[name]) // (1 if "layernorm" in name else degrees.tp) for name in own)
         count += vocabulary * (stage == 0)
@@ -39,7 +38,7 @@ def stage_memory(plan: ModelPlan) -> list[StageMemory]:
         blocks = []
         for name in modules:
             rows, columns = plan.targets[name]
-            by_rows = name.endswith(_SPLIT_BY_ROWS)
+            by_rows = is_split_by_rows(name)
             blocks.append(
                 Block(
                     rows,

@@ -10,10 +10,11 @@ from loraga import console
 from loraga.adapter.files import Spec
 from loraga.adapter.request import InitRequest
 from loraga.config.schema import RunConfig
+from loraga.data.chat import ChatTemplate, choose_template
+from loraga.data.columns import Fields
 from loraga.data.dataset import DataFile, find_files
 from loraga.data.encoder import Encoder
-from loraga.data.examples import Fields
-from loraga.data.tokenizer import ChatTemplate, Tokenizer
+from loraga.data.tokenizer import Tokenizer
 from loraga.errors import InputError, refuse
 from loraga.job.degrees import Degrees, launched_processes
 from loraga.model.architecture import Architecture
@@ -132,7 +133,7 @@ class Plan:
         config = self.config
         key = "tokenizer_name_or_path" if config.tokenizer_name_or_path else "model_name_or_path"
         tokenizer = Tokenizer(locate(getattr(config, key), weights=False, key=key))
-        source = tokenizer.chat_template()
+        source = choose_template(config.chat_template, config.model_name_or_path, tokenizer)
         template = ChatTemplate(source, tokenizer.special_tokens) if source else None
         return Encoder(tokenizer, template, config.prompt_template, config.src_length, config.max_length)
 
@@ -142,7 +143,9 @@ class Plan:
         if gpu_only and model.device == "cpu":
             console.say(f"On CPU, {' and '.join(gpu_only)} can't be used: this run is plain float32.")
         if config.prompt_template and self.encoder.chat_template:
-            console.warn("prompt_template is not used, because the tokenizer has a chat template")
+            console.warn(
+                "prompt_template is not used, because there is a chat template. Set chat_template to none."
+            )
         console.say(
             f"{config.model_name_or_path} on {model.device}, {model.degrees}: {config.lora_init} on "
             f"{len(model.targets)} modules, r = {config.lora_rank}, alpha = {config.alpha:g}, s = {config.scaling:.4g}"

@@ -164,6 +164,9 @@ class _PackedLoRAGATrainer(KeepsFactorsInFloat32, LoRAGATrainer):
         self._afresh = afresh
         self._phases = run.phases
 
+    def _remind(self) -> None:
+        """The commands' own checkpoints load anywhere."""
+
     def _request(self) -> InitRequest:
         return self._run.plan.request
 
@@ -174,10 +177,7 @@ class _PackedLoRAGATrainer(KeepsFactorsInFloat32, LoRAGATrainer):
         plan = self._run.plan
         assert plan.request.sample is not None
         rows = plan.request.sample.rows[part]
-        budget = self._run.batch_tokens
-        if self._layout.stages > 1:  # a pipeline's micro-batches are all padded to the longest
-            budget = max([budget, *(row.size for row in rows)])
-        count = -(-sum(row.size for row in rows) // (budget * self._layout.replicas))
+        count = -(-sum(row.size for row in rows) // (self._run.batch_tokens * self._layout.replicas))
         return self._run.packed.batches(rows, count) if rows else []
 
     def _summed_loss(self, hidden: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:

@@ -157,6 +157,25 @@ class Architecture:
             if ".layers." in name and len(shape) == 2
         }
 
+    def stage_layers(self, stages: int, virtual: int = 1) -> list[list[int]]:
+        """The decoder layers of each pipeline stage. The last takes fewer where the head outweighs a layer."""
+        if virtual > 1:
+            chunk = self.layers // (stages * virtual)
+            return [
+                [i for i in range(self.layers) if i // chunk % stages == stage] for stage in range(stages)
+            ]
+        layer_size = (
+            sum(map(math.prod, self.linear_modules(fuse_qkv=False, fuse_ffn=False).values())) / self.layers
+        )
+        # The head takes two matrix products where a layer takes three, and only for tokens with a label.
+        head = int(0.4 * self.vocab_size * self.hidden_size / layer_size)
+        last = max(1, (self.layers + head) // stages - head)
+        earlier = np.array_split(np.arange(self.layers - last), stages - 1) if stages > 1 else []
+        return [
+            *(part.tolist() for part in earlier),
+            list(range(self.layers - last if earlier else 0, self.layers)),
+        ]
+
     def rotary_frequencies(self) -> np.ndarray:
         """[head_dim / 2] angles per position."""
         exponents = np.arange(0, self.head_dim, 2, dtype=np.float32) / np.float32(self.head_dim)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from contextlib import nullcontext
 from typing import Any
 
 import paddle
@@ -10,7 +11,7 @@ from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.transformers.model_utils import dtype_guard
 
 from loraga import console
-from loraga.compat.layers import set_parameter, without_weights
+from loraga.compat.layers import set_parameter, stage_boundaries, without_weights
 from loraga.model.architecture import Architecture
 from loraga.model.checkpoint import Checkpoint
 from loraga.model.kernels import use_fast_layers
@@ -39,7 +40,12 @@ def build_model(
     }
     for key, value in settings.items():
         setattr(config, key, value)
-    with without_weights(model_class), dtype_guard(dtype):
+    split = (
+        nullcontext()
+        if config.virtual_pp_degree > 1
+        else stage_boundaries(architecture.stage_layers(layout.stages))
+    )
+    with without_weights(model_class), dtype_guard(dtype), split:
         model = model_class(config)
     model.config.max_position_embeddings = longest
     use_fast_layers(model, architecture)

@@ -53,7 +53,8 @@ class Checkpoint:
             problems.append(f"wrong shapes: {some([self.stored_names[name] for name in wrong])}")
         return problems
 
-    def _parts(self, name: str) -> dict[str, np.ndarray]:
+    def parts(self, name: str) -> dict[str, np.ndarray]:
+        """The unfused tensors inside `name`, each with its columns."""
         return fused_parts(
             name, self._all_shapes[name][-1], self.architecture.heads, self.architecture.kv_heads
         )
@@ -65,11 +66,11 @@ class Checkpoint:
         if name in self.shapes:
             tensor = self.stored[self.stored_names[name]]
             return tensor.T if self.is_hugging_face and is_transposed(name, tensor.shape) else tensor
-        if parts := self._parts(name):
+        if parts := self.parts(name):
             joined = np.concatenate([self.read(part) for part in parts], axis=-1)
             return joined[..., np.argsort(np.concatenate(list(parts.values())))]
         fused = fused_name(name)
-        return self.read(fused)[..., self._parts(fused)[name]]
+        return self.read(fused)[..., self.parts(fused)[name]]
 
 
 def _open(folder: Path) -> tuple[list[Path], Mapping[str, np.ndarray]]:

@@ -34,3 +34,8 @@ def fused_name(name: str, *, qkv: bool = True, gate_up: bool = True) -> str:
         for part in PARTS[fused] if on else ():
             name = name.replace(f".{part}.", f".{fused}.")
     return name
+
+
+def is_split_by_rows(module: str) -> bool:
+    """Whether tensor parallelism splits the module's inputs, for code that has no live model to ask."""
+    return module.endswith(("o_proj", "down_proj"))

@@ -17,7 +17,7 @@ from paddle.distributed.fleet.utils.sequence_parallel_utils import GatherOp, Sca
 from loraga.compat.layers import frozen_pipeline_overrides
 from loraga.data.encoder import Row
 from loraga.data.examples import IGNORE
-from loraga.data.packing import balance, pack
+from loraga.data.packing import PADDING, balance, pack
 from loraga.model.architecture import Architecture
 from loraga.model.attention import PackedRows
 from loraga.model.fusion import QKV
@@ -85,7 +85,12 @@ class PackedModel:
 
     def _run_stage(self, inputs: tuple[paddle.Tensor, paddle.Tensor], chunk_id: int | None = None) -> Any:
         x, position_ids = inputs
-        rows = self._rows(position_ids)
+        # Stages exchange tensors of one length, but compute only on the part that holds rows.
+        shards = self._layout.tp_degree if self._sequence_parallel else 1
+        used = max(1, int((position_ids != PADDING).sum()))
+        used += -used % shards
+        x = x[: used * len(x) // len(position_ids)]
+        rows = self._rows(position_ids[:used])
         self.model.update_run_function(chunk_id)
         for part in self.model.run_function:
             if part is self._head:
@@ -96,6 +101,8 @@ class PackedModel:
                 x = self._decode(part, x, rows, again=self._recompute)
             else:
                 x = self._finish(part, x)
+        if padding := (len(position_ids) - used) // shards:
+            x = paddle.concat([x, paddle.zeros([padding, x.shape[1]], x.dtype)])
         return x, position_ids.clone()  # fleet frees what it has sent
 
     def _rows(self, position_ids: paddle.Tensor) -> PackedRows:

@@ -2,12 +2,15 @@ import json
 import sys
 
 import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from loraga import InputError
 from loraga.config import paddlenlp_keys
 from loraga.config.loading import check_config, load_config
 from loraga.config.schema import RunConfig
-from tests.support.commands import ROOT, finish, spawn
+from tests.support.commands import ROOT, finish, flags, spawn
 
 BASE = {"model_name_or_path": "m"}
 
@@ -125,3 +128,60 @@ def test_every_recipe_loads_and_opens_with_its_command(path):
 def test_help_needs_no_paddle(module):
     code, output = finish(spawn([sys.executable, "-X", "importtime", "-m", module, "--help"]))
     assert code == 0 and "--lora_rank" in output and "paddle.base" not in output
+
+
+SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=300)
+KEYS = sorted({*RunConfig.model_fields, *paddlenlp_keys.KNOWN, "defaults", "misspelt"})
+scalars = (
+    st.none()
+    | st.booleans()
+    | st.integers(-2, 9)
+    | st.floats()
+    | st.sampled_from(["", "auto", "no", "steps", "stage1", "1e-3", "{src}"])
+)
+
+
+@SEEDED
+@given(
+    st.dictionaries(st.sampled_from(KEYS), scalars | st.lists(scalars, max_size=2), max_size=3), st.booleans()
+)
+def test_any_values_load_or_are_refused_but_never_crash(tmp_path_factory, values, as_flags):
+    path = tmp_path_factory.getbasetemp() / "any.yaml"
+    path.write_text(yaml.safe_dump(BASE if as_flags else BASE | values))
+    try:
+        config = load("--config", path, *(flags(values) if as_flags else []))
+    except InputError as error:
+        assert "defaults" in values or any(
+            key in str(error) for key in [*values, "loraga_gradient_offload", "sharding_parallel_degree"]
+        )
+    else:
+        assert config.scaling > 0 and config.loraga_config().init_samples > 0
+
+
+valid = {
+    "seed": st.integers(0, 2**31 - 1),
+    "learning_rate": st.floats(1e-9, 1),
+    "rslora": st.booleans(),
+    "output_dir": st.text(
+        st.characters(exclude_categories=["Cs", "Cc", "Zl", "Zp", "Cn"]), min_size=1
+    ).filter(lambda text: not text.startswith("--") and text not in ("null", "None")),
+    "target_modules": st.lists(st.sampled_from(["q_proj", r"layers\.[0-3].*", "no"]), min_size=1),
+}
+
+
+@SEEDED
+@given(
+    st.fixed_dictionaries({}, optional=valid),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.sampled_from(["\n", "\r\n"]),
+)
+def test_json_yaml_and_flags_agree_however_they_are_saved(tmp_path_factory, values, encoding, newline):
+    expected = check_config(BASE | values, RunConfig)
+    assert load(*flags(BASE | values)) == expected
+    for name, text in (
+        ("same.json", json.dumps(BASE | values, indent=1)),
+        ("same.yaml", yaml.safe_dump(BASE | values, default_style='"')),
+    ):
+        path = tmp_path_factory.getbasetemp() / name
+        path.write_bytes(text.replace("\n", newline).encode(encoding))
+        assert load("--config", path) == expected

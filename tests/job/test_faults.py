@@ -113,4 +113,4 @@ def test_a_full_disk_names_the_file(settings, tmp_path):
 def test_a_run_that_launches_itself_is_quiet(settings):
     code, output = finish(child(SFT, settings, **TWO_STAGES))
     assert code == 0 and "PP 2" in output and "held-out loss" in output
-    assert len(output.splitlines()) <= 12 and "warn" not in output.lower(), output
+    assert len(output.splitlines()) <= 13 and "warn" not in output.lower(), output

@@ -4,11 +4,14 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from loraga.job.degrees import Degrees
-from tests.support import tiny
-from tests.support.commands import SFT, assert_same_run, init_factors, on_ranks, run, worst_error
+from tests.support import ours, tiny
+from tests.support.commands import SFT, assert_same_run, export, init_factors, on_ranks, run, worst_error
+from tests.support.rank_jobs import PROBE
 
 FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
 MODELS = {
@@ -160,19 +163,37 @@ def test_resumes_from_and_into_one_process(runs, layout, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("layout", "case", "layers"),
-    [("pp2-tp2", "tied", 12), ("pp4", "odd", 5), ("pp2", "odd", 5), ("pp3-virtual2", "tied", 12)],
+    ("layout", "case", "stages"),
+    [
+        ("pp2-tp2", "tied", [[0, 1, 2, 3, 4, 5], [6, 7, 8, 9, 10, 11]]),
+        ("pp4", "odd", [[0, 1], [2], [3], [4]]),
+        ("pp2", "odd", [[0, 1, 2], [3, 4]]),
+        ("pp3-virtual2", "tied", [[0, 1, 6, 7], [2, 3, 8, 9], [4, 5, 10, 11]]),
+    ],
 )
-def test_a_rank_holds_only_its_stage_and_shard(runs, layout, case, layers):
+def test_a_rank_holds_only_its_stage_and_shard(runs, layout, case, stages):
     output, split = runs.result(layout, case), degrees(layout)
     processes = json.loads((output / "init" / "manifest.json").read_text())["processes"]
     whole_gradient = 4 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 176)  # bytes in one layer
     for process_rank, process in enumerate(processes):
         held = json.loads((output / f"held-{process_rank}.json").read_text())
-        own = split.stage_layers(layers)[process["stage"]]
+        own = stages[process["stage"]]
         assert sorted({int(name.split(".")[2]) for name in held if ".layers." in name}) == own
         assert all(
             held[f"llama.layers.{i}.mlp.up_proj.weight"]["shape"] == [64, 176 // split.tp] for i in own
         )
         probes = 4 * 16 * (64 + 64 + 32 + 176 + len(own) * (6 * 64 + 176))
         assert 0 <= process["gradient_bytes"] - len(own) * whole_gradient // split.tp <= probes
+
+
+@pytest.mark.parametrize(
+    ("layout", "case"), [(layout, case) for layout in LAYOUTS for case in LAYOUTS[layout][1]]
+)
+def test_the_ranks_stream_their_policy_and_can_switch_it_off(runs, layout, case, tmp_path):
+    output, base = runs.result(layout, case), runs.models[CASES[case][0]]
+    merged = export(output / "adapter", "merged", tmp_path / "merged")
+    expected, streamed = load_file(merged / "model.safetensors"), load_file(output / "stream.safetensors")
+    expected.setdefault("lm_head.weight", expected["model.embed_tokens.weight"])
+    assert worst_error(streamed, expected) < 1e-6
+    for folder, file in ((merged, "logits.npy"), (base, "reference-logits.npy")):
+        np.testing.assert_allclose(np.load(output / file), ours.logits(ours.load(folder), [PROBE]), atol=1e-4)

@@ -9,7 +9,7 @@ import pytest
 from paddlenlp.peft import LoRAModel
 
 from tests.support import stock, tiny, user_script
-from tests.support.commands import adapter_factors, init_factors, launch, manifest, worst_error
+from tests.support.commands import adapter_factors, export, init_factors, launch, manifest, worst_error
 
 SCRIPT = Path(user_script.__file__)
 
@@ -23,9 +23,18 @@ def job(llama, data, tmp_path_factory):
 
 def on_ranks(job, output, layout, **options):
     settings = job | {"output": str(output), "layout": layout} | options
-    code, log = launch(2, SCRIPT, json.dumps(settings), logs=output.parent / "logs")
+    processes = max(2, layout.get("pipeline_parallel_degree", 1) * layout.get("tensor_parallel_degree", 1))
+    code, log = launch(processes, SCRIPT, json.dumps(settings), logs=output.parent / "logs")
     assert code == 0, log[-6000:]
     return output
+
+
+def assert_last_checkpoint_exports_as_the_adapter(job, output):
+    exported = [
+        export(output / name, "paddlenlp", output / f"{name}-out", "--base", job["model"])
+        for name in ("checkpoint-4", "adapter")
+    ]
+    assert worst_error(*map(adapter_factors, exported)) == 0
 
 
 def test_one_process_with_a_restart(job, llama, data, tmp_path):
@@ -59,18 +68,27 @@ def test_two_stages_with_a_restart(job, tmp_path):
         worst_error(adapter_factors(output / "adapter"), adapter_factors(tmp_path / "one" / "adapter")) < 1e-3
     )
     assert worst_error(adapter_factors(output / "resumed"), adapter_factors(output / "adapter")) < 1e-5
+    assert_last_checkpoint_exports_as_the_adapter(job, output)
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_fused_tensor_shards_with_split_logits(job, tmp_path, sequence_parallel):
     user_script.main(**job, output=tmp_path / "one", layout={}, fused=True)
     layout = {"tensor_parallel_degree": 2, "sequence_parallel": sequence_parallel}
-    output = on_ranks(job, tmp_path / "two", layout, fused=True, unified_checkpoint=True)
+    output = on_ranks(job, tmp_path / "two", layout, fused=True, unified_checkpoint=sequence_parallel)
+    assert_last_checkpoint_exports_as_the_adapter(job, output)
     assert manifest(output)["base"]["fingerprint"] == manifest(tmp_path / "one")["base"]["fingerprint"]
     assert worst_error(init_factors(output), init_factors(tmp_path / "one")) < 1e-3
     assert (
         worst_error(adapter_factors(output / "adapter"), adapter_factors(tmp_path / "one" / "adapter")) < 1e-3
     )
+
+
+def test_a_checkpoint_in_one_file_for_each_rank(job, tmp_path):
+    layout = {"pipeline_parallel_degree": 2, "tensor_parallel_degree": 2}
+    output = on_ranks(job, tmp_path / "out", layout, fused=True)
+    assert len(list((output / "checkpoint-4").glob("lora_model_state.*.pdparams"))) == 4
+    assert_last_checkpoint_exports_as_the_adapter(job, output)
 
 
 def test_data_parallelism_without_fleet(job, tmp_path):

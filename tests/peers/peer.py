@@ -1,6 +1,7 @@
 """Transformers and PEFT, in their own environment. Reads one call a line and answers with one line."""
 
 import json
+import re
 import sys
 import traceback
 
@@ -58,6 +59,30 @@ def text_loss(folder, pairs):
         )
         count += len(end)
     return total / count
+
+
+def chat_tokens(folder, conversations):
+    """Each conversation's ids, and Transformers' mask of the assistant's turns with their endings."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    # SmolLM2's template has no marks around the assistant's text, so a copy of it gets them.
+    turn = next(
+        part
+        for part in re.findall(r"{{.*?}}", tokenizer.chat_template, re.DOTALL)
+        if "message['content']" in part
+    )
+    answer = "{{'<|im_start|>assistant\n'}}{% generation %}{{message['content'] + '<|im_end|>\n'}}{% endgeneration %}"
+    marked = tokenizer.chat_template.replace(
+        turn, f"{{% if message['role'] == 'assistant' %}}{answer}{{% else %}}{turn}{{% endif %}}"
+    )
+    results = []
+    for messages in conversations:
+        ids = tokenizer.apply_chat_template(messages, return_dict=True)["input_ids"]
+        masked = tokenizer.apply_chat_template(
+            messages, chat_template=marked, return_dict=True, return_assistant_tokens_mask=True
+        )
+        assert masked["input_ids"] == ids
+        results.append((ids, masked["assistant_masks"]))
+    return results
 
 
 if __name__ == "__main__":

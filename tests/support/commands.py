@@ -100,7 +100,7 @@ def worst_error(tensors, expected):
 
 def assert_same_run(output, expected, tolerance=1e-3):
     """Float32 sums in another order differ by about 1e-6, and singular vectors amplify that up to 100-fold."""
-    for key in ("loss", "grad_norm", "learning_rate", "eval_loss"):
+    for key in ("loss", "grad_norm", "learning_rate", "eval_loss", "eval_accuracy", "eval_exact_match"):
         found, wanted = metrics(output, key), metrics(expected, key)
         assert wanted and list(found) == list(wanted), key
         np.testing.assert_allclose(list(found.values()), list(wanted.values()), rtol=tolerance, err_msg=key)
@@ -108,3 +108,14 @@ def assert_same_run(output, expected, tolerance=1e-3):
         worst_error(adapter_factors(Path(output) / "adapter"), adapter_factors(Path(expected) / "adapter"))
         < tolerance
     )
+
+
+def export_status(adapter, kind, output, *more):
+    from loraga.export.command import main
+
+    return main(list(map(str, ["--adapter", adapter, "--format", kind, "--output", output, *more])))
+
+
+def export(adapter, kind, output, *more):
+    assert export_status(adapter, kind, output, *more) == 0
+    return output

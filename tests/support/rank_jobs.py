@@ -1,4 +1,4 @@
-"""A rank that runs several commands in turn, and notes what it held at the end of each training run."""
+"""A rank that runs several commands in turn, and notes what the model is at the end of each training run."""
 
 import hashlib
 import json
@@ -6,26 +6,66 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
+import paddle
+from safetensors.numpy import save_file
+
+import loraga
+from tests.support import ours
 from trainer.base import AdapterTrainer
 
-fit = AdapterTrainer.fit
+PROBE = {"input_ids": list(range(20, 36)), "labels": list(range(20, 36))}
 
 
-def fit_and_note(self, *args):
-    fit(self, *args)
-    state = self.run.packed.model.state_dict()
+def note_what_is_held(trainer, output):
     held = {
         name: {
             "shape": list(p.shape),
             "split": p.is_distributed,
             "digest": hashlib.sha256(p.numpy()).hexdigest(),
         }
-        for name, p in state.items()
+        for name, p in trainer.run.packed.model.state_dict().items()
     }
-    Path(self.args.output_dir, f"held-{self.layout.process_rank}.json").write_text(json.dumps(held))
+    (output / f"held-{trainer.layout.process_rank}.json").write_text(json.dumps(held))
 
 
-AdapterTrainer.fit = fit_and_note
-for module, argv in json.loads(Path(sys.argv[1]).read_text()):
-    if status := import_module(module).main(argv):
-        sys.exit(status)
+def note_logits(trainer, path):
+    """The ranks' own forward pass on PROBE, times the checkpoint's head."""
+    layout, plan = trainer.layout, trainer.run.plan
+
+    def keep(hidden, labels):
+        if layout.leads_stage and int(labels.max()) >= 0:
+            head = plan.checkpoint.read("lm_head.weight").astype("float32")
+            np.save(path, hidden.numpy()[:16] @ (head.T if plan.model.architecture.tied else head))
+        return paddle.zeros([])
+
+    trainer.model.eval()
+    row = {key: [*values, 2] for key, values in PROBE.items()}  # a row's last token is never an input
+    trainer.passes.run(trainer.run.packed.batches(ours.as_rows([row]), 1), keep, backward=False)
+
+
+def note_stream(trainer, output):
+    if trainer.model.config.hidden_size == 64:  # only of tiny models
+        stream = {
+            name: tensor.numpy()
+            for name, tensor in loraga.merged_weights(trainer.model, naming="huggingface")
+        }
+        if trainer.layout.process_rank == trainer.layout.world_size - 1:
+            save_file(stream, output / "stream.safetensors")
+
+
+def fit_and_note(trainer, *args, fit=AdapterTrainer.fit):
+    fit(trainer, *args)
+    output = Path(trainer.args.output_dir)
+    note_what_is_held(trainer, output)
+    note_stream(trainer, output)
+    note_logits(trainer, output / "logits.npy")
+    with loraga.adapter_disabled(trainer.model):
+        note_logits(trainer, output / "reference-logits.npy")
+
+
+if __name__ == "__main__":
+    AdapterTrainer.fit = fit_and_note
+    for module, argv in json.loads(Path(sys.argv[1]).read_text()):
+        if status := import_module(module).main(argv):
+            sys.exit(status)

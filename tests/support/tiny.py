@@ -118,3 +118,15 @@ def settings(model, data, output):
         "learning_rate": 1e-3,
         "disable_tqdm": True,
     }
+
+
+PUBLIC_FILES = {
+    "alpaca/identity.json": 91,
+    "banking77/train.csv": 10003,
+    "banking77/test.csv": 3080,
+    "gsm8k/train.jsonl": 7473,
+    "gsm8k/test.jsonl": 1319,
+    "messages/conversations.jsonl": 128,
+    "sharegpt/dummy_conversation.json": 500,
+    "src_tgt/multi_turn.jsonl": 60,
+}

@@ -90,10 +90,12 @@ def test_stock_paddlenlp_loads_the_adapter_on_the_untouched_base(
     assert losses[4] == pytest.approx(float(stock.loss(loaded, rows)), rel=1e-5)
     if keys.get("lora_init") != "lora_one":
         assert losses[0] == pytest.approx(float(stock.loss(stock.load(llama), rows)), rel=1e-6)
-    assert {path.suffix for path in output.rglob("*.*") if path.name != ".lock"} == {
+    assert {path.suffix for path in output.rglob("*.*") if path.name != ".lock"} <= {
         ".json",
         ".jsonl",
         ".safetensors",
+        ".html",
+        ".png",
     }
 
 
@@ -156,6 +158,7 @@ def test_overwrite_output_dir_starts_afresh_and_spares_other_files(settings, tmp
         "adapter",
         "checkpoint-2",
         "init",
+        "loss.png",
         "metrics.jsonl",
         "notes.txt",
     ]
@@ -259,3 +262,75 @@ def test_mixed_precision_stays_near_float32(settings, tmp_path, keys):
     np.testing.assert_allclose(
         list(metrics(mixed, "loss").values()), list(metrics(exact, "loss").values()), rtol=2e-2
     )
+
+
+def test_zero_padding_counts_sequences_and_keeps_rows_apart(settings, data, tmp_path):
+    """The 21 rows fill 4 sequences of 200 tokens at most, so a step of 4 takes them all."""
+    whole = run(
+        SFT,
+        settings,
+        per_device_train_batch_size=21,
+        gradient_accumulation_steps=1,
+        output_dir=tmp_path / "b",
+    )
+    assert_same_run(
+        run(SFT, settings, zero_padding=True, max_length=200, per_device_train_batch_size=1), whole, 1e-4
+    )
+
+
+def test_a_stock_paddlenlp_recipe_runs_with_only_its_paths_changed(llama, tmp_path, capsys):
+    from loraga.config.files import read_config_file
+    from tests.support.commands import ROOT
+
+    (tmp_path / "data").mkdir()
+    for name, count in (("train.json", 40), ("dev.json", 4)):
+        tiny.write_jsonl(
+            tmp_path / "data" / name, [{"src": f"{n} + 1 =", "tgt": f"it is {n + 1}"} for n in range(count)]
+        )
+    recipe = ROOT / "tests" / "trainer" / "paddlenlp_recipe.json"
+    assert read_config_file(recipe)["metric_for_best_model"] == "accuracy"
+    paths = {
+        "model_name_or_path": llama,
+        "dataset_name_or_path": tmp_path / "data",
+        "output_dir": tmp_path / "out",
+    }
+    output = run(SFT, {"config": recipe} | paths)
+    assert "s = 2\n" in capsys.readouterr().out and list(metrics(output, "eval_accuracy")) == [0, 3, 6, 9]
+    assert (output / "adapter" / "lora_config.json").exists()
+
+
+def test_accuracy_and_exact_match_are_those_of_the_likeliest_tokens(settings, llama, tmp_path):
+    model, rows = stock.load(llama), tiny.token_rows(6, seed=6)
+    for index, row in enumerate(
+        rows
+    ):  # two labels a row: the model's own choices, with 0, 1 or 2 of them spoiled
+        choices = stock.logits(model, [row]).argmax(-1)[-3:-1] + (np.arange(2) < index % 3)
+        row["labels"] = [-100] * (len(row["input_ids"]) - 2) + (choices % tiny.VOCAB).tolist()
+    output = run(
+        SFT,
+        settings,
+        eval_dataset_name_or_path=tiny.write_jsonl(tmp_path / "dev.jsonl", rows),
+        per_device_eval_batch_size=4,
+        do_train=False,
+    )
+    assert (metrics(output, "eval_accuracy"), metrics(output, "eval_exact_match")) == ({0: 0.5}, {0: 2 / 6})
+
+
+def test_visualdl_and_the_plots(settings, tmp_path):
+    from matplotlib.image import imread
+    from visualdl import LogReader
+
+    from tools import plot_runs
+
+    output = run(SFT, settings, report_to="visualdl")
+    (log,) = output.rglob("vdlrecords.*")
+    logged = {
+        point.id: point.value for point in LogReader(file_path=str(log)).get_data("scalar", "train/loss")
+    }
+    assert logged == pytest.approx(metrics(output, "loss"))
+
+    other = run(SFT, settings, lora_init="standard", output_dir=tmp_path / "standard")
+    plot_runs.main([str(output), str(other), "--output", str(tmp_path / "both.png")])
+    for path, has_second_run in ((output / "loss.png", False), (tmp_path / "both.png", True)):
+        orange = (np.abs(imread(path)[..., :3] - [1, 0.498, 0.055]).max(-1) < 0.01).any()
+        assert orange == has_second_run

@@ -1,0 +1,109 @@
+"""A live model's weights with its adapter merged in, and its outputs with the adapter off."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from loraga.adapter.layers import update_factors
+from loraga.compat.layers import full_precision
+from loraga.compat.patching import overridden
+from loraga.errors import InputError
+from loraga.model.architecture import HEAD, hugging_face_name, is_transposed
+from loraga.model.fusion import fused_parts
+from loraga.parallel.layout import Layout
+from loraga.parallel.placement import Placement, base_tensors, find_targets, unwrap
+from loraga.tensor_file import FLOAT_DTYPES
+
+
+@contextmanager
+def adapter_disabled(model: Any) -> Iterator[None]:
+    """Within the block, `model` gives the original model's outputs, whether or not its base is offset."""
+    layers = [target.layer for target in find_targets(model)]
+    if any(layer.merged for layer in layers):
+        raise InputError("the adapter is merged into the base weights. Call unmerge() first.")
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(overridden(layer, disable_lora=True))
+        yield
+
+
+def merged_weights(
+    model: Any, *, naming: Literal["paddlenlp", "huggingface"] = "paddlenlp", dtype: str | None = None
+) -> Iterator[tuple[str, paddle.Tensor]]:
+    """Yield `(name, tensor)` for every tensor of the whole model, with the adapter merged in.
+
+    Each tensor is a new copy, whose update is formed in float32 and rounded once to `dtype` (by default
+    the weight's own). The model is never written to. "huggingface" gives Transformers' names, with fused
+    layers split and weights as [out, in]. A tied head is yielded too.
+
+    In a layout of several processes, every rank must run the generator to the same point, and every rank
+    gets every tensor.
+    """
+    if naming not in ("paddlenlp", "huggingface"):
+        raise InputError(f"naming is {naming!r}, but must be 'paddlenlp' or 'huggingface'")
+    if dtype is not None and dtype not in FLOAT_DTYPES:
+        raise InputError(f"dtype is {dtype!r}, but must be one of {', '.join(FLOAT_DTYPES)}")
+    stream = _whole_tensors(model, dtype)
+    return stream if naming == "paddlenlp" else _renamed(stream, unwrap(model).config)
+
+
+def _whole_tensors(model: Any, dtype: str | None) -> Iterator[tuple[str, paddle.Tensor]]:
+    layout = Layout.current()
+    held = {placement.name: (placement, tensor) for placement, tensor in base_tensors(model)}
+    layers = {target.weight.name: target.layer for target in find_targets(model)}
+    own = [
+        (p, layout.stage, dtype or str(tensor.dtype).removeprefix("paddle.")) for p, tensor in held.values()
+    ]
+    # For each name: its stage, its dtype, and the placement on each of that stage's tensor shards.
+    catalog: dict[str, tuple[int, str, list[Placement]]] = {}
+    for entries in layout.gather(own if layout.replica == 0 else []):
+        for placement, stage, kind in entries:
+            catalog.setdefault(placement.name, (stage, kind, []))[2].append(placement)
+
+    for name, (stage, kind, placements) in catalog.items():
+        with paddle.no_grad(), full_precision():  # not around the yield, where the caller's code runs
+            if stage == layout.stage:
+                tensor = _joined(_merged(held[name][1], layers.get(name), kind), placements, layout)
+            else:
+                tensor = paddle.empty(placements[0].shape, kind)
+            if layout.pp_group is not None:
+                dist.broadcast(tensor, layout.pp_group.ranks[stage], layout.pp_group)
+        yield name, tensor
+        del tensor
+
+
+def _merged(weight: paddle.Tensor, layer: Any, dtype: str) -> paddle.Tensor:
+    weight = weight.detach()
+    if layer is None or layer.merged:
+        return weight.clone().astype(dtype)
+    left, right = update_factors(layer, "float32")
+    update, weight = left @ right * layer.scaling, weight.astype("float32")
+    return paddle.where(update == 0, weight, weight + update).astype(dtype)  # −0 + 0 would change a bit
+
+
+def _joined(shard: paddle.Tensor, placements: list[Placement], layout: Layout) -> paddle.Tensor:
+    axis = placements[0].axis
+    if axis is None:
+        return shard
+    shards: list[paddle.Tensor] = []
+    dist.all_gather(shards, shard, layout.tp_group)
+    order = np.argsort(np.concatenate([placement.held(axis) for placement in placements]))
+    whole = paddle.concat(shards, axis)
+    return whole if (np.diff(order) == 1).all() else paddle.index_select(whole, paddle.to_tensor(order), axis)
+
+
+def _renamed(stream: Iterator[tuple[str, paddle.Tensor]], config: Any) -> Iterator[tuple[str, paddle.Tensor]]:
+    for name, whole in stream:
+        parts = fused_parts(name, whole.shape[-1], config.num_attention_heads, config.num_key_value_heads)
+        for part in parts or [name]:
+            tensor = (
+                paddle.index_select(whole, paddle.to_tensor(parts[part]), whole.ndim - 1) if parts else whole
+            )
+            if is_transposed(part, tuple(tensor.shape)) and not (part == HEAD and config.tie_word_embeddings):
+                tensor = tensor.T.contiguous()
+            yield hugging_face_name(part), tensor
+        del whole, tensor

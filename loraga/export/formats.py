@@ -1,0 +1,192 @@
+"""One writer for each export format. Each fills an empty folder."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from loraga import console
+from loraga.adapter.files import Adapter, module_shapes, write_lora_folder
+from loraga.export.update import Rounding, Update, merged_blocks, unfused
+from loraga.model.architecture import hugging_face_name, is_transposed
+from loraga.model.checkpoint import Checkpoint
+from loraga.model.fusion import GATE_UP, QKV
+from loraga.storage import write_json, writing
+from loraga.tensor_file import Shape, TensorFiles, stream_tensors, write_tensors
+
+_FLOAT32 = np.dtype("float32")
+_SHARD_BYTES = 5 * 10**9
+_WEIGHT_SUFFIXES = (
+    ".safetensors",
+    ".pdparams",
+    ".bin",
+    ".pt",
+    ".pth",
+    ".h5",
+    ".msgpack",
+    ".gguf",
+    ".onnx",
+    ".index.json",
+)
+_LITTLE_SURVIVED = 0.9
+
+Contents = dict[str, tuple[Shape, np.dtype]]
+
+
+def write_peft(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> None:
+    factors, lora_rank, lora_alpha = unfused(adapter, base).plain()
+    tensors = {
+        f"base_model.model.{hugging_face_name(n)}.weight": f.T.astype(dtype or _FLOAT32)
+        for n, f in factors.items()
+    }
+    write_tensors(folder / "adapter_model.safetensors", tensors, "pt")
+    modules = [hugging_face_name(name) for name in module_shapes(factors)]
+    kinds = {name.rsplit(".", 1)[1] for name in modules}
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": adapter.spec.base_name,
+        "r": lora_rank,
+        "lora_alpha": int(lora_alpha) if float(lora_alpha).is_integer() else lora_alpha,
+        "use_rslora": adapter.spec.rslora,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "inference_mode": True,
+        "target_modules": sorted(kinds if len(modules) == len(kinds) * base.architecture.layers else modules),
+    }
+    write_json(folder / "adapter_config.json", config)
+
+
+def write_paddlenlp(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> None:
+    """Fused factors stay so only where the base's own config makes PaddleNLP build fused layers."""
+    keys = {QKV: "fuse_attention_qkv", GATE_UP: "fuse_attention_ffn"}
+    adapter = unfused(
+        adapter, base, tuple(kind for kind, key in keys.items() if not base.architecture.config.get(key))
+    )
+    record = {key: value for key, value in adapter.record.items() if key == "prompting"}
+    dtype = dtype or _FLOAT32
+    replace(adapter, record=record).write(folder, base.architecture.layers, dtype.name, store_as=dtype)
+
+
+def write_merged(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> None:
+    """The base's own names, shards and dtypes. Only a base in pickles changes, to safetensors."""
+    update, rounding, stored = Update(adapter, base), Rounding(), base.stored
+    names = {stored_name: name for name, stored_name in base.stored_names.items()}
+    contents = {name: (stored[name].shape, dtype or stored[name].dtype) for name in stored}
+
+    def produce(stored_name: str) -> Iterator[np.ndarray]:
+        pair = update.pair(names[stored_name]) if stored_name in names else None
+        if pair and base.is_hugging_face and is_transposed(names[stored_name], stored[stored_name].shape):
+            pair = (pair[1].T, pair[0].T)
+        return merged_blocks(stored[stored_name], pair, contents[stored_name][1], rounding)
+
+    files = (
+        {name: stored.path(name).name for name in stored}
+        if isinstance(stored, TensorFiles)
+        else _shards(contents)
+    )
+    _write_model(folder, contents, files, produce, "pt" if base.is_hugging_face else "np")
+    _copy_small_files(base.folder, folder)
+    if dtype:
+        config = base.architecture.config
+        keys = [key for key in ("torch_dtype", "dtype") if key in config] or ["dtype"]
+        write_json(folder / "config.json", config | dict.fromkeys(keys, dtype.name))
+    _report(rounding, contents, "update")
+
+
+def write_offset_base(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> None:
+    """`W − s·A₀·B₀` and the rank-r factors, fused as they were trained, in one folder."""
+    architecture, spec, dtype = base.architecture, adapter.spec, dtype or _FLOAT32
+    fuse_qkv, fuse_ffn = (any(f".{kind}." in name for name in adapter.factors) for kind in (QKV, GATE_UP))
+    contents = {
+        name: (shape, dtype)
+        for name, shape in architecture.shapes(fuse_qkv=fuse_qkv, fuse_ffn=fuse_ffn).items()
+    }
+    update, rounding = Update(adapter, base, offset=True), Rounding()
+    _write_model(
+        folder,
+        contents,
+        _shards(contents),
+        lambda name: merged_blocks(base.read(name), update.pair(name), dtype, rounding),
+        "np",
+    )
+    _copy_small_files(base.folder, folder)
+    settings = {"dtype": dtype.name, "fuse_attention_qkv": fuse_qkv, "fuse_attention_ffn": fuse_ffn}
+    write_json(folder / "config.json", architecture.paddlenlp_config() | settings)
+    options = {"r": spec.lora_rank, "lora_alpha": spec.lora_alpha, "rslora": spec.rslora, "dtype": dtype.name}
+    write_lora_folder(
+        folder, {n: f.astype(dtype) for n, f in adapter.factors.items()}, architecture.layers, options
+    )
+    _report(rounding, contents, "offset")
+
+
+WRITERS = {
+    "peft": write_peft,
+    "paddlenlp": write_paddlenlp,
+    "merged": write_merged,
+    "offset-base": write_offset_base,
+}
+
+
+def _size(shape: Shape, dtype: np.dtype) -> int:
+    return int(np.prod(shape)) * dtype.itemsize
+
+
+def _shards(contents: Contents) -> dict[str, str]:
+    """The file of each tensor."""
+    numbers, count, filled = {}, 1, 0
+    for name, (shape, dtype) in contents.items():
+        if filled and filled + _size(shape, dtype) > _SHARD_BYTES:
+            count, filled = count + 1, 0
+        numbers[name], filled = count, filled + _size(shape, dtype)
+    return {
+        name: f"model{f'-{number:05}-of-{count:05}' * (count > 1)}.safetensors"
+        for name, number in numbers.items()
+    }
+
+
+def _write_model(
+    folder: Path,
+    contents: Contents,
+    files: dict[str, str],
+    produce: Callable[[str], Iterator[np.ndarray]],
+    framework: str,
+) -> None:
+    with console.progress("Writing weights", len(contents), "tensor") as bar:
+
+        def counted(name: str) -> Iterator[np.ndarray]:
+            bar.update()
+            return produce(name)
+
+        for file in sorted(set(files.values())):
+            stream_tensors(
+                folder / file,
+                {n: entry for n, entry in contents.items() if files[n] == file},
+                counted,
+                framework,
+            )
+    if set(files.values()) != {"model.safetensors"}:
+        total = sum(_size(*entry) for entry in contents.values())
+        write_json(
+            folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files}
+        )
+
+
+def _copy_small_files(source: Path, folder: Path) -> None:
+    """The configs, the tokenizer and the licence."""
+    for path in sorted(source.iterdir()):
+        if path.is_file() and not path.name.startswith(".") and not path.name.endswith(_WEIGHT_SUFFIXES):
+            with writing(folder / path.name):
+                shutil.copyfile(path, folder / path.name)
+
+
+def _report(rounding: Rounding, contents: Contents, what: str) -> None:
+    dtype = max(contents.values(), key=lambda entry: _size(*entry))[1]
+    if dtype.itemsize < 4 and rounding.update:
+        console.say(f"{rounding.survived:.1%} of the {what} survived rounding to {dtype.name}.")
+        if rounding.survived < _LITTLE_SURVIVED:
+            console.warn(
+                f"rounding to {dtype.name} lost much of the {what}. Use --dtype float32, or an adapter format."
+            )

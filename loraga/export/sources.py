@@ -1,0 +1,73 @@
+"""Opens whatever holds factors as an `Adapter`, together with the base that it belongs to."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from loraga import console
+from loraga.adapter.files import LORA_CONFIG, MANIFEST, RECORD, Adapter, Init, module_shapes
+from loraga.errors import InputError, some
+from loraga.export.stock import read_stock_adapter
+from loraga.model.checkpoint import Checkpoint
+from loraga.model.fingerprint import checkpoint_fingerprint
+from loraga.model.hub import locate, portable_name
+
+
+def add_source_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--adapter", required=True, type=Path, metavar="DIR", help="an init/, checkpoint-N/ or adapter/"
+    )
+    parser.add_argument(
+        "--base", metavar="MODEL", help="the base model, if it isn't where the adapter's record says"
+    )
+    parser.add_argument(
+        "--init", type=Path, metavar="DIR", help="the init/ of a stock Trainer's checkpoint, if not beside it"
+    )
+
+
+def open_source(args: argparse.Namespace) -> tuple[Adapter, Checkpoint]:
+    adapter = _open_adapter(args.adapter.expanduser(), args.init)
+    spec = adapter.spec
+    name = args.base or spec.base_name
+    if name is None:
+        raise InputError(f"{args.adapter} doesn't record where its base model is. Name it with --base.")
+    key = "--base" if args.base else "the recorded base (name another place with --base)"
+    base = Checkpoint(locate(name, key=key))
+
+    shapes = base.architecture.linear_modules(fuse_qkv=False, fuse_ffn=False)
+    shapes |= base.architecture.linear_modules(fuse_qkv=True, fuse_ffn=True)
+    if foreign := [
+        module for module, shape in module_shapes(adapter.factors).items() if shapes.get(module) != shape
+    ]:
+        raise InputError(f"{name} is not this adapter's base: it has no layers that fit {some(foreign)}")
+    fingerprint = checkpoint_fingerprint(base)
+    if spec.base_fingerprint is None:
+        console.warn(
+            f"{args.adapter} has no fingerprint of its base, so only the shapes of {name} were checked"
+        )
+    elif fingerprint != spec.base_fingerprint:
+        raise InputError(
+            f"{name} is not this adapter's base: its weights have another fingerprint. Give --base the model "
+            f"that the adapter was made for{f', {spec.base_name}' * bool(spec.base_name)}."
+        )
+    return replace(
+        adapter, spec=replace(spec, base_name=portable_name(name), base_fingerprint=fingerprint)
+    ), base
+
+
+def _open_adapter(folder: Path, init_path: Path | None) -> Adapter:
+    if (folder / RECORD).exists():
+        return Adapter.load(folder)
+    if (folder / MANIFEST).exists():
+        init = Init.load(folder)
+        return Adapter(init.spec, init.factors, init.factors if init.spec.method == "lora_ga" else None)
+    if (folder / LORA_CONFIG).exists():
+        nearby = [path for path in (folder / "init", folder.resolve().parent / "init") if path.is_dir()]
+        return read_stock_adapter(folder, init_path or next(iter(nearby), None))
+    if (folder / "adapter" / RECORD).exists():  # a finished run's output_dir
+        return Adapter.load(folder / "adapter")
+    if not folder.is_dir():
+        raise InputError(f"--adapter: the folder {folder} does not exist")
+    raise InputError(
+        f"--adapter: {folder} holds no {RECORD}, {MANIFEST} or {LORA_CONFIG}. Name an init, checkpoint or adapter."
+    )

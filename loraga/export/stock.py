@@ -1,0 +1,88 @@
+"""Reads the LoRA folders that stock PaddleNLP saves, in any of its layouts."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from loraga.adapter.files import ADAPTER_INDEX, LORA_CONFIG, Adapter, Init, Spec, check_factors, module_shapes
+from loraga.adapter.request import misfits
+from loraga.errors import InputError, refuse
+from loraga.model.checkpoint import read_pdparams
+from loraga.model.fusion import GATE_UP, is_split_by_rows
+from loraga.storage import read_json
+from loraga.tensor_file import TensorFiles
+
+_VARIANTS = ("pissa", "use_mora", "lora_use_mixer", "do_qat")
+
+
+def read_stock_adapter(folder: Path, init_path: Path | None) -> Adapter:
+    """An adapter of PaddleNLP's own LoRA-GA, or a stock Trainer's checkpoint of a run from `init_path`."""
+    config = read_json(folder / LORA_CONFIG)
+    problems = [f"{key} is not supported" for key in _VARIANTS if config.get(key)]
+    problems += [
+        f"it has no {key}" for key in ("r", "lora_alpha") if not isinstance(config.get(key), int | float)
+    ]
+    refuse(problems, str(folder / LORA_CONFIG))
+    scale = (config["r"], float(config["lora_alpha"]), bool(config.get("rslora")))
+    spec = Spec(config.get("base_model_name_or_path"), None, "lora_ga", *scale)
+    degree = max(config.get("tensor_parallel_degree") or 1, 1)
+    stored = _read_factors(folder, degree)
+    factors = {name: tensor.astype(np.float32) for name, tensor in stored.items()}
+
+    if config.get("loraga"):  # saved as [A, A₀] and [B; −B₀], while `r` stays r
+        if (folder / ADAPTER_INDEX).exists():
+            for name in [name for name in factors if name.endswith(f"{GATE_UP}.lora_B")]:
+                factors[name] = _join(
+                    name, np.split(factors[name], degree, axis=1)
+                )  # it was joined as if unfused
+        return Adapter.from_plain(spec, factors, folder, {})
+
+    if init_path is None:
+        raise InputError(
+            f"{folder} holds rank-r factors from a stock Trainer, which mean nothing without the init that they "
+            "started from, and there is no init/ beside it. Name that with --init."
+        )
+    init = Init.load(init_path)
+    check_factors(factors, spec.lora_rank, folder)
+    spec = replace(spec, base_fingerprint=init.spec.base_fingerprint)
+    refuse(misfits(init, spec, module_shapes(factors)), f"{folder} did not start from {init.path}")
+    if init.spec.method != "lora_ga":
+        return Adapter(init.spec, factors, None)
+    # Factors of 16 bits started from the rounded init, and that is what their layers cancelled.
+    return Adapter(
+        init.spec, factors, {n: init.factors[n].astype(stored[n].dtype).astype(np.float32) for n in factors}
+    )
+
+
+def _read_factors(folder: Path, degree: int) -> dict[str, np.ndarray]:
+    if (folder / ADAPTER_INDEX).exists():
+        return dict(TensorFiles.from_index(folder / ADAPTER_INDEX))
+    files = sorted(folder.glob("lora_model_state*.pdparams"))
+    if not files:
+        raise InputError(f"{folder} has a {LORA_CONFIG} but no LoRA weights")
+    shards: dict[str, dict[int, np.ndarray]] = {}
+    for file in files:
+        tp_rank = re.search(r"tp(\d+)", file.name)
+        for name, tensor in read_pdparams(file).items():
+            shards.setdefault(name, {})[int(tp_rank[1]) if tp_rank else 0] = tensor
+    if not any("tp" in file.name for file in files):
+        return {name: parts[0] for name, parts in shards.items()}
+    if any(sorted(parts) != list(range(degree)) for parts in shards.values()):
+        raise InputError(f"{folder} lacks a file of one of its {degree} tensor shards")
+    return {name: _join(name, [parts[index] for index in range(degree)]) for name, parts in shards.items()}
+
+
+def _join(name: str, parts: list[np.ndarray]) -> np.ndarray:
+    """A whole factor from those of the tensor shards."""
+    module, _, which = name.rpartition(".")
+    if is_split_by_rows(module) != (which == "lora_A"):
+        return parts[0]  # every shard has a copy
+    if module.endswith(GATE_UP):  # each shard holds its part of gate, then its part of up
+        parts = [
+            half
+            for halves in zip(*(np.split(part, 2, axis=1) for part in parts), strict=True)
+            for half in halves
+        ]
+    return np.concatenate(parts, axis=int(which == "lora_B"))

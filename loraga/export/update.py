@@ -1,0 +1,102 @@
+"""What an adapter adds to the base's tensors."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from loraga.adapter.files import Adapter, Tensors, module_shapes
+from loraga.model.checkpoint import Checkpoint
+from loraga.model.fusion import GATE_UP, QKV
+
+_BLOCK = 2**18  # elements that are merged at a time
+
+Pair = tuple[np.ndarray, np.ndarray]  # left @ right is added to a weight[in, out]
+
+
+def unfused(adapter: Adapter, base: Checkpoint, kinds: tuple[str, ...] = (QKV, GATE_UP)) -> Adapter:
+    """`adapter` with one pair of factors for each part of its fused modules. The parts share A."""
+
+    def split(factors: Tensors) -> dict[str, np.ndarray]:
+        result = {}
+        for module in module_shapes(factors):
+            parts = (
+                base.parts(f"{module}.weight")
+                if module.endswith(kinds)
+                else {f"{module}.weight": slice(None)}
+            )
+            for name, columns in parts.items():
+                part = name.removesuffix(".weight")
+                result[f"{part}.lora_A"] = factors[f"{module}.lora_A"]
+                result[f"{part}.lora_B"] = factors[f"{module}.lora_B"][:, columns]
+        return result
+
+    return replace(adapter, factors=split(adapter.factors), start=adapter.start and split(adapter.start))
+
+
+class Update:
+    """The adapter's change to each weight or, with `offset`, just the `−s·A₀·B₀` in it."""
+
+    def __init__(self, adapter: Adapter, base: Checkpoint, *, offset: bool = False) -> None:
+        self._adapter = unfused(adapter, base)
+        self._base = base
+        self._offset = offset
+
+    def pair(self, name: str) -> Pair | None:
+        """For the tensor `name`, fused or not."""
+        parts = self._base.parts(name)
+        if not parts:
+            return self._unfused_pair(name)
+        lefts, rights = [], []
+        for part, columns in parts.items():
+            if pair := self._unfused_pair(part):
+                lefts.append(pair[0])
+                rights.append(np.zeros((len(pair[1]), sum(map(len, parts.values()))), np.float32))
+                rights[-1][:, columns] = pair[1]
+        return (np.hstack(lefts), np.vstack(rights)) if lefts else None
+
+    def _unfused_pair(self, name: str) -> Pair | None:
+        adapter, scaling = self._adapter, np.float32(self._adapter.spec.scaling)
+        keys = [f"{name.removesuffix('.weight')}.lora_{which}" for which in "AB"]
+        if keys[0] not in adapter.factors:
+            return None
+        a, b = (adapter.factors[key] for key in keys)
+        if adapter.start is None:
+            return None if self._offset else (scaling * a, b)
+        a0, b0 = (adapter.start[key] for key in keys)
+        # A·B − A₀·B₀ in a form that is exactly zero at step 0, and loses no small update to cancellation.
+        return (
+            (-scaling * a0, b0)
+            if self._offset
+            else (scaling * np.hstack([a - a0, a0]), np.vstack([b, b - b0]))
+        )
+
+
+@dataclass
+class Rounding:
+    """Sums of squares of the update, and of what rounding changed in it."""
+
+    update: float = 0.0
+    error: float = 0.0
+
+    @property
+    def survived(self) -> float:
+        return max(0.0, 1 - self.error / self.update) if self.update else 1.0
+
+
+def merged_blocks(
+    weight: np.ndarray, pair: Pair | None, dtype: np.dtype, rounding: Rounding
+) -> Iterator[np.ndarray]:
+    """`weight + left @ right` in blocks of rows, formed in float32 and rounded once."""
+    rows = max(1, _BLOCK * len(weight) // max(weight.size, 1))
+    for start in range(0, len(weight), rows):
+        block = weight[start : start + rows]
+        if pair is None:
+            yield block.astype(dtype, copy=False)
+            continue
+        block, update = block.astype(np.float32), pair[0][start : start + rows] @ pair[1]
+        merged = np.where(update == 0, block, block + update).astype(dtype)  # −0 + 0 would change a bit
+        error = merged.astype(np.float32) - block.astype(dtype).astype(np.float32) - update
+        rounding.update += float(np.vdot(update, update))
+        rounding.error += float(np.vdot(error, error))
+        yield merged

@@ -1,0 +1,86 @@
+"""Answer a prompt with an adapter, to try it out."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+
+from loraga import seeding
+from loraga.compat import cpu
+from loraga.compat.quiet import silence_dependencies
+from loraga.data.chat import ChatTemplate, choose_template
+from loraga.data.encoder import Encoder
+from loraga.data.tokenizer import Tokenizer
+from loraga.errors import InputError
+from loraga.export.sources import add_source_arguments, open_source
+from loraga.export.update import Rounding, Update, merged_blocks
+from loraga.job.exits import exit_status
+from loraga.model.hub import locate
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m loraga.generate", description=__doc__)
+    add_source_arguments(parser)
+    parser.add_argument(
+        "--prompt", required=True, help="it is put into the template that the adapter was trained with"
+    )
+    parser.add_argument("--tokenizer", metavar="MODEL", help="where the tokenizer is, if not with the base")
+    parser.add_argument("--max_new_tokens", type=int, default=128)
+    parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, is greedy")
+    parser.add_argument("--seed", type=int, default=42)
+    args = parser.parse_args(argv)
+    if args.max_new_tokens < 1 or not args.temperature >= 0:
+        parser.error("--max_new_tokens must be above 0, and --temperature at least 0")
+    return exit_status(lambda: _generate(args))
+
+
+def _generate(args: argparse.Namespace) -> None:
+    cpu.choose_mkl_kernels()
+    cpu.share_cores(1)
+    silence_dependencies()
+    adapter, base = open_source(args)
+    tokenizer = Tokenizer(
+        locate(args.tokenizer, weights=False, key="--tokenizer") if args.tokenizer else base.folder
+    )
+    prompting = adapter.record.get("prompting") or {
+        "chat_template": choose_template(None, "", tokenizer),
+        "prompt_template": None,
+    }
+    template = (
+        ChatTemplate(prompting["chat_template"], tokenizer.special_tokens)
+        if prompting["chat_template"]
+        else None
+    )
+    encoder = Encoder(tokenizer, template, prompting["prompt_template"], sys.maxsize, sys.maxsize)
+    prompt = encoder.prompt([{"role": "user", "content": args.prompt}])
+    architecture, positions = base.architecture, len(prompt) + args.max_new_tokens
+    if not prompt:
+        raise InputError("--prompt is empty")
+    if positions > (architecture.sliding_window or positions):
+        raise InputError(
+            f"the prompt and --max_new_tokens must fit in sliding_window {architecture.sliding_window}"
+        )
+    eos = architecture.config.get("eos_token_id")
+    stop_ids = {tokenizer.eos_id, *(eos if isinstance(eos, list) else [eos])}
+
+    from loraga.compat.layers import set_parameter
+    from loraga.model.build import build_model
+    from loraga.model.sampling import generate_tokens
+    from loraga.parallel.layout import Layout
+
+    model, update = build_model(architecture, Layout(), positions=positions), Update(adapter, base)
+    for name, parameter in model.state_dict().items():
+        if not parameter._is_initialized():
+            blocks = merged_blocks(base.read(name), update.pair(name), np.dtype("float32"), Rounding())
+            set_parameter(parameter, np.concatenate(list(blocks)))
+    rng = seeding.generator(args.seed, "generate")
+    print(
+        tokenizer.decode(
+            list(generate_tokens(model, prompt, args.max_new_tokens, stop_ids, args.temperature, rng))
+        )
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

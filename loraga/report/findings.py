@@ -1,0 +1,47 @@
+"""Figures that follow from a manifest."""
+
+from collections.abc import Mapping
+from statistics import median
+from typing import Any
+
+Manifest = Mapping[str, Any]
+
+
+def directions_per_rank(manifest: Manifest) -> int:
+    return 2 if manifest["settings"]["lora_init"] == "lora_ga" else 1
+
+
+def captured_shares(manifest: Manifest, lora_rank: int | None = None) -> dict[str, float]:
+    """Each module's share of gradient energy in the directions that the method takes at `lora_rank`."""
+    directions = directions_per_rank(manifest) * (lora_rank or manifest["settings"]["lora_rank"])
+    return {
+        name: sum(value**2 for value in module["singular_values"][:directions])
+        / (module["squared_norm"] or 1)
+        for name, module in manifest["modules"].items()
+    }
+
+
+def halves_cosines(manifest: Manifest) -> dict[str, float]:
+    return {
+        name: m["halves_cosine"] for name, m in manifest["modules"].items() if m["halves_cosine"] is not None
+    }
+
+
+def sample_advice(manifest: Manifest) -> str:
+    """If two halves have cosine c, their sum has about √(2c / (1 + c)) with the gradient of all the data.
+
+    That is the Spearman-Brown formula, for rows that are independent.
+    """
+    cosines, rows = list(halves_cosines(manifest).values()), len(manifest["sample"]["rows"])
+    if not cosines:
+        return "one row has no halves to compare"
+    cosine = median(cosines)
+    opening = f"the halves' gradients have cosine {cosine:.2f} in the median module"
+    if cosine < 0.05:
+        return f"{opening}: mostly noise, so raise loraga_init_samples several times over"
+    enough = round(rows / 2 * (1 - cosine) / cosine * 0.81 / 0.19)  # for a cosine of 0.9
+    return (
+        f"{opening}: enough rows"
+        if enough <= rows
+        else f"{opening}: about {enough} rows would give a stable gradient"
+    )

@@ -1,0 +1,82 @@
+"""`init/report.html`: one file, with no scripts and nothing to fetch."""
+
+import math
+import re
+from pathlib import Path
+from statistics import mean, median
+from typing import Any
+
+import jinja2
+
+from loraga.console import byte_size
+from loraga.report import findings
+from loraga.report.findings import Manifest
+
+REPORT = "report.html"
+_DECADES = 3  # on a spectrum's axis
+
+
+def render_report(manifest: Manifest) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"bytes": byte_size, "percent": "{:.1%}".format}
+    template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+    lora_rank = manifest["settings"]["lora_rank"]
+    shares = findings.captured_shares(manifest)
+    ranks = []
+    for rank in sorted(
+        {max(1, lora_rank // 4), max(1, lora_rank // 2), lora_rank, 3 * lora_rank // 2, 2 * lora_rank}
+    ):
+        at_rank = findings.captured_shares(manifest, rank).values()
+        parameters = rank * sum(sum(module["shape"]) for module in manifest["modules"].values())
+        ranks.append(
+            {"rank": rank, "median": median(at_rank), "worst": min(at_rank), "parameters": parameters}
+        )
+    return template.render(
+        manifest=manifest,
+        median_share=median(shares.values()),
+        advice=findings.sample_advice(manifest),
+        shares=_heat_map(shares),
+        cosines=_heat_map(findings.halves_cosines(manifest)),
+        spectra=_spectra(manifest),
+        decades=_DECADES,
+        directions=lora_rank * findings.directions_per_rank(manifest),
+        ranks=ranks,
+        completed=[name for name, module in manifest["modules"].items() if module["completed_directions"]],
+    )
+
+
+def _place(name: str) -> tuple[int, str]:
+    """A module's layer and kind."""
+    layer = re.search(r"\.(\d+)\.", name)
+    return int(layer[1]) if layer else 0, name.rsplit(".", 1)[-1]
+
+
+def _heat_map(values: dict[str, float]) -> dict[str, Any]:
+    """A row for each layer and a column for each kind. The colours span the values present."""
+    groups: dict[tuple[int, str], list[float]] = {}
+    for name, value in values.items():
+        groups.setdefault(_place(name), []).append(value)
+    low, high = min(values.values(), default=0), max(values.values(), default=1)
+    cells = {place: (mean(group), (mean(group) - low) / (high - low or 1)) for place, group in groups.items()}
+    layers = sorted({layer for layer, _ in cells})
+    height = math.ceil(len(layers) / min(3, math.ceil(len(layers) / 10) or 1)) or 1
+    blocks = [layers[start : start + height] for start in range(0, len(layers), height)]  # side by side
+    return {"cells": cells, "kinds": list(dict.fromkeys(kind for _, kind in cells)), "blocks": blocks}
+
+
+def _spectra(manifest: Manifest) -> dict[str, dict[str, Any]]:
+    """For each kind of module, a line for each layer in the unit square."""
+    last_layer = max(_place(name)[0] for name in manifest["modules"]) or 1
+    count = max(len(module["singular_values"]) for module in manifest["modules"].values())
+    charts: dict[str, dict[str, Any]] = {}
+    for name, module in manifest["modules"].items():
+        layer, kind = _place(name)
+        values = module["singular_values"]
+        drops = [-math.log10(max(value / (values[0] or 1), 10**-_DECADES)) / _DECADES for value in values]
+        points = " ".join(f"{index / (count - 1 or 1):.3f},{drop:.3f}" for index, drop in enumerate(drops))
+        charts.setdefault(kind, {"count": count, "lines": []})["lines"].append(
+            (name, layer / last_layer, points)
+        )
+    return charts
