@@ -19,6 +19,7 @@ setup(
         # `import paddlenlp` fails without these two pins.
         "aistudio-sdk==0.2.6",
         "pyarrow<22",
+        "protobuf<7",  # VisualDL, the stock Trainer's default logger, fails with 7
         "filelock",
         "huggingface_hub",
         "jinja2>=3.1",

@@ -22,9 +22,7 @@ from loraga.model.hub import locate
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m loraga.generate", description=__doc__)
     add_source_arguments(parser)
-    parser.add_argument(
-        "--prompt", required=True, help="it is put into the template that the adapter was trained with"
-    )
+    parser.add_argument("--prompt", required=True, help="it is put into the template that the adapter was trained with")
     parser.add_argument("--tokenizer", metavar="MODEL", help="where the tokenizer is, if not with the base")
     parser.add_argument("--max_new_tokens", type=int, default=128)
     parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, is greedy")
@@ -40,17 +38,13 @@ def _generate(args: argparse.Namespace) -> None:
     cpu.share_cores(1)
     silence_dependencies()
     adapter, base = open_source(args)
-    tokenizer = Tokenizer(
-        locate(args.tokenizer, weights=False, key="--tokenizer") if args.tokenizer else base.folder
-    )
+    tokenizer = Tokenizer(locate(args.tokenizer, weights=False, key="--tokenizer") if args.tokenizer else base.folder)
     prompting = adapter.record.get("prompting") or {
         "chat_template": choose_template(None, "", tokenizer),
         "prompt_template": None,
     }
     template = (
-        ChatTemplate(prompting["chat_template"], tokenizer.special_tokens)
-        if prompting["chat_template"]
-        else None
+        ChatTemplate(prompting["chat_template"], tokenizer.special_tokens) if prompting["chat_template"] else None
     )
     encoder = Encoder(tokenizer, template, prompting["prompt_template"], sys.maxsize, sys.maxsize)
     prompt = encoder.prompt([{"role": "user", "content": args.prompt}])
@@ -58,9 +52,7 @@ def _generate(args: argparse.Namespace) -> None:
     if not prompt:
         raise InputError("--prompt is empty")
     if positions > (architecture.sliding_window or positions):
-        raise InputError(
-            f"the prompt and --max_new_tokens must fit in sliding_window {architecture.sliding_window}"
-        )
+        raise InputError(f"the prompt and --max_new_tokens must fit in sliding_window {architecture.sliding_window}")
     eos = architecture.config.get("eos_token_id")
     stop_ids = {tokenizer.eos_id, *(eos if isinstance(eos, list) else [eos])}
 
@@ -75,11 +67,7 @@ def _generate(args: argparse.Namespace) -> None:
             blocks = merged_blocks(base.read(name), update.pair(name), np.dtype("float32"), Rounding())
             set_parameter(parameter, np.concatenate(list(blocks)))
     rng = seeding.generator(args.seed, "generate")
-    print(
-        tokenizer.decode(
-            list(generate_tokens(model, prompt, args.max_new_tokens, stop_ids, args.temperature, rng))
-        )
-    )
+    print(tokenizer.decode(list(generate_tokens(model, prompt, args.max_new_tokens, stop_ids, args.temperature, rng))))
 
 
 if __name__ == "__main__":

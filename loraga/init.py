@@ -15,9 +15,7 @@ if TYPE_CHECKING:
 class _InitCommand(Command):
     module = "loraga.init"
     schema = InitConfig
-    summary = (
-        "Estimate each target module's gradient and write the adapter's starting point to <output_dir>/init/."
-    )
+    summary = "Estimate each target module's gradient and write the adapter's starting point to <output_dir>/init/."
 
     def plan(self, config: RunConfig) -> "Plan | None":
         from loraga.job.plan import Plan

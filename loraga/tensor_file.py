@@ -19,15 +19,19 @@ from safetensors import SafetensorError, safe_open
 from loraga.errors import InputError
 from loraga.storage import read_json, writing
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-FLOAT_DTYPES = {"float32": np.dtype("float32"), "float16": np.dtype("float16"), "bfloat16": BFLOAT16}
-_CODES = {
+BFLOAT16: np.dtype = np.dtype(ml_dtypes.bfloat16)
+FLOAT_DTYPES: dict[str, np.dtype] = {
+    "float32": np.dtype("float32"),
+    "float16": np.dtype("float16"),
+    "bfloat16": BFLOAT16,
+}
+_CODES: dict[str, np.dtype] = {
     "F64": np.dtype("float64"),
     "F32": np.dtype("float32"),
     "F16": np.dtype("float16"),
     "BF16": BFLOAT16,
+    "I64": np.dtype("int64"),
 }
-_CODES |= {"I64": np.dtype("int64")}
 
 Shape = tuple[int, ...]
 
@@ -51,9 +55,7 @@ class TensorFiles(Mapping[str, np.ndarray]):
             except OSError as error:
                 raise InputError(f"could not read {path}: {error.strerror or error}") from error
             except SafetensorError as error:
-                raise InputError(
-                    f"{path} is truncated or damaged ({error}). Restore or remove it."
-                ) from error
+                raise InputError(f"{path} is truncated or damaged ({error}). Restore or remove it.") from error
             self._files.append(file)
             for name, entry in json.loads(file.read(size)).items():
                 if name != "__metadata__":
@@ -79,9 +81,7 @@ class TensorFiles(Mapping[str, np.ndarray]):
         if code == "U16":  # how PaddleNLP stores bfloat16
             return BFLOAT16
         if code not in _CODES:
-            raise InputError(
-                f"{self.path(name)}: {name} has dtype {code}. Quantized weights are not supported."
-            )
+            raise InputError(f"{self.path(name)}: {name} has dtype {code}. Quantized weights are not supported.")
         return _CODES[code]
 
     def __getitem__(self, name: str) -> np.ndarray:
@@ -89,9 +89,7 @@ class TensorFiles(Mapping[str, np.ndarray]):
         count = math.prod(shape)
         if count == 0:
             return np.empty(shape, self.dtype(name))
-        return np.asarray(np.memmap(self._files[index], self.dtype(name), "r", start, (count,))).reshape(
-            shape
-        )
+        return np.asarray(np.memmap(self._files[index], self.dtype(name), "r", start, (count,))).reshape(shape)
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries

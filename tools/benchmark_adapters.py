@@ -66,9 +66,7 @@ def keep_base(args: argparse.Namespace, folder: Path) -> None:
         if status := sft.main(common.command("trainer.sft", values | {"loraga_keep_base": keep})[3:]):
             sys.exit(status)
     ratio = median(kept / offset for offset, kept in zip(seconds[False], seconds[True], strict=True))
-    print(
-        "| Median step with the offset | With the base kept | Median ratio of equal steps |\n| --- | --- | --- |"
-    )
+    print("| Median step with the offset | With the base kept | Median ratio of equal steps |\n| --- | --- | --- |")
     print(f"| {median(seconds[False]):.2f} s | {median(seconds[True]):.2f} s | {ratio:.3f} |")
 
 

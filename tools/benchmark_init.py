@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean, median
 
@@ -44,7 +45,7 @@ def main() -> None:
             values = common.settings(args, folder / estimator) | {"loraga_estimator": estimator}
             return common.command("loraga.init", values), folder / estimator / "init" / "init.safetensors"
 
-        known = {
+        known: dict[str, tuple[Sequence[object], Path]] = {
             "loraga": ours("exact"),
             "sketch": ours("sketch"),
             "PEFT": (
@@ -69,7 +70,8 @@ def main() -> None:
 
     assert plan.request.sample
     print(
-        f"\n{args.rows} rows, {plan.request.sample.record()['tokens']} tokens, {args.threads} thread(s), medians of {args.repeats}"
+        f"\n{args.rows} rows, {plan.request.sample.record()['tokens']} tokens, "
+        f"{args.threads} thread(s), medians of {args.repeats}"
     )
     print("| | Time | Peak memory | Captured energy, mean | Worst module |\n| --- | --- | --- | --- | --- |")
     for name, runs in costs.items():

@@ -32,27 +32,18 @@ def stages(args: argparse.Namespace, folder: Path) -> None:
         for degree in seconds:
             values = common.settings(args, folder) | {"pipeline_parallel_degree": degree}
             seconds[degree].append(common.measure(common.command("loraga.init", values), 1).seconds)
-            peaks[degree] = [
-                process["phases"]["svd"]["peak_bytes"] for process in common.manifest(folder)["processes"]
-            ]
+            peaks[degree] = [process["phases"]["svd"]["peak_bytes"] for process in common.manifest(folder)["processes"]]
     print("| Stages, one thread each | Time | Peak memory by stage |\n| --- | --- | --- |")
     for degree, times in seconds.items():
-        print(
-            f"| {degree} | {median(times):.1f} s | {', '.join(map(byte_size, peaks[degree]))} |", flush=True
-        )
+        print(f"| {degree} | {median(times):.1f} s | {', '.join(map(byte_size, peaks[degree]))} |", flush=True)
 
 
 def traffic(args: argparse.Namespace, folder: Path) -> None:
     """Loopback bytes during the SVD, for one random Llama layer at three widths. Keep the host quiet."""
     os.environ["LORAGA_CACHE"] = str(folder)  # these models should not stay in the user's cache
     data = write_random_rows(folder / "rows.jsonl")
-    models = {
-        width: write_random_llama(folder / str(width), width, 3 * width, layers=1)
-        for width in (256, 512, 1024)
-    }
-    print(
-        "| Layout | Estimator | Width | Sum of in + out | Gradient | Sent | Products |\n" + "| --- " * 7 + "|"
-    )
+    models = {width: write_random_llama(folder / str(width), width, 3 * width, layers=1) for width in (256, 512, 1024)}
+    print("| Layout | Estimator | Width | Sum of in + out | Gradient | Sent | Products |\n" + "| --- " * 7 + "|")
     for key in ("tensor_parallel_degree", "data_parallel_degree"):
         jobs = [
             {
@@ -76,14 +67,9 @@ def traffic(args: argparse.Namespace, folder: Path) -> None:
         ]
         script = common.ROOT / "tools" / "bench" / "traffic_rank.py"
         commands = [common.command("loraga.init", job)[3:] for job in jobs]
-        common.measure(
-            [*launcher, "--log_dir", folder, script, json.dumps(commands), folder / "sent.json"], 1
-        )
+        common.measure([*launcher, "--log_dir", folder, script, json.dumps(commands), folder / "sent.json"], 1)
         for job, (sent, products) in zip(jobs, json.loads((folder / "sent.json").read_text()), strict=True):
-            shapes = [
-                module["shape"]
-                for module in common.manifest(Path(str(job["output_dir"])))["modules"].values()
-            ]
+            shapes = [module["shape"] for module in common.manifest(Path(str(job["output_dir"])))["modules"].values()]
             sizes = f"{sum(map(sum, shapes))} | {byte_size(4 * sum(a * b for a, b in shapes))} | {byte_size(sent)}"
             print(
                 f"| {key[0].upper()}P 2 | {job['loraga_estimator']} | {shapes[0][0]} | {sizes} | {products} |",

@@ -20,9 +20,7 @@ from trainer.metrics import read_metrics
 ESTIMATORS = ("exact", "sketch")
 
 
-def _run(
-    module: str, args: argparse.Namespace, folder: Path, estimator: str, **values: object
-) -> common.Cost:
+def _run(module: str, args: argparse.Namespace, folder: Path, estimator: str, **values: object) -> common.Cost:
     settings = common.settings(args, folder / estimator) | {"loraga_estimator": estimator} | values
     return common.measure(common.command(module, settings), args.threads)
 

@@ -138,7 +138,8 @@ class Study:
             losses, matches = ([run[key] for run in runs] for key in ("eval_loss", "eval_exact_match"))
             edge = "" if best - 1 in sweep and best + 1 in sweep else " (at the edge)"
             lines.append(
-                f"| {variant} | {BASE_RATE * 2**best:g}{edge} | {', '.join(f'{x:.3f}' for x in losses)} | {mean(losses):.3f} "
+                f"| {variant} | {BASE_RATE * 2**best:g}{edge} | {', '.join(f'{x:.3f}' for x in losses)} "
+                f"| {mean(losses):.3f} "
                 f"| {', '.join(f'{x:.0%}' for x in matches)} | {mean(matches):.0%} |"
             )
         self._plot(sweeps)
@@ -157,9 +158,7 @@ class Study:
                     label=variant,
                     **style,
                 )
-            axes.set(
-                xscale="log", xlabel="peak learning rate", ylabel=f"{title} after {self.args.steps} steps"
-            )
+            axes.set(xscale="log", xlabel="peak learning rate", ylabel=f"{title} after {self.args.steps} steps")
             axes.grid(alpha=0.3, which="both")
         figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right upper")
         figure.savefig(self.args.output / "comparison.png", dpi=100)
@@ -170,9 +169,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument(
-        "--variants", nargs="*", choices=VARIANTS, default=list(VARIANTS), help="none only reports"
-    )
+    parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=list(VARIANTS), help="none only reports")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--held_out", type=int, default=192)
     parser.add_argument("--seeds", type=int, default=2)

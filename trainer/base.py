@@ -27,6 +27,8 @@ from trainer.optimizer import AdamState, GlobalNormClip
 class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
     """A subclass supplies `epoch_batches`, `summed_loss` and, if it has evaluation data, `measure`."""
 
+    control: Any
+
     def __init__(self, run: Run, checkpoints: Checkpoints, steps_per_epoch: int, *, evaluates: bool) -> None:
         super().__init__(model=run.model, args=run.args, callbacks=[_Events(self)])
         self.remove_callback(PrinterCallback)
@@ -112,18 +114,16 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
             scaled = self.scaler.scale if self.do_grad_scaling else lambda loss: loss
             model.train()
             self.passes.run(
-                self._pending, lambda *pair: scaled(self._share(*pair, inputs["count"])), backward=True
+                self._pending,
+                lambda output, labels: scaled(self._share(output, labels, inputs["count"])),
+                backward=True,
             )
         if self.layout.world_size > 1 and not self.args.use_hybrid_parallel:
             fused_allreduce_gradients(self.optimizer_grouped_parameters, None)
-        (loss,) = self.layout.sum_over_world(
-            [float(sum(self._loss_shares)) if self.layout.tp_rank == 0 else 0.0]
-        )
+        (loss,) = self.layout.sum_over_world([float(sum(self._loss_shares)) if self.layout.tp_rank == 0 else 0.0])
         self._pending, self._loss_shares = [], []
         if not math.isfinite(loss) and not self.do_grad_scaling:
-            raise LoRAGAError(
-                f"the loss is {loss} at step {self.state.global_step + 1}. Lower learning_rate."
-            )
+            raise LoRAGAError(f"the loss is {loss} at step {self.state.global_step + 1}. Lower learning_rate.")
         self._clip.norm = None  # stays so if float16 overflows and the step is skipped
         self.step_metrics |= {"loss": loss, "learning_rate": self._get_learning_rate()}
         return paddle.to_tensor(loss)
@@ -149,9 +149,7 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
         self.optimizer_grouped_parameters = factors or [paddle.create_parameter([1], "float32")]
         self._adam = super().create_optimizer(lr_scheduler)
         sharded = self.config.sharding != "stage3"  # which leaves tensors as small as the factors whole
-        self._clip = self._adam._grad_clip = GlobalNormClip(
-            self.args.max_grad_norm, self.layout, sharded=sharded
-        )
+        self._clip = self._adam._grad_clip = GlobalNormClip(self.args.max_grad_norm, self.layout, sharded=sharded)
         return self._adam
 
     def _adam_state(self) -> AdamState:
@@ -162,9 +160,7 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
     def log(self, logs: dict[str, Any], **kwargs: Any) -> None:
         if "loss" in logs:  # the stock loop gives a mean since the last log, and the next step's rate
             logs |= self.step_metrics | {"grad_norm": self._clip.norm}
-            self.metrics.record(
-                self.state.global_step, {key: logs[key] for key in (*self.step_metrics, "grad_norm")}
-            )
+            self.metrics.record(self.state.global_step, {key: logs[key] for key in (*self.step_metrics, "grad_norm")})
         super().log(logs, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
@@ -190,10 +186,7 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
     def _note_best(self) -> None:
         if self.args.metric_for_best_model and (line := self._evaluation_now()):
             value = line["eval_" + self.args.metric_for_best_model.removeprefix("eval_")]
-            if (
-                self.best is None
-                or (value - self.best["value"]) * (1 if self.args.greater_is_better else -1) > 0
-            ):
+            if self.best is None or (value - self.best["value"]) * (1 if self.args.greater_is_better else -1) > 0:
                 self.best = {"step": line["step"], "value": value}
 
     def _save_checkpoint(self, model: Any, metrics: Any = None) -> None:
@@ -201,9 +194,7 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
         extra = {"best": self.best, "scheduler_step": self.lr_scheduler.last_epoch}
         if self.do_grad_scaling:
             extra["loss_scale"] = float(self.scaler._scale)
-        self._checkpoints.save(
-            self.run, self.state.global_step, extra, self._adam_state(), asdict(self.state)
-        )
+        self._checkpoints.save(self.run, self.state.global_step, extra, self._adam_state(), asdict(self.state))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if resume := self._checkpoints.resume:
@@ -244,9 +235,7 @@ class _Events(TrainerCallback):
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # Tensor shards must draw the same dropout mask for the input that they share.
         layout = self._trainer.layout
-        paddle.seed(
-            int(seeding.generator(args.seed, state.global_step, layout.replica, layout.stage).integers(2**31))
-        )
+        paddle.seed(int(seeding.generator(args.seed, state.global_step, layout.replica, layout.stage).integers(2**31)))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._bar.set_postfix(loss=f"{self._trainer.step_metrics['loss']:.4f}", refresh=False)

@@ -59,7 +59,7 @@ class Checkpoints:
         """Looks at `output_dir` without changing it. `order` is what decides each step's rows."""
         self._plan, self._config, self._folder = plan, plan.config, plan.output_dir
         settings = {key: getattr(plan.config, key) for key in _ADJUSTABLE}
-        self._training = {"order": order, "settings": settings, "last_step": last_step}
+        self._training: dict[str, Any] = {"order": order, "settings": settings, "last_step": last_step}
         self.adapter_folder = self._folder / "adapter"
         self.is_finished = False
         self.resume = self._find_resume()
@@ -68,9 +68,7 @@ class Checkpoints:
 
     def _numbered(self) -> dict[int, Path]:
         """The complete checkpoints by step, oldest first."""
-        names = (
-            re.fullmatch(r"checkpoint-(\d+)", path.parent.name) for path in self._folder.glob(f"*/{RECORD}")
-        )
+        names = (re.fullmatch(r"checkpoint-(\d+)", path.parent.name) for path in self._folder.glob(f"*/{RECORD}"))
         return dict(sorted((int(name[1]), self._folder / name[0]) for name in names if name))
 
     def _find_resume(self) -> Saved | None:
@@ -86,10 +84,8 @@ class Checkpoints:
         read_json(folder / TRAINER_STATE)
         remedy = "Use a new output_dir, or set overwrite_output_dir to start afresh"
         refuse(self._differences(saved), f"{folder} belongs to another run. {remedy}. What differs")
-        if saved.step > self._training["last_step"] and config.do_train:  # type: ignore[operator]
-            raise InputError(
-                f"{folder} is already past this run's {self._training['last_step']} steps. {remedy}."
-            )
+        if saved.step > self._training["last_step"] and config.do_train:
+            raise InputError(f"{folder} is already past this run's {self._training['last_step']} steps. {remedy}.")
         if numbered and max(numbered) > saved.step and config.do_train and not config.overwrite_output_dir:
             raise InputError(f"resuming from {folder} would replace {numbered[max(numbered)]}. {remedy}.")
         return saved
@@ -102,11 +98,7 @@ class Checkpoints:
         named = request.find_stored(self._folder / "init", overwrite=False)
         assert named is not None
         start = saved.adapter.start or {}
-        same = (
-            named.spec == init.spec
-            and _identity(named) == init.manifest
-            and set(named.factors) == set(init.factors)
-        )
+        same = named.spec == init.spec and _identity(named) == init.manifest and set(named.factors) == set(init.factors)
         if not same or not all(np.allclose(named.factors[name], start[name], atol=1e-2) for name in start):
             problems.append("it started from another init than the one in loraga_init_path")
         return problems
@@ -138,9 +130,7 @@ class Checkpoints:
                 if self.resume is None or step > self.resume.step:
                     remove_folder(folder)
 
-    def save(
-        self, run: "Run", step: int, extra: dict[str, Any], optimizer: Any = None, state: Any = None
-    ) -> None:
+    def save(self, run: "Run", step: int, extra: dict[str, Any], optimizer: Any = None, state: Any = None) -> None:
         """Write `checkpoint-<step>/` or, without `optimizer`, the final `adapter/`. Call it on every rank.
 
         `extra` goes into the record's "training". Its "best" names a step whose checkpoint must stay.
@@ -194,18 +184,12 @@ def open_saved(folder: Path) -> Saved:
 
 
 def _identity(init: Init) -> dict[str, Any]:
-    return {
-        key: init.manifest[key]
-        for key in ("format_version", "base", "settings", "sample")
-        if key in init.manifest
-    }
+    return {key: init.manifest[key] for key in ("format_version", "base", "settings", "sample") if key in init.manifest}
 
 
 def _changes(before: Any, now: Any) -> list[str]:
     return [
-        f"{key} was {before[key]} and is now {value}"
-        for key, value in now.items()
-        if before.get(key, value) != value
+        f"{key} was {before[key]} and is now {value}" for key, value in now.items() if before.get(key, value) != value
     ]
 
 

@@ -20,9 +20,7 @@ class MetricsLog:
         self._path = path
         self._writes = writes
         self.lines = (
-            []
-            if resumed_step is None
-            else [line for line in read_metrics(path) if line["step"] <= resumed_step]
+            [] if resumed_step is None else [line for line in read_metrics(path) if line["step"] <= resumed_step]
         )
         if writes:
             draft = path.with_name(f".{path.name}.partial")

@@ -35,9 +35,7 @@ class GlobalNormClip(paddle.nn.clip.ClipGradBase):
         local = float(paddle.stack(squares).astype("float64").sum()) if squares else 0.0
         self.norm = math.sqrt(self._layout.sum_over_world([local])[0])
         if not math.isfinite(self.norm):
-            raise LoRAGAError(
-                "the gradient is NaN or infinite. Lower learning_rate and resume from a checkpoint."
-            )
+            raise LoRAGAError("the gradient is NaN or infinite. Lower learning_rate and resume from a checkpoint.")
         if not 0 < self._threshold < self.norm:
             return params_grads
         return [(parameter, gradient * (self._threshold / self.norm)) for parameter, gradient in present]
@@ -46,9 +44,7 @@ class GlobalNormClip(paddle.nn.clip.ClipGradBase):
 class AdamState:
     """The optimizer's state under the factors' single-model names. Paddle's own names shift with the layout."""
 
-    def __init__(
-        self, adam: Any, wrapped: Any, parameters: list[tuple[Placement, Any]], layout: Layout
-    ) -> None:
+    def __init__(self, adam: Any, wrapped: Any, parameters: list[tuple[Placement, Any]], layout: Layout) -> None:
         """`wrapped` is `adam` inside fleet's wrappers, which know each parameter's owner under sharding."""
         self._adam = adam
         owners = getattr(wrapped, "_param2rank", None)
@@ -66,20 +62,14 @@ class AdamState:
         self._adam._create_accumulators(block, [parameter for _, parameter in self._owned])
         for placement, parameter in self._owned:
             for kind in (*_MOMENTS, *_POWERS):
-                split = (
-                    (placement.shape, placement.axis, placement.indices)
-                    if kind in _MOMENTS
-                    else ((1,), None, None)
-                )
+                split = (placement.shape, placement.axis, placement.indices) if kind in _MOMENTS else ((1,), None, None)
                 yield (
                     Placement(f"{placement.name}.{kind}", *split),
                     self._adam._get_accumulator(kind, parameter),
                 )
 
     def pieces(self) -> list[tuple[Placement, np.ndarray]]:
-        return [
-            (placement, tensor.numpy()) for placement, tensor in self._accumulators() if self._is_first_copy
-        ]
+        return [(placement, tensor.numpy()) for placement, tensor in self._accumulators() if self._is_first_copy]
 
     def restore(self, whole: Tensors) -> None:
         for placement, tensor in self._accumulators():

@@ -19,9 +19,7 @@ if TYPE_CHECKING:
 
 class _SFTCommand(Command):
     module = "trainer.sft"
-    summary = (
-        "Fine-tune a LoRA adapter. Runs the init if there is none, and resumes from the newest checkpoint."
-    )
+    summary = "Fine-tune a LoRA adapter. Runs the init if there is none, and resumes from the newest checkpoint."
 
     def plan(self, config: RunConfig) -> "Plan":
         from loraga.job.plan import Plan
@@ -62,12 +60,9 @@ class _SFTCommand(Command):
             trainer = SFTTrainer(run, checkpoints, steps, eval_rows)
             trainer.fit(steps.total)
         if config.do_train:
-            console.say(
-                f"Adapter in {checkpoints.adapter_folder}, after {steps.total} steps and {time.perf_counter() - start:.0f} s"
-            )
-            losses = {
-                line["step"]: line["eval_loss"] for line in trainer.metrics.lines if "eval_loss" in line
-            }
+            seconds = time.perf_counter() - start
+            console.say(f"Adapter in {checkpoints.adapter_folder}, after {steps.total} steps and {seconds:.0f} s")
+            losses = {line["step"]: line["eval_loss"] for line in trainer.metrics.lines if "eval_loss" in line}
             if 0 in losses and steps.total in losses:
                 console.say(f"  held-out loss  {losses[0]:.4f} before, {losses[steps.total]:.4f} after")
             if config.load_best_model_at_end and trainer.best:

@@ -20,7 +20,8 @@ class Steps:
     def __post_init__(self) -> None:
         if self.per_epoch == 0:
             raise InputError(
-                f"dataloader_drop_last leaves no step: the data has {len(self.rows)} rows and a step takes {self.batch_size}"
+                f"dataloader_drop_last leaves no step: the data has {len(self.rows)} rows "
+                f"and a step takes {self.batch_size}"
             )
         if self.total == 0:
             raise InputError(
@@ -45,9 +46,7 @@ class Steps:
 
     @property
     def batch_size(self) -> int:
-        return (
-            self.config.per_device_train_batch_size * self.config.gradient_accumulation_steps * self.replicas
-        )
+        return self.config.per_device_train_batch_size * self.config.gradient_accumulation_steps * self.replicas
 
     @property
     def per_epoch(self) -> int:
@@ -74,8 +73,4 @@ class Steps:
         order = seeding.generator(self.config.seed, "epoch", number).permutation(len(self._starts) - 1)
         for step in range(self.per_epoch):
             units = order[step * self.batch_size : (step + 1) * self.batch_size]
-            yield [
-                self.rows[index]
-                for unit in units
-                for index in range(self._starts[unit], self._starts[unit + 1])
-            ]
+            yield [self.rows[index] for unit in units for index in range(self._starts[unit], self._starts[unit + 1])]

@@ -55,9 +55,7 @@ class SFTTrainer(AdapterTrainer):
                 label_count += sum(row.label_count for row in rows)
                 batches = self.run.packed.batches(rows, -(-len(rows) // width))
                 waiting[:] = batches
-                self.passes.run(
-                    batches, tally, backward=False, tick=lambda: bar.update(min(width, bar.total - bar.n))
-                )
+                self.passes.run(batches, tally, backward=False, tick=lambda: bar.update(min(width, len(data) - bar.n)))
         loss, correct, exact = self.layout.sum_over_world(totals)
         return {
             "eval_loss": loss / label_count,

@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 from loraga.config.method import lora_scaling
 from loraga.errors import InputError
+from loraga.model.fusion import other_forms
 from loraga.report.page import REPORT, render_report
 from loraga.storage import read_json, staged_folder, write_json, write_text
 from loraga.tensor_file import Shape, TensorFiles, write_tensors
@@ -181,7 +182,10 @@ def write_lora_folder(folder: Path, factors: Tensors, layers: int, options: dict
         "weight_map": dict.fromkeys(sorted(factors), ADAPTER_TENSORS),
     }
     write_json(folder / ADAPTER_INDEX, index)
-    patterns = _patterns(sorted(module_shapes(factors)), layers)
+    # The patterns also name each module's other form, fused or unfused. On a model with that form, PaddleNLP
+    # then reports missing factors, where it would otherwise load the rest of the adapter without a word.
+    modules = {form for name in module_shapes(factors) for form in (name, *other_forms(name))}
+    patterns = _patterns(sorted(modules), layers)
     config = {"target_modules": patterns, "lora_dropout": 0.0, "loraga": False, "tensor_parallel_degree": -1}
     write_json(folder / LORA_CONFIG, config | options)
 

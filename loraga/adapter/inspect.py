@@ -68,14 +68,10 @@ def _check_supported(model: Any, layout: Layout) -> None:
     if any(vars(layer).get("merged") for layer in lora_model.sublayers()):
         problems.append("the adapter is merged into the base weights. Call unmerge() first.")
     if any(hasattr(parameter, "fw_storage") for parameter in lora_model.parameters()):
-        problems.append(
-            "sharding stage 3 has already split the weights. Initialize before the model is wrapped."
-        )
+        problems.append("sharding stage 3 has already split the weights. Initialize before the model is wrapped.")
     kv_heads = getattr(lora_model.config, "num_key_value_heads", None)
     if kv_heads and kv_heads % layout.tp_degree:
-        problems.append(
-            f"tensor_parallel_degree {layout.tp_degree} doesn't divide num_key_value_heads {kv_heads}"
-        )
+        problems.append(f"tensor_parallel_degree {layout.tp_degree} doesn't divide num_key_value_heads {kv_heads}")
     refuse(problems)
 
 

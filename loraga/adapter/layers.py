@@ -35,9 +35,7 @@ def mark_applied(model: Any, init: Init) -> None:
 @paddle.no_grad()
 def cancel_start(layer: Any, *, keep_base: bool) -> None:
     """Take the layer's present factors as A₀ and B₀, so that its output stays the base's."""
-    start = layer._loraga_start = _Start(
-        layer.lora_A.detach().clone(), layer.lora_B.detach().clone(), keep_base
-    )
+    start = layer._loraga_start = _Start(layer.lora_A.detach().clone(), layer.lora_B.detach().clone(), keep_base)
     if keep_base:
         for method in ("forward", "merge", "unmerge"):
             setattr(layer, method, partial(_with_difference, layer, getattr(type(layer), method)))

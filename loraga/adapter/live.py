@@ -44,13 +44,9 @@ def save_adapter(model: Any, init: Init, path: str | Path, *, overwrite: bool = 
     with layout.together():
         applied = applied_init(model)
         if applied is None or not _same(applied, init):
-            raise InputError(
-                "this model was not started from the given init. Pass the one that was applied to it."
-            )
+            raise InputError("this model was not started from the given init. Pass the one that was applied to it.")
         own = {id(parameter) for _, parameter in factor_parameters(model)}
-        others = [
-            name for name, p in unwrap(model).named_parameters() if not p.stop_gradient and id(p) not in own
-        ]
+        others = [name for name, p in unwrap(model).named_parameters() if not p.stop_gradient and id(p) not in own]
         if others:
             raise InputError(f"an adapter holds only lora_A and lora_B, but {some(others)} are trainable too")
         if folder.is_file() or (folder.exists() and any(folder.iterdir())):
@@ -69,9 +65,7 @@ def keeps_base(model: Any, method: str, setting: KeepBase) -> bool:
     """Resolve `loraga_keep_base`: the offset is lost to rounding in 16 bits and can't cancel under dropout."""
     dropout = lora_model_of(model).lora_config.lora_dropout > 0
     if method == "lora_ga" and setting is False and dropout:
-        raise InputError(
-            "lora_dropout needs loraga_keep_base: it would stop the adapter from cancelling the offset"
-        )
+        raise InputError("lora_dropout needs loraga_keep_base: it would stop the adapter from cancelling the offset")
     return dropout or _weight_dtype(model) != "float32" if setting == "auto" else bool(setting)
 
 
@@ -93,17 +87,11 @@ def apply(model: Any, init: Init, keep_base: KeepBase, layout: Layout) -> None:
 
 def _same(first: Init, second: Init) -> bool:
     one, other = first.factors, second.factors
-    return first is second or (
-        set(one) == set(other) and all(np.array_equal(one[name], other[name]) for name in one)
-    )
+    return first is second or (set(one) == set(other) and all(np.array_equal(one[name], other[name]) for name in one))
 
 
 def factor_parameters(model: Any) -> list[tuple[Placement, Any]]:
-    return [
-        (target.factor(which), getattr(target.layer, which))
-        for target in find_targets(model)
-        for which in FACTORS
-    ]
+    return [(target.factor(which), getattr(target.layer, which)) for target in find_targets(model) for which in FACTORS]
 
 
 def set_factors(model: Any, factors: Tensors) -> None:
@@ -120,12 +108,8 @@ def collect_adapter(model: Any, layout: Layout, result: Path) -> Adapter:
     if init.spec.method != "lora_ga":
         return Adapter(init.spec, factors, None)
     # Factors of 16 bits started from the rounded init, and that is what the layers cancel.
-    dtype = FLOAT_DTYPES[
-        next(filter(None, layout.gather(_name(parameters[0][1].dtype) if parameters else None)))
-    ]
-    return Adapter(
-        init.spec, factors, {name: init.factors[name].astype(dtype).astype(np.float32) for name in factors}
-    )
+    dtype = FLOAT_DTYPES[next(filter(None, layout.gather(_name(parameters[0][1].dtype) if parameters else None)))]
+    return Adapter(init.spec, factors, {name: init.factors[name].astype(dtype).astype(np.float32) for name in factors})
 
 
 def write_adapter(adapter: Adapter, model: Any, folder: Path) -> None:

@@ -55,9 +55,7 @@ def _whole_tensors(model: Any, dtype: str | None) -> Iterator[tuple[str, paddle.
     layout = Layout.current()
     held = {placement.name: (placement, tensor) for placement, tensor in base_tensors(model)}
     layers = {target.weight.name: target.layer for target in find_targets(model)}
-    own = [
-        (p, layout.stage, dtype or str(tensor.dtype).removeprefix("paddle.")) for p, tensor in held.values()
-    ]
+    own = [(p, layout.stage, dtype or str(tensor.dtype).removeprefix("paddle.")) for p, tensor in held.values()]
     # For each name: its stage, its dtype, and the placement on each of that stage's tensor shards.
     catalog: dict[str, tuple[int, str, list[Placement]]] = {}
     for entries in layout.gather(own if layout.replica == 0 else []):
@@ -100,9 +98,7 @@ def _renamed(stream: Iterator[tuple[str, paddle.Tensor]], config: Any) -> Iterat
     for name, whole in stream:
         parts = fused_parts(name, whole.shape[-1], config.num_attention_heads, config.num_key_value_heads)
         for part in parts or [name]:
-            tensor = (
-                paddle.index_select(whole, paddle.to_tensor(parts[part]), whole.ndim - 1) if parts else whole
-            )
+            tensor = paddle.index_select(whole, paddle.to_tensor(parts[part]), whole.ndim - 1) if parts else whole
             if is_transposed(part, tuple(tensor.shape)) and not (part == HEAD and config.tie_word_embeddings):
                 tensor = tensor.T.contiguous()
             yield hugging_face_name(part), tensor

@@ -60,10 +60,7 @@ class InitRequest:
         problems = misfits(init, self.spec, self.modules)
         wanted, stored = self.manifest(), init.manifest
         for key, value in wanted["settings"].items():
-            if (
-                key not in ("lora_rank", "lora_alpha", "rslora")
-                and stored["settings"].get(key, value) != value
-            ):
+            if key not in ("lora_rank", "lora_alpha", "rslora") and stored["settings"].get(key, value) != value:
                 problems.append(f"{key} was {stored['settings'][key]} and is now {value}")
         before, now = stored.get("sample"), wanted.get("sample")
         if before and now and before["digest"] != now["digest"]:

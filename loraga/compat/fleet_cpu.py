@@ -67,9 +67,7 @@ class _Kernels:
     def c_split(self, tensor: paddle.Tensor, rank: int, size: int, *unused: Any) -> paddle.Tensor:
         return paddle.split(tensor, size, axis=-1)[rank].contiguous()
 
-    def c_concat(
-        self, tensor: paddle.Tensor, rank: int, size: int, group_id: int, *unused: Any
-    ) -> paddle.Tensor:
+    def c_concat(self, tensor: paddle.Tensor, rank: int, size: int, group_id: int, *unused: Any) -> paddle.Tensor:
         return _Concat.apply(tensor, dist.get_group(group_id))
 
     def c_softmax_with_cross_entropy(

@@ -45,9 +45,7 @@ class _Groups:
         self._stores: list[Any] = []
         self._mailbox: Mailbox
 
-    def create(
-        self, backend: str, store: Any, rank: int, size: int, name: str, *args: Any, **options: Any
-    ) -> Any:
+    def create(self, backend: str, store: Any, rank: int, size: int, name: str, *args: Any, **options: Any) -> Any:
         group_id = options.get("group_id", 0)
         host = os.environ["PADDLE_CURRENT_ENDPOINT"].rsplit(":", 1)[0]
         if group_id == 0:
@@ -125,9 +123,7 @@ def install() -> None:
     streamed = ("all_gather", "all_gather_into_tensor", "broadcast", "reduce", "reduce_scatter_tensor")
     for name in (*streamed, "send", "recv"):
         setattr(_Gloo, f"{name}_on_calc_stream", _synchronous(getattr(_Gloo, name)))
-    _Gloo.all_reduce_on_calc_stream = lambda group, tensor, op=core.ReduceOp.SUM: group.all_reduce(
-        tensor, op, True
-    )
+    _Gloo.all_reduce_on_calc_stream = lambda group, tensor, op=core.ReduceOp.SUM: group.all_reduce(tensor, op, True)
 
     # DataParallel's reducer calls Gloo from C++, so its ranks meet as late as Python allows.
     forward = paddle.DataParallel.forward
@@ -168,9 +164,7 @@ def _with_average(call: Callable[..., Any]) -> Callable[..., Any]:
     return reduce
 
 
-def _reduce_scatter(
-    group: Any, output: paddle.Tensor, tensor: paddle.Tensor, op: Any, sync_op: bool
-) -> _Done:
+def _reduce_scatter(group: Any, output: paddle.Tensor, tensor: paddle.Tensor, op: Any, sync_op: bool) -> _Done:
     with paddle.no_grad():
         total = tensor.clone()
         group.all_reduce(total, op, True)

@@ -28,16 +28,14 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        return _unique(
-            [(str(key.value), self.construct_object(value, deep=True)) for key, value in node.value]
-        )
+        return _unique([(str(key.value), self.construct_object(value, deep=True)) for key, value in node.value])
 
 
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
 # A date is text here: it may well be the name of a folder.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -67,9 +65,7 @@ def _read(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
     except RecursionError as error:
-        raise InputError(
-            f"{path} is nested over {MAX_NESTING} levels deep. A config has flat keys."
-        ) from error
+        raise InputError(f"{path} is nested over {MAX_NESTING} levels deep. A config has flat keys.") from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from error

@@ -55,9 +55,7 @@ def _describe(key: str, error: Mapping[str, Any], values: dict[str, Any], schema
         known = [*schema.model_fields, *paddlenlp_keys.KNOWN]
         (nearest,) = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)
         return f"unknown key {key}. The nearest known key is {nearest}."
-    return (
-        f"{key} is {textwrap.shorten(repr(values[key]), 80) or '...'}: {error['msg'].replace('Input', 'it')}"
-    )
+    return f"{key} is {textwrap.shorten(repr(values[key]), 80) or '...'}: {error['msg'].replace('Input', 'it')}"
 
 
 def _split_flags(argv: Sequence[str]) -> dict[str, list[str]]:
@@ -90,10 +88,11 @@ def _flag_value(key: str, words: list[str], schema: type[RunConfig]) -> Any:
     if key in _LIST_KEYS:
         return parsed if isinstance(parsed, list) else [word]
     if key in schema.model_fields and not (parsed is None and word in ("null", "None")):
+        annotation: Any = schema.model_fields[key].annotation
         try:
-            return TypeAdapter(schema.model_fields[key].annotation).validate_python(word, strict=True)
+            return TypeAdapter(annotation).validate_python(word, strict=True)
         except ValidationError:
-            if schema.model_fields[key].annotation in (bool, bool | None) and word in ("0", "1"):
+            if annotation in (bool, bool | None) and word in ("0", "1"):
                 return word == "1"
     return parsed
 

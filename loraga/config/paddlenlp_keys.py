@@ -67,24 +67,18 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
             values.setdefault(new, given[old])
     for key, off in UNSUPPORTED.items():
         if key in given and given[key] not in off:
-            problems.append(
-                f"{key}: {given[key]!r} is not supported. {_REMEDIES.get(key, 'Remove the key.')}"
-            )
-    problems += [
-        f"{key} must be true or false" for key in SWITCHES if not isinstance(given.get(key, True), bool)
-    ]
+            problems.append(f"{key}: {given[key]!r} is not supported. {_REMEDIES.get(key, 'Remove the key.')}")
+    problems += [f"{key} must be true or false" for key in SWITCHES if not isinstance(given.get(key, True), bool)]
 
     if given.get("lora") is False:
         problems.append("lora: false asks for full fine-tuning, which is not supported")
     elif "lora" in given:  # PaddleNLP's scaling defaults
-        if values.setdefault("rslora", False) is True:
-            values.setdefault("lora_alpha", 4)
+        values.setdefault("rslora", False)
+        values.setdefault("lora_alpha", 4 if values["rslora"] is True else None)
     if "loraga" in given:
         method = "lora_ga" if given["loraga"] else "standard"
         if (values.setdefault("lora_init", method) == "lora_ga") != (method == "lora_ga"):
-            problems.append(
-                f"loraga: {given['loraga']} contradicts lora_init: {values['lora_init']}. Keep one."
-            )
+            problems.append(f"loraga: {given['loraga']} contradicts lora_init: {values['lora_init']}. Keep one.")
     if values.get("loraga_stable_gamma") == -1:
         del values["loraga_stable_gamma"]
         values.setdefault("loraga_scale", "gd")

@@ -19,9 +19,7 @@ def _key(default: Any, meaning: str) -> Any:
 
 
 class _Strict(BaseModel):
-    model_config = ConfigDict(
-        strict=True, extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=()
-    )
+    model_config = ConfigDict(strict=True, extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
 
 
 class TrainerKeys(_Strict):
@@ -63,9 +61,7 @@ class TrainerKeys(_Strict):
     scale_loss: Annotated[float, Field(ge=1)] = _key(32768.0, "initial loss scale under fp16")
     amp_custom_black_list: list[str] | None = _key(None, "operators to keep in float32")
     amp_custom_white_list: list[str] | None = _key(None, "operators to run in 16 bits")
-    hybrid_parallel_topo_order: Literal["pp_first", "sharding_first"] | None = _key(
-        None, "order of fleet's ranks"
-    )
+    hybrid_parallel_topo_order: Literal["pp_first", "sharding_first"] | None = _key(None, "order of fleet's ranks")
 
 
 class RunConfig(TrainerKeys):
@@ -73,32 +69,22 @@ class RunConfig(TrainerKeys):
 
     model_name_or_path: Text = _key(..., "Hugging Face id, Hugging Face folder or PaddleNLP folder")
     tokenizer_name_or_path: Text | None = _key(None, "where the tokenizer is, if not with the model")
-    fuse_attention_qkv: bool | None = _key(
-        None, "one layer for q, k and v; as in the model's config by default"
-    )
-    fuse_attention_ffn: bool | None = _key(
-        None, "one layer for gate and up; as in the model's config by default"
-    )
+    fuse_attention_qkv: bool | None = _key(None, "one layer for q, k and v; as in the model's config by default")
+    fuse_attention_ffn: bool | None = _key(None, "one layer for gate and up; as in the model's config by default")
 
-    dataset_name_or_path: Text | None = _key(
-        None, "training data: a file, or a folder with train.* and dev.*"
-    )
+    dataset_name_or_path: Text | None = _key(None, "training data: a file, or a folder with train.* and dev.*")
     eval_dataset_name_or_path: Text | None = _key(None, "evaluation data: a file")
     src_field: Text | None = _key(None, "column of the prompt; detected")
     tgt_field: Text | None = _key(None, "column of the answer; detected")
     prompt_template: Text | None = _key(None, "text around {src}, used when there is no chat template")
     chat_template: Text | None = _key(None, "a template file or folder, or none; the tokenizer's by default")
     zero_padding: bool = _key(False, "batch sizes count sequences of up to max_length tokens, not rows")
-    max_length: Annotated[int, Field(ge=2)] = _key(
-        2048, "most tokens in a row of text; answers lose their end"
-    )
+    max_length: Annotated[int, Field(ge=2)] = _key(2048, "most tokens in a row of text; answers lose their end")
     src_length: Count = _key(1024, "most tokens in a prompt; prompts lose their start")
 
     output_dir: Text | None = _key(None, "folder for all results")
     overwrite_output_dir: bool = _key(False, "replace the results in output_dir")
-    resume_from_checkpoint: Text | None = _key(
-        None, "checkpoint to resume; the newest in output_dir by default"
-    )
+    resume_from_checkpoint: Text | None = _key(None, "checkpoint to resume; the newest in output_dir by default")
 
     lora_init: Method = _key("lora_ga", "how the adapter starts")
     lora_rank: Count = _key(8, "r")
@@ -117,9 +103,7 @@ class RunConfig(TrainerKeys):
     loraga_direction: Direction = _key("ArB2r", "which singular vectors go to A and to B")
     loraga_scale: Scale = _key("stable", "how the factors are scaled")
     loraga_estimator: Estimator = _key("exact", "sketch never holds a full gradient")
-    loraga_sketch_width: Count | None = _key(
-        None, "columns of the sketch; max(128, 16 x lora_rank) by default"
-    )
+    loraga_sketch_width: Count | None = _key(None, "columns of the sketch; max(128, 16 x lora_rank) by default")
     loraga_gradient_offload: bool = _key(False, "accumulate the exact gradient in host memory")
     loraga_keep_base: bool | Literal["auto"] = _key("auto", "never write to the base weights")
 
@@ -140,9 +124,7 @@ class RunConfig(TrainerKeys):
     virtual_pp_degree: Count = _key(1, "chunks of layers on each stage")
     tensor_parallel_degree: Count = _key(1, "tensor shards")
     sequence_parallel: bool = _key(False, "split the tokens between tensor shards too")
-    data_parallel_degree: Count | None = _key(
-        None, "data replicas; what the launcher's processes leave by default"
-    )
+    data_parallel_degree: Count | None = _key(None, "data replicas; what the launcher's processes leave by default")
     sharding: Literal["stage1", "stage2", "stage3"] | None = _key(None, "optimizer sharding")
     sharding_parallel_degree: Count | None = _key(None, "replicas that share one optimizer state")
 
@@ -186,8 +168,7 @@ class RunConfig(TrainerKeys):
                 "lr_end must be below learning_rate",
             ),
             (
-                self.load_best_model_at_end
-                and (self.save_strategy == "no" or self.interval != self.save_strategy),
+                self.load_best_model_at_end and (self.save_strategy == "no" or self.interval != self.save_strategy),
                 "load_best_model_at_end needs evaluation_strategy and save_strategy to be both steps or both epoch",
             ),
             (

@@ -62,14 +62,10 @@ class ChatTemplate:
             keep_trailing_newline=isinstance(source, dict),
             extensions=["jinja2.ext.loopcontrols"],
         )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(
-            value, **{"ensure_ascii": False} | options
-        )
+        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
         # Some templates print today's date. A fixed one keeps a run's tokens the same when it resumes.
         names = special_tokens | {"raise_exception": _raise, "strftime_now": datetime(2024, 7, 26).strftime}
-        pieces = (
-            [source] if isinstance(source, str) else [source.get("system") or "", *source["conversation"]]
-        )
+        pieces = [source] if isinstance(source, str) else [source.get("system") or "", *source["conversation"]]
         try:
             self._pieces = [environment.from_string(_without_marks(piece), globals=names) for piece in pieces]
         except jinja2.TemplateError as error:
@@ -85,7 +81,7 @@ class ChatTemplate:
 
     def _render_rounds(self, messages: Sequence[Message]) -> str:
         system, user, assistant = self._pieces
-        context = {"system": m["content"] for m in messages if m["role"] == "system"}
+        context = {"system": messages[0]["content"]} if messages and messages[0]["role"] == "system" else {}
         text, index = system.render(context), 0
         for message in messages:
             place = {"index": index, "is_first": index == 0, "is_training": True}

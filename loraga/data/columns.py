@@ -38,9 +38,7 @@ class Fields:
         """The column for each role. Case and surrounding spaces make no difference."""
         roles = _roles(self, tuple(names))
         if not roles:
-            wanted = [
-                f"{key} {name!r}" for key, name in (("src_field", self.src), ("tgt_field", self.tgt)) if name
-            ]
+            wanted = [f"{key} {name!r}" for key, name in (("src_field", self.src), ("tgt_field", self.tgt)) if name]
             advice = f"Check {' and '.join(wanted)}." if wanted else "Set src_field and tgt_field."
             raise InputError(
                 f"no prompt and answer among the columns {some([*map(repr, names)], 12) or '(none)'}. {advice}"

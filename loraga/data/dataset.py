@@ -32,9 +32,7 @@ def find_files(name: str) -> tuple[Path, Path | None]:
         raise InputError(f"dataset_name_or_path: {name} has no train.* file")
     for files in found.values():
         if len(files) > 1:
-            raise InputError(
-                f"dataset_name_or_path: {name} holds {some([file.name for file in files])}. Name one."
-            )
+            raise InputError(f"dataset_name_or_path: {name} holds {some([file.name for file in files])}. Name one.")
     return found["train"][0], next(iter(found["dev"]), None)
 
 
@@ -103,9 +101,7 @@ class DataFile:
         try:
             row, cuts = self._encoder.encode(example)
             if (largest := int(np.max(row, initial=0))) >= self._vocab_size:
-                raise InputError(
-                    f"the tokenizer gives id {largest}, but the model has {self._vocab_size} tokens"
-                )
+                raise InputError(f"the tokenizer gives id {largest}, but the model has {self._vocab_size} tokens")
         except InputError as error:
             raise InputError(f"{self.path}, {place}: {error}") from error
         too_long = f"were dropped, as the prompt alone fills max_length {self._encoder.max_length}"

@@ -103,9 +103,7 @@ class Encoder:
 
         def token_count(prefix: str) -> int:
             if not text.startswith(prefix):
-                raise InputError(
-                    "the chat template rewrites earlier turns, so the assistant's can't be found"
-                )
+                raise InputError("the chat template rewrites earlier turns, so the assistant's can't be found")
             if prefix == text:
                 return len(ids)
             own = self.tokenizer.encode(prefix)  # its last token may merge with what follows
@@ -128,6 +126,4 @@ def _without_first_round(messages: Messages) -> Messages | None:
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     if len(answers) < 2:
         return None
-    return [
-        message for index, message in enumerate(messages) if index > answers[0] or message["role"] == "system"
-    ]
+    return [message for index, message in enumerate(messages) if index > answers[0] or message["role"] == "system"]

@@ -45,9 +45,7 @@ def _text(value: Any, column: str) -> str:
     if isinstance(value, bool | int | float):
         return json.dumps(value)
     if not isinstance(value, str):
-        raise InputError(
-            f"{column} must be text, but is {'null' if value is None else f'a {type(value).__name__}'}"
-        )
+        raise InputError(f"{column} must be text, but is {'null' if value is None else f'a {type(value).__name__}'}")
     try:
         value.encode()
     except UnicodeEncodeError as error:
@@ -68,9 +66,7 @@ def _structure(value: Any, column: str) -> Any:
 def _rounds(values: dict[str, Any], columns: dict[str, str]) -> list[Message]:
     src, tgt = values["src"], values["tgt"]
     if isinstance(src, list) and src and isinstance(src[0], dict):  # a prompt and a completion of messages
-        prompt = [
-            m | {"weight": 0} if m["role"] == "assistant" else m for m in _messages(src, columns["src"])
-        ]
+        prompt = [m | {"weight": 0} if m["role"] == "assistant" else m for m in _messages(src, columns["src"])]
         return prompt + _messages(
             tgt if isinstance(tgt, list) else [{"role": "assistant", "content": tgt}], columns["tgt"]
         )
@@ -83,11 +79,7 @@ def _rounds(values: dict[str, Any], columns: dict[str, str]) -> list[Message]:
             {"role": "user", "content": _text(prompt, columns["src"])},
             {"role": "assistant", "content": _text(answer, columns["tgt"])},
         ]
-    if (
-        messages
-        and values.get("input") is not None
-        and (more := _text(values["input"], columns["input"])).strip()
-    ):
+    if messages and values.get("input") is not None and (more := _text(values["input"], columns["input"])).strip():
         messages[-2]["content"] += f"\n{more}"
     return messages
 
@@ -110,9 +102,7 @@ def _messages(entries: Any, column: str) -> list[Message]:
         if entry.get("tool_calls") or entry.get("function_call"):
             raise InputError("messages with tool calls are not supported")
         if str(role).strip().casefold() not in _ROLES:
-            raise InputError(
-                f"{column} has a message with the role {role!r}. Use system, user and assistant."
-            )
+            raise InputError(f"{column} has a message with the role {role!r}. Use system, user and assistant.")
         if isinstance(content, list):
             if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
                 raise InputError(f"{column} has a message with a part that is not text")
@@ -134,18 +124,10 @@ def _tokens(values: dict[str, Any], vocab_size: int) -> Example:
         raise InputError("input_ids and labels must be lists of the same length")
     for key, tokens in (("input_ids", ids), ("labels", labels)):
         for token in tokens:
-            if type(token) is not int or not (
-                0 <= token < vocab_size or (token == IGNORE and key == "labels")
-            ):
-                raise InputError(
-                    f"{key} holds {token!r}, but the model's token ids are 0 to {vocab_size - 1}"
-                )
+            if type(token) is not int or not (0 <= token < vocab_size or (token == IGNORE and key == "labels")):
+                raise InputError(f"{key} holds {token!r}, but the model's token ids are 0 to {vocab_size - 1}")
     if isinstance(mask, list) and not all(mask):
-        if len(mask) != len(ids) or any(
-            label != IGNORE for label, on in zip(labels, mask, strict=True) if not on
-        ):
+        if len(mask) != len(ids) or any(label != IGNORE for label, on in zip(labels, mask, strict=True) if not on):
             raise InputError(f"attention_mask must be as long as input_ids, with label {IGNORE} at every 0")
-        ids, labels = (
-            [token for token, on in zip(tokens, mask, strict=True) if on] for tokens in (ids, labels)
-        )
+        ids, labels = ([token for token, on in zip(tokens, mask, strict=True) if on] for tokens in (ids, labels))
     return {"input_ids": ids, "labels": labels}

@@ -66,9 +66,7 @@ class _Cursor:
     def row(self) -> dict[str, Any]:
         if self.peek() != "{":
             found = self._text[self._index : self._index + 20].split("\n")[0]
-            raise self.error(
-                f"expected a JSON object in braces, but found {repr(found) if found else 'the end'}"
-            )
+            raise self.error(f"expected a JSON object in braces, but found {repr(found) if found else 'the end'}")
         while True:
             try:
                 row, end = _DECODER.raw_decode(self._text, self._index)

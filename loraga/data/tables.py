@@ -34,9 +34,7 @@ def read_table(file: TextIO, path: Path, used_columns: UsedColumns) -> Iterator[
         has_extra = any(cell.strip() for cell in cells[len(header) :])
         if len(cells) < needed or has_extra:
             hint = f"Put quotes around text that contains {dialect['delimiter']!r} or a line break."
-            raise InputError(
-                f"{path}, line {line}: the row has {len(cells)} cells, but the header has {width}. {hint}"
-            )
+            raise InputError(f"{path}, line {line}: the row has {len(cells)} cells, but the header has {width}. {hint}")
         yield line, dict(zip(header, cells, strict=False))
 
 
@@ -50,9 +48,7 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
         yield line
 
 
-def _find_header(
-    file: TextIO, path: Path, used_columns: UsedColumns
-) -> tuple[int, list[str], dict[str, Any]]:
+def _find_header(file: TextIO, path: Path, used_columns: UsedColumns) -> tuple[int, list[str], dict[str, Any]]:
     """The first line that names the columns, so that titles and notes above it are passed over."""
     first = None
     for number, line in enumerate(islice(_lines(file, path), _HEADER_WITHIN), 1):
@@ -65,9 +61,7 @@ def _find_header(
                 *(cell[1:] for cell in cells[1:]),
             ]
             dialect = {"delimiter": delimiter, "skipinitialspace": spaced}
-            if used_columns(
-                header := next(csv.reader([line], delimiter=delimiter, skipinitialspace=spaced), [])
-            ):
+            if used_columns(header := next(csv.reader([line], delimiter=delimiter, skipinitialspace=spaced), [])):
                 return number, header, dialect
     if first:
         raise InputError(
@@ -86,9 +80,7 @@ def _rows(file: TextIO, path: Path, start: int, dialect: dict[str, Any]) -> Iter
             line = start + reader.line_num + 1
     except csv.Error as error:
         cause = 'a quote opens and is not closed at the end of its cell. Inside quotes, write " as "".'
-        raise InputError(
-            f"{path}, line {line}: {TOO_LONG if 'field limit' in str(error) else cause}"
-        ) from error
+        raise InputError(f"{path}, line {line}: {TOO_LONG if 'field limit' in str(error) else cause}") from error
 
 
 def _is_unquoted(file: TextIO, path: Path, start: int, width: int) -> bool:

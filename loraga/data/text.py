@@ -39,9 +39,8 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
             yield io.TextIOWrapper(file, encoding)
         except UnicodeError as error:
             name = encoding.removesuffix("-sig").upper()
-            raise InputError(
-                f"{path}, line {_undecodable_line(path, encoding)}: the text is not valid {name}. Save the file as UTF-8."
-            ) from error
+            line = _undecodable_line(path, encoding)
+            raise InputError(f"{path}, line {line}: the text is not valid {name}. Save the file as UTF-8.") from error
 
 
 def _undecodable_line(path: Path, encoding: str) -> int:

@@ -36,9 +36,7 @@ class Tokenizer:
             backend.no_padding()
             return backend
         if not any(self.folder.glob("*.model")) and not (self.folder / "vocab.json").is_file():
-            raise InputError(
-                f"{self.folder} has no tokenizer. Set tokenizer_name_or_path, or give tokenized rows."
-            )
+            raise InputError(f"{self.folder} has no tokenizer. Set tokenizer_name_or_path, or give tokenized rows.")
         from paddlenlp.transformers import AutoTokenizer
 
         return AutoTokenizer.from_pretrained(str(self.folder.resolve()))
@@ -53,11 +51,7 @@ class Tokenizer:
     @cached_property
     def special_tokens(self) -> dict[str, str]:
         found = {key: self.settings.get(key) for key in ("bos_token", "eos_token", "unk_token", "pad_token")}
-        return {
-            key: value["content"] if isinstance(value, dict) else value
-            for key, value in found.items()
-            if value
-        }
+        return {key: value["content"] if isinstance(value, dict) else value for key, value in found.items() if value}
 
     @cached_property
     def eos_id(self) -> int:

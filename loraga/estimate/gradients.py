@@ -28,9 +28,7 @@ class TestMatrices:
         size, held = placement.shape[axis], placement.held(axis)
         key = (size, held.tobytes(), *widths.items())
         if key not in self._drawn:
-            parts = [
-                seeding.gaussian((size, width), self._seed, name)[held] for name, width in widths.items()
-            ]
+            parts = [seeding.gaussian((size, width), self._seed, name)[held] for name, width in widths.items()]
             self._drawn[key] = paddle.concat([paddle.to_tensor(part) for part in parts], axis=1)
         return self._drawn[key]
 
@@ -40,9 +38,7 @@ class TestMatrices:
 
 
 class Gradient(ABC):
-    def __init__(
-        self, placement: Placement, layout: Layout, matrices: TestMatrices, *, partial: bool
-    ) -> None:
+    def __init__(self, placement: Placement, layout: Layout, matrices: TestMatrices, *, partial: bool) -> None:
         """`partial` says that the tensor shards hold different terms of G, not copies."""
         self.shape = placement.shape
         self._placement = placement

@@ -16,9 +16,7 @@ from loraga.parallel.passes import Batch
 
 
 class StockBatches:
-    def __init__(
-        self, dataset: Any, collator: Callable[[list[Any]], Any], batch_size: int, layout: Layout
-    ) -> None:
+    def __init__(self, dataset: Any, collator: Callable[[list[Any]], Any], batch_size: int, layout: Layout) -> None:
         if dataset is None:
             raise InputError("LoRAGATrainer needs a train_dataset on every rank")
         self._dataset = dataset
@@ -59,7 +57,7 @@ class StockBatches:
     def _full_batch(self, items: Sequence[Any]) -> Batch:
         """Pipelines overlap only batches of one shape, so a short one is filled with rows that have no label."""
         missing = self._batch_size - len(items) if self._layout.stages > 1 else 0
-        batch = self._collate([*items, *items[:1] * missing]) if missing else None
+        batch = self._collate([*items, *[items[0]] * missing]) if missing else None
         if batch is None or len(batch["labels"]) != self._batch_size:  # the collator may join rows
             return self._collate(items)
         batch["labels"][len(items) :] = IGNORE
@@ -70,8 +68,7 @@ class StockBatches:
         if not isinstance(batch, Mapping) or "input_ids" not in batch or "labels" not in batch:
             raise InputError("data_collator must return a dict with input_ids and (already shifted) labels")
         return {
-            key: paddle.to_tensor(value) if isinstance(value, np.ndarray) else value
-            for key, value in batch.items()
+            key: paddle.to_tensor(value) if isinstance(value, np.ndarray) else value for key, value in batch.items()
         }
 
 

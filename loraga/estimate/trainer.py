@@ -40,9 +40,7 @@ class LoRAGATrainer(Trainer):
     def __init__(self, *args: Any, loraga_config: LoRAGAConfig | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.criterion is not None:
-            raise InputError(
-                "LoRAGATrainer takes no criterion: it estimates the gradient of the cross-entropy"
-            )
+            raise InputError("LoRAGATrainer takes no criterion: it estimates the gradient of the cross-entropy")
         self.loraga_config = loraga_config or LoRAGAConfig()
         self._layout = Layout.current()
         self._phases = Phases()
@@ -109,10 +107,8 @@ class LoRAGATrainer(Trainer):
             return paddle.nn.functional.cross_entropy(logits, labels, ignore_index=IGNORE, reduction="sum")
 
     def _create(self, request: InitRequest, folder: Path) -> Init:
-        if (
-            request.sample is None
-        ):  # the standard init needs no gradient, and the seed is all there is to store
-            factors = {}
+        if request.sample is None:  # the standard init needs no gradient, and the seed is all there is to store
+            factors: dict[str, np.ndarray] = {}
             for name, shape in request.modules.items():
                 pair = methods.standard(shape, request.spec.lora_rank, request.seed, name)
                 factors |= {f"{name}.{which}": factor for which, factor in zip(FACTORS, pair, strict=True)}
@@ -136,9 +132,7 @@ class LoRAGATrainer(Trainer):
                 name = tap.target.name
                 pair, modules[name] = solve_module(name, tap.gradient, halves.pop(0), request)
                 if layout.leads_stage:
-                    pieces += [
-                        (Placement(f"{name}.{w}", f.shape), f) for w, f in zip(FACTORS, pair, strict=True)
-                    ]
+                    pieces += [(Placement(f"{name}.{w}", f.shape), f) for w, f in zip(FACTORS, pair, strict=True)]
                 bar.update()
         for others in layout.gather(modules if layout.leads_stage else {}):
             modules |= others
@@ -161,9 +155,7 @@ class LoRAGATrainer(Trainer):
         assert request.sample is not None
         layout, label_count, middle = self._layout, request.sample.label_count, len(request.sample.rows) // 2
         matrices = TestMatrices(request.seed)
-        taps = [
-            Tap(target, self._gradient(target, matrices), loss_scale) for target in find_targets(self.model)
-        ]
+        taps = [Tap(target, self._gradient(target, matrices), loss_scale) for target in find_targets(self.model)]
         with layout.together():
             first, second = self._batches(slice(middle)), self._batches(slice(middle, None))
         losses = []
@@ -173,9 +165,7 @@ class LoRAGATrainer(Trainer):
             losses.append(share.detach())
             return share * loss_scale
 
-        bar = console.progress(
-            "Estimating gradients", len(first + second), "batch", hidden=self.args.disable_tqdm
-        )
+        bar = console.progress("Estimating gradients", len(first + second), "batch", hidden=self.args.disable_tqdm)
         with bar, tapped(self.model, taps):
             passes.run(first, loss, backward=True, tick=bar.update)
             halves = [tap.gradient.probe() for tap in taps]
@@ -183,9 +173,7 @@ class LoRAGATrainer(Trainer):
 
         tokens: Counter[str] = Counter()
         broken: set[str] = set()
-        for report in layout.gather(
-            [(tap.target.name, tap.tokens, tap.gradient.is_finite()) for tap in taps]
-        ):
+        for report in layout.gather([(tap.target.name, tap.tokens, tap.gradient.is_finite()) for tap in taps]):
             tokens.update({name: count for name, count, _ in report})
             broken.update(name for name, _, finite in report if not finite)
         if idle := [name for name in request.modules if not tokens[name]]:
@@ -196,9 +184,7 @@ class LoRAGATrainer(Trainer):
             return None
         if broken:
             names = [name for name in request.modules if name in broken]
-            raise LoRAGAError(
-                f"the gradient is NaN or infinite in {some(names)}. Check the weights and the data."
-            )
+            raise LoRAGAError(f"the gradient is NaN or infinite in {some(names)}. Check the weights and the data.")
         (mean,) = layout.sum_over_world([float(sum(losses)) if layout.tp_rank == 0 else 0.0])
         kept = [*halves, *(tensor for tap in taps for tensor in tap.gradient.state)]
         state = matrices.byte_count + 4 * sum(int(tensor.size) for tensor in kept)

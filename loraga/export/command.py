@@ -30,9 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_source_arguments(parser)
     parser.add_argument("--format", required=True, choices=formats.WRITERS)
     parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="a new or empty folder")
-    parser.add_argument(
-        "--dtype", choices=FLOAT_DTYPES, help="by default the base's for merged, else float32"
-    )
+    parser.add_argument("--dtype", choices=FLOAT_DTYPES, help="by default the base's for merged, else float32")
     args = parser.parse_args(argv)
     return exit_status(lambda: _export(args))
 

@@ -38,8 +38,7 @@ Contents = dict[str, tuple[Shape, np.dtype]]
 def write_peft(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> None:
     factors, lora_rank, lora_alpha = unfused(adapter, base).plain()
     tensors = {
-        f"base_model.model.{hugging_face_name(n)}.weight": f.T.astype(dtype or _FLOAT32)
-        for n, f in factors.items()
+        f"base_model.model.{hugging_face_name(n)}.weight": f.T.astype(dtype or _FLOAT32) for n, f in factors.items()
     }
     write_tensors(folder / "adapter_model.safetensors", tensors, "pt")
     modules = [hugging_face_name(name) for name in module_shapes(factors)]
@@ -60,11 +59,10 @@ def write_peft(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype
 
 
 def write_paddlenlp(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> None:
-    """Fused factors stay so only where the base's own config makes PaddleNLP build fused layers."""
+    """Fused factors stay so only where the base's config.json makes PaddleNLP build fused layers."""
+    config = base.architecture.config if base.architecture.family.keeps_fusion else {}
     keys = {QKV: "fuse_attention_qkv", GATE_UP: "fuse_attention_ffn"}
-    adapter = unfused(
-        adapter, base, tuple(kind for kind, key in keys.items() if not base.architecture.config.get(key))
-    )
+    adapter = unfused(adapter, base, tuple(kind for kind, key in keys.items() if not config.get(key)))
     record = {key: value for key, value in adapter.record.items() if key == "prompting"}
     dtype = dtype or _FLOAT32
     replace(adapter, record=record).write(folder, base.architecture.layers, dtype.name, store_as=dtype)
@@ -82,11 +80,7 @@ def write_merged(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dty
             pair = (pair[1].T, pair[0].T)
         return merged_blocks(stored[stored_name], pair, contents[stored_name][1], rounding)
 
-    files = (
-        {name: stored.path(name).name for name in stored}
-        if isinstance(stored, TensorFiles)
-        else _shards(contents)
-    )
+    files = {name: stored.path(name).name for name in stored} if isinstance(stored, TensorFiles) else _shards(contents)
     _write_model(folder, contents, files, produce, "pt" if base.is_hugging_face else "np")
     _copy_small_files(base.folder, folder)
     if dtype:
@@ -97,13 +91,12 @@ def write_merged(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dty
 
 
 def write_offset_base(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> None:
-    """`W − s·A₀·B₀` and the rank-r factors, fused as they were trained, in one folder."""
+    """`W − s·A₀·B₀` and the rank-r factors in one folder, unfused, as PaddleNLP loads a model by default."""
+    if any(f".{kind}." in name for kind in (QKV, GATE_UP) for name in adapter.factors):
+        console.warn("the fused layers are split, so each part will train its own copy of A from here on")
+    adapter = unfused(adapter, base)
     architecture, spec, dtype = base.architecture, adapter.spec, dtype or _FLOAT32
-    fuse_qkv, fuse_ffn = (any(f".{kind}." in name for name in adapter.factors) for kind in (QKV, GATE_UP))
-    contents = {
-        name: (shape, dtype)
-        for name, shape in architecture.shapes(fuse_qkv=fuse_qkv, fuse_ffn=fuse_ffn).items()
-    }
+    contents = {name: (shape, dtype) for name, shape in architecture.shapes().items()}
     update, rounding = Update(adapter, base, offset=True), Rounding()
     _write_model(
         folder,
@@ -113,12 +106,9 @@ def write_offset_base(adapter: Adapter, base: Checkpoint, folder: Path, dtype: n
         "np",
     )
     _copy_small_files(base.folder, folder)
-    settings = {"dtype": dtype.name, "fuse_attention_qkv": fuse_qkv, "fuse_attention_ffn": fuse_ffn}
-    write_json(folder / "config.json", architecture.paddlenlp_config() | settings)
+    write_json(folder / "config.json", architecture.paddlenlp_config() | {"dtype": dtype.name})
     options = {"r": spec.lora_rank, "lora_alpha": spec.lora_alpha, "rslora": spec.rslora, "dtype": dtype.name}
-    write_lora_folder(
-        folder, {n: f.astype(dtype) for n, f in adapter.factors.items()}, architecture.layers, options
-    )
+    write_lora_folder(folder, {n: f.astype(dtype) for n, f in adapter.factors.items()}, architecture.layers, options)
     _report(rounding, contents, "offset")
 
 
@@ -141,10 +131,7 @@ def _shards(contents: Contents) -> dict[str, str]:
         if filled and filled + _size(shape, dtype) > _SHARD_BYTES:
             count, filled = count + 1, 0
         numbers[name], filled = count, filled + _size(shape, dtype)
-    return {
-        name: f"model{f'-{number:05}-of-{count:05}' * (count > 1)}.safetensors"
-        for name, number in numbers.items()
-    }
+    return {name: f"model{f'-{number:05}-of-{count:05}' * (count > 1)}.safetensors" for name, number in numbers.items()}
 
 
 def _write_model(
@@ -169,9 +156,7 @@ def _write_model(
             )
     if set(files.values()) != {"model.safetensors"}:
         total = sum(_size(*entry) for entry in contents.values())
-        write_json(
-            folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files}
-        )
+        write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files})
 
 
 def _copy_small_files(source: Path, folder: Path) -> None:

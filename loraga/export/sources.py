@@ -17,9 +17,7 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--adapter", required=True, type=Path, metavar="DIR", help="an init/, checkpoint-N/ or adapter/"
     )
-    parser.add_argument(
-        "--base", metavar="MODEL", help="the base model, if it isn't where the adapter's record says"
-    )
+    parser.add_argument("--base", metavar="MODEL", help="the base model, if it isn't where the adapter's record says")
     parser.add_argument(
         "--init", type=Path, metavar="DIR", help="the init/ of a stock Trainer's checkpoint, if not beside it"
     )
@@ -36,23 +34,17 @@ def open_source(args: argparse.Namespace) -> tuple[Adapter, Checkpoint]:
 
     shapes = base.architecture.linear_modules(fuse_qkv=False, fuse_ffn=False)
     shapes |= base.architecture.linear_modules(fuse_qkv=True, fuse_ffn=True)
-    if foreign := [
-        module for module, shape in module_shapes(adapter.factors).items() if shapes.get(module) != shape
-    ]:
+    if foreign := [module for module, shape in module_shapes(adapter.factors).items() if shapes.get(module) != shape]:
         raise InputError(f"{name} is not this adapter's base: it has no layers that fit {some(foreign)}")
     fingerprint = checkpoint_fingerprint(base)
     if spec.base_fingerprint is None:
-        console.warn(
-            f"{args.adapter} has no fingerprint of its base, so only the shapes of {name} were checked"
-        )
+        console.warn(f"{args.adapter} has no fingerprint of its base, so only the shapes of {name} were checked")
     elif fingerprint != spec.base_fingerprint:
         raise InputError(
             f"{name} is not this adapter's base: its weights have another fingerprint. Give --base the model "
             f"that the adapter was made for{f', {spec.base_name}' * bool(spec.base_name)}."
         )
-    return replace(
-        adapter, spec=replace(spec, base_name=portable_name(name), base_fingerprint=fingerprint)
-    ), base
+    return replace(adapter, spec=replace(spec, base_name=portable_name(name), base_fingerprint=fingerprint)), base
 
 
 def _open_adapter(folder: Path, init_path: Path | None) -> Adapter:

@@ -21,9 +21,7 @@ def read_stock_adapter(folder: Path, init_path: Path | None) -> Adapter:
     """An adapter of PaddleNLP's own LoRA-GA, or a stock Trainer's checkpoint of a run from `init_path`."""
     config = read_json(folder / LORA_CONFIG)
     problems = [f"{key} is not supported" for key in _VARIANTS if config.get(key)]
-    problems += [
-        f"it has no {key}" for key in ("r", "lora_alpha") if not isinstance(config.get(key), int | float)
-    ]
+    problems += [f"it has no {key}" for key in ("r", "lora_alpha") if not isinstance(config.get(key), int | float)]
     refuse(problems, str(folder / LORA_CONFIG))
     scale = (config["r"], float(config["lora_alpha"]), bool(config.get("rslora")))
     spec = Spec(config.get("base_model_name_or_path"), None, "lora_ga", *scale)
@@ -34,9 +32,7 @@ def read_stock_adapter(folder: Path, init_path: Path | None) -> Adapter:
     if config.get("loraga"):  # saved as [A, A₀] and [B; −B₀], while `r` stays r
         if (folder / ADAPTER_INDEX).exists():
             for name in [name for name in factors if name.endswith(f"{GATE_UP}.lora_B")]:
-                factors[name] = _join(
-                    name, np.split(factors[name], degree, axis=1)
-                )  # it was joined as if unfused
+                factors[name] = _join(name, np.split(factors[name], degree, axis=1))  # it was joined as if unfused
         return Adapter.from_plain(spec, factors, folder, {})
 
     if init_path is None:
@@ -51,9 +47,7 @@ def read_stock_adapter(folder: Path, init_path: Path | None) -> Adapter:
     if init.spec.method != "lora_ga":
         return Adapter(init.spec, factors, None)
     # Factors of 16 bits started from the rounded init, and that is what their layers cancelled.
-    return Adapter(
-        init.spec, factors, {n: init.factors[n].astype(stored[n].dtype).astype(np.float32) for n in factors}
-    )
+    return Adapter(init.spec, factors, {n: init.factors[n].astype(stored[n].dtype).astype(np.float32) for n in factors})
 
 
 def _read_factors(folder: Path, degree: int) -> dict[str, np.ndarray]:
@@ -80,9 +74,5 @@ def _join(name: str, parts: list[np.ndarray]) -> np.ndarray:
     if is_split_by_rows(module) != (which == "lora_A"):
         return parts[0]  # every shard has a copy
     if module.endswith(GATE_UP):  # each shard holds its part of gate, then its part of up
-        parts = [
-            half
-            for halves in zip(*(np.split(part, 2, axis=1) for part in parts), strict=True)
-            for half in halves
-        ]
+        parts = [half for halves in zip(*(np.split(part, 2, axis=1) for part in parts), strict=True) for half in halves]
     return np.concatenate(parts, axis=int(which == "lora_B"))

@@ -20,11 +20,7 @@ def unfused(adapter: Adapter, base: Checkpoint, kinds: tuple[str, ...] = (QKV, G
     def split(factors: Tensors) -> dict[str, np.ndarray]:
         result = {}
         for module in module_shapes(factors):
-            parts = (
-                base.parts(f"{module}.weight")
-                if module.endswith(kinds)
-                else {f"{module}.weight": slice(None)}
-            )
+            parts = base.parts(f"{module}.weight") if module.endswith(kinds) else {f"{module}.weight": slice(None)}
             for name, columns in parts.items():
                 part = name.removesuffix(".weight")
                 result[f"{part}.lora_A"] = factors[f"{module}.lora_A"]
@@ -65,11 +61,7 @@ class Update:
             return None if self._offset else (scaling * a, b)
         a0, b0 = (adapter.start[key] for key in keys)
         # A·B − A₀·B₀ in a form that is exactly zero at step 0, and loses no small update to cancellation.
-        return (
-            (-scaling * a0, b0)
-            if self._offset
-            else (scaling * np.hstack([a - a0, a0]), np.vstack([b, b - b0]))
-        )
+        return (-scaling * a0, b0) if self._offset else (scaling * np.hstack([a - a0, a0]), np.vstack([b, b - b0]))
 
 
 @dataclass
@@ -84,9 +76,7 @@ class Rounding:
         return max(0.0, 1 - self.error / self.update) if self.update else 1.0
 
 
-def merged_blocks(
-    weight: np.ndarray, pair: Pair | None, dtype: np.dtype, rounding: Rounding
-) -> Iterator[np.ndarray]:
+def merged_blocks(weight: np.ndarray, pair: Pair | None, dtype: np.dtype, rounding: Rounding) -> Iterator[np.ndarray]:
     """`weight + left @ right` in blocks of rows, formed in float32 and rounded once."""
     rows = max(1, _BLOCK * len(weight) // max(weight.size, 1))
     for start in range(0, len(weight), rows):

@@ -11,9 +11,7 @@ from loraga.tensor_file import Shape
 Factors = tuple[np.ndarray, np.ndarray]
 
 
-def lora_ga(
-    left: np.ndarray, right: np.ndarray, lora_rank: int, scaling: float, config: LoRAGAConfig
-) -> Factors:
+def lora_ga(left: np.ndarray, right: np.ndarray, lora_rank: int, scaling: float, config: LoRAGAConfig) -> Factors:
     """Wang, Yu and Li 2024 (arXiv 2407.05000). A and B take disjoint halves of the top 2r directions."""
     assert config.stable_gamma is not None
     for_a, for_b = direction_indices(config.direction, lora_rank)
@@ -29,9 +27,7 @@ def direction_indices(direction: str, lora_rank: int) -> tuple[slice, slice]:
     return {"ArB2r": (first, second), "A2rBr": (second, first), "ArBr": (odd, even)}[direction]
 
 
-def lora_one(
-    left: np.ndarray, values: np.ndarray, right: np.ndarray, lora_rank: int, gamma: float
-) -> Factors:
+def lora_one(left: np.ndarray, values: np.ndarray, right: np.ndarray, lora_rank: int, gamma: float) -> Factors:
     """LoRA-One (arXiv 2502.01235): A·B is a descent step along the best rank-r approximation of G.
 
     A direction that G lacks would start at zero in both factors and never train, so A keeps it.

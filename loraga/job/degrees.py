@@ -68,7 +68,8 @@ class Degrees:
             ),
             (
                 undivided,
-                f"tensor_parallel_degree {self.tp} must divide the heads, KV heads and widths, but the model has {', '.join(undivided)}",
+                f"tensor_parallel_degree {self.tp} must divide the heads, KV heads and widths, "
+                f"but the model has {', '.join(undivided)}",
             ),
             (
                 self.pp > 1 and not family.pipeline,

@@ -49,9 +49,7 @@ def stage_memory(plan: ModelPlan) -> list[StageMemory]:
             )
         weights = count * (4 if plan.weight_dtype == "float32" else 2)
         stages.append(
-            StageMemory(
-                layers, modules, weights, state_bytes(blocks, None), state_bytes(blocks, sketch_width)
-            )
+            StageMemory(layers, modules, weights, state_bytes(blocks, None), state_bytes(blocks, sketch_width))
         )
     return stages
 

@@ -127,9 +127,7 @@ def become_rank() -> None:
     threading.Thread(target=watch, daemon=True).start()
     if _RELAY in os.environ and console.process_rank() == 0:
         for name, descriptor in _STREAMS.items():
-            os.dup2(
-                os.open(Path(os.environ[_RELAY], name), os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor
-            )
+            os.dup2(os.open(Path(os.environ[_RELAY], name), os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
 
 
 def report_to_supervisor(outcome: Outcome) -> bool:

@@ -62,14 +62,8 @@ class ModelPlan:
         if config.loraga_init_path is None:
             problems += config.loraga_config().shape_problems(targets, config.lora_rank)
         longest = max(map(max, targets.values()), default=1)
-        if (
-            config.sharding == "stage3"
-            and degrees.sharding > 1
-            and longest * config.lora_rank > _STAGE3_WHOLE
-        ):
-            problems.append(
-                f"with sharding stage3, lora_rank can be at most {_STAGE3_WHOLE // longest} for this model"
-            )
+        if config.sharding == "stage3" and degrees.sharding > 1 and longest * config.lora_rank > _STAGE3_WHOLE:
+            problems.append(f"with sharding stage3, lora_rank can be at most {_STAGE3_WHOLE // longest} for this model")
         refuse(problems)
         return cls(config, architecture, degrees, device, fuse_qkv, fuse_ffn, targets)
 
@@ -94,9 +88,7 @@ class Plan:
         )
         self.config = config
         self.output_dir = Path(str(config.output_dir)).expanduser()
-        if blocker := next(
-            (path for path in (self.output_dir, *self.output_dir.parents) if path.is_file()), None
-        ):
+        if blocker := next((path for path in (self.output_dir, *self.output_dir.parents) if path.is_file()), None):
             raise InputError(f"output_dir: {blocker} is a file, not a folder")
         train_file, self.eval_file = find_files(str(config.dataset_name_or_path))
         if config.eval_dataset_name_or_path:
@@ -143,12 +135,11 @@ class Plan:
         if gpu_only and model.device == "cpu":
             console.say(f"On CPU, {' and '.join(gpu_only)} can't be used: this run is plain float32.")
         if config.prompt_template and self.encoder.chat_template:
-            console.warn(
-                "prompt_template is not used, because there is a chat template. Set chat_template to none."
-            )
+            console.warn("prompt_template is not used, because there is a chat template. Set chat_template to none.")
         console.say(
             f"{config.model_name_or_path} on {model.device}, {model.degrees}: {config.lora_init} on "
-            f"{len(model.targets)} modules, r = {config.lora_rank}, alpha = {config.alpha:g}, s = {config.scaling:.4g}"
+            f"{len(model.targets)} modules, r = {config.lora_rank}, alpha = {config.alpha:g}, "
+            f"s = {config.scaling:.4g}"
         )
 
 
@@ -162,14 +153,10 @@ def _choose_device(config: RunConfig) -> str:
 
         gpus = paddle.device.cuda.device_count()
     if config.device == "gpu" and not gpus:
-        raise InputError(
-            "device is gpu, but Paddle sees none. Install the gpu extra, or remove the device key."
-        )
+        raise InputError("device is gpu, but Paddle sees none. Install the gpu extra, or remove the device key.")
     needed = Degrees.from_config(config).processes
     if launched_processes() is None and 0 < gpus < needed:
-        raise InputError(
-            f"the parallel degrees need {needed} GPUs and this host has {gpus}. See docs/distributed.md."
-        )
+        raise InputError(f"the parallel degrees need {needed} GPUs and this host has {gpus}. See docs/distributed.md.")
     return "gpu" if gpus else "cpu"
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -55,9 +56,7 @@ def _claimed(folder: Path) -> Iterator[None]:
         try:
             lock.acquire(timeout=5)
         except Timeout:
-            raise InputError(
-                f"another run is writing to {folder}. Wait for it, or use another output_dir."
-            ) from None
+            raise InputError(f"another run is writing to {folder}. Wait for it, or use another output_dir.") from None
     try:
         yield
     finally:
@@ -67,9 +66,7 @@ def _claimed(folder: Path) -> Iterator[None]:
 def _training_arguments(plan: Plan, extra: dict[str, Any]) -> TrainingArguments:
     config, degrees = plan.config, plan.model.degrees
     micro_batches = config.gradient_accumulation_steps
-    if (
-        degrees.virtual > 1
-    ):  # the interleaved schedule needs a multiple of the stages; a step's rows stay the same
+    if degrees.virtual > 1:  # the interleaved schedule needs a multiple of the stages; a step's rows stay the same
         micro_batches += -micro_batches % degrees.pp
     values = {key: getattr(config, key) for key in TrainerKeys.model_fields}
     values |= {
@@ -133,7 +130,7 @@ class Run:
     def loraga_config(self) -> LoRAGAConfig:
         config = self.plan.request.config
         if config.keep_base == "auto" and self.plan.model.amp_dtype:  # O1 rounds the weights too, at each use
-            return LoRAGAConfig(**vars(config) | {"keep_base": True})
+            return replace(config, keep_base=True)
         return config
 
     def initialize(self, *, afresh: bool = False) -> Init:

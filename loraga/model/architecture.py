@@ -111,13 +111,9 @@ class Architecture:
             found["tie_word_embeddings"] = True
         if other_layers := set(config.get("layer_types") or []) - {"full_attention"}:
             found["layer_types"] = sorted(other_layers)
-        problems = [
-            f"{key} = {value!r} is not supported for {family.model_type}" for key, value in found.items()
-        ]
+        problems = [f"{key} = {value!r} is not supported for {family.model_type}" for key, value in found.items()]
         quantization = config.get("quantization_config") or {}
-        if any(
-            quantization.get(key) for key in ("quant_method", "weight_quantize_algo", "quant_type", "bits")
-        ):
+        if any(quantization.get(key) for key in ("quant_method", "weight_quantize_algo", "quant_type", "bits")):
             problems.append("quantization_config: a quantized base is not supported. Use the float model.")
         return problems
 
@@ -161,12 +157,8 @@ class Architecture:
         """The decoder layers of each pipeline stage. The last takes fewer where the head outweighs a layer."""
         if virtual > 1:
             chunk = self.layers // (stages * virtual)
-            return [
-                [i for i in range(self.layers) if i // chunk % stages == stage] for stage in range(stages)
-            ]
-        layer_size = (
-            sum(map(math.prod, self.linear_modules(fuse_qkv=False, fuse_ffn=False).values())) / self.layers
-        )
+            return [[i for i in range(self.layers) if i // chunk % stages == stage] for stage in range(stages)]
+        layer_size = sum(map(math.prod, self.linear_modules(fuse_qkv=False, fuse_ffn=False).values())) / self.layers
         # The head takes two matrix products where a layer takes three, and only for tokens with a label.
         head = int(0.4 * self.vocab_size * self.hidden_size / layer_size)
         last = max(1, (self.layers + head) // stages - head)

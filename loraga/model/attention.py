@@ -32,9 +32,7 @@ class _Heads:
 class PackedRows:
     """What every layer's attention needs to know about one micro-batch."""
 
-    def __init__(
-        self, positions: np.ndarray, architecture: Architecture, tp_degree: int, flash: bool
-    ) -> None:
+    def __init__(self, positions: np.ndarray, architecture: Architecture, tp_degree: int, flash: bool) -> None:
         self._positions = np.maximum(positions, 0)  # each padding token is a row of its own
         self._architecture = architecture
         self._heads = architecture.heads // tp_degree
@@ -88,9 +86,7 @@ class PackedRows:
     def _order(self, count: int, scale: float) -> _Heads:
         grid = np.arange(len(self._positions) * count).reshape(-1, count)
         order = np.concatenate([grid[start:end].T.ravel() for start, end in self.blocks])
-        cos, sin = (
-            paddle.gather(table * scale, paddle.to_tensor(order // count)) for table in self._rotation
-        )
+        cos, sin = (paddle.gather(table * scale, paddle.to_tensor(order // count)) for table in self._rotation)
         return _Heads(count, paddle.to_tensor(order), paddle.to_tensor(np.argsort(order)), cos, sin)
 
     @cached_property
@@ -108,8 +104,7 @@ class PackedRows:
         if rotary:
             x = rotate(x, heads.cos, heads.sin)
         return [
-            x[start * heads.count : end * heads.count].reshape([self._kv_heads, -1, size])
-            for start, end in self.blocks
+            x[start * heads.count : end * heads.count].reshape([self._kv_heads, -1, size]) for start, end in self.blocks
         ]
 
     def join(self, blocks: list[paddle.Tensor], heads: _Heads, *, rotary: bool) -> paddle.Tensor:
@@ -135,9 +130,7 @@ class _Attention(paddle.autograd.PyLayer):
     """The backward pass computes the weights again, so that what a layer keeps is linear in a row's length."""
 
     @staticmethod
-    def forward(
-        ctx: Any, q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor, rows: PackedRows
-    ) -> paddle.Tensor:
+    def forward(ctx: Any, q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor, rows: PackedRows) -> paddle.Tensor:
         ctx.frozen = (q.stop_gradient, k.stop_gradient, v.stop_gradient)
         qs = rows.split(q, rows.queries, rotary=True)
         ks = rows.split(k, rows.keys, rotary=True)
@@ -151,9 +144,7 @@ class _Attention(paddle.autograd.PyLayer):
         rows, blocks = release(ctx)
         dq, dk, dv = [], [], []
         with full_precision():
-            for (q, k, v, mask), dy in zip(
-                blocks, rows.split(gradient, rows.queries, rotary=False), strict=True
-            ):
+            for (q, k, v, mask), dy in zip(blocks, rows.split(gradient, rows.queries, rotary=False), strict=True):
                 weights = _weights(q, k, mask)
                 d_scores = paddle._C_ops.softmax_grad(weights, paddle.matmul(dy, v, transpose_y=True), -1)
                 dq.append(d_scores @ k)

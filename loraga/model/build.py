@@ -41,9 +41,7 @@ def build_model(
     for key, value in settings.items():
         setattr(config, key, value)
     split = (
-        nullcontext()
-        if config.virtual_pp_degree > 1
-        else stage_boundaries(architecture.stage_layers(layout.stages))
+        nullcontext() if config.virtual_pp_degree > 1 else stage_boundaries(architecture.stage_layers(layout.stages))
     )
     with without_weights(model_class), dtype_guard(dtype), split:
         model = model_class(config)

@@ -24,9 +24,7 @@ class Checkpoint:
         self.fused_ffn = any(f".{GATE_UP}." in name for name in self.stored)
         self.shapes = architecture.shapes(fuse_qkv=self.fused_qkv, fuse_ffn=self.fused_ffn)
         self._all_shapes = architecture.shapes() | architecture.shapes(fuse_qkv=True, fuse_ffn=True)
-        self.stored_names = {
-            name: hugging_face_name(name) if self.is_hugging_face else name for name in self.shapes
-        }
+        self.stored_names = {name: hugging_face_name(name) if self.is_hugging_face else name for name in self.shapes}
         if architecture.tied and self.stored_names[architecture.embedding] not in self.stored:
             self.stored_names[architecture.embedding] = HEAD  # some savers keep only that name
         refuse(self._mismatches(), f"the weights in {folder} don't match its config.json")
@@ -37,9 +35,7 @@ class Checkpoint:
             return [f"missing tensors: {some(missing)}"]
         problems = []
         tied = self.architecture.tied
-        unused = [
-            name for name in self.stored if name not in expected and not name.endswith("rotary_emb.inv_freq")
-        ]
+        unused = [name for name in self.stored if name not in expected and not name.endswith("rotary_emb.inv_freq")]
         if tied and HEAD in unused:
             unused.remove(HEAD)
             embedding, head = self.read(self.architecture.embedding), self.stored[HEAD]
@@ -55,9 +51,8 @@ class Checkpoint:
 
     def parts(self, name: str) -> dict[str, np.ndarray]:
         """The unfused tensors inside `name`, each with its columns."""
-        return fused_parts(
-            name, self._all_shapes[name][-1], self.architecture.heads, self.architecture.kv_heads
-        )
+        width = self._all_shapes.get(name, (0,))[-1]
+        return fused_parts(name, width, self.architecture.heads, self.architecture.kv_heads)
 
     def read(self, name: str) -> np.ndarray:
         """The tensor `name`, fused or not, in its stored dtype. Where possible it is a lazy view."""

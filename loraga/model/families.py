@@ -12,6 +12,7 @@ class Family:
     pipeline: bool = True
     sequence_parallel: bool = True
     fusion: bool = False
+    keeps_fusion: bool = False  # whether PaddleNLP reads the fusion keys from config.json
     tied_head: bool = True
     qkv_bias: bool = False
     sliding_window: bool = False  # whether `sliding_window` applies without a switch
@@ -22,7 +23,7 @@ FAMILIES = {
     family.model_type: family
     for family in (
         Family("llama", "Llama", fusion=True),
-        Family("qwen2", "Qwen2", fusion=True, qkv_bias=True),
+        Family("qwen2", "Qwen2", fusion=True, keeps_fusion=True, qkv_bias=True),
         Family("gemma", "Gemma", gemma=True),
         Family(
             "mistral",

@@ -23,9 +23,7 @@ def fused_parts(name: str, width: int, heads: int, kv_heads: int) -> dict[str, n
         pieces = np.split(columns, 2)
     else:
         return {}
-    return {
-        name.replace(fused, part): piece.ravel() for part, piece in zip(PARTS[fused], pieces, strict=True)
-    }
+    return {name.replace(fused, part): piece.ravel() for part, piece in zip(PARTS[fused], pieces, strict=True)}
 
 
 def fused_name(name: str, *, qkv: bool = True, gate_up: bool = True) -> str:
@@ -34,6 +32,13 @@ def fused_name(name: str, *, qkv: bool = True, gate_up: bool = True) -> str:
         for part in PARTS[fused] if on else ():
             name = name.replace(f".{part}.", f".{fused}.")
     return name
+
+
+def other_forms(module: str) -> list[str]:
+    """The parts of a fused module, or the fused module that holds an unfused one."""
+    parent, _, kind = module.rpartition(".")
+    kinds = PARTS.get(kind) or [fused for fused, parts in PARTS.items() if kind in parts]
+    return [f"{parent}.{other}" for other in kinds]
 
 
 def is_split_by_rows(module: str) -> bool:

@@ -38,9 +38,7 @@ def score_labels(
 
 
 class _Head:
-    def __init__(
-        self, weight: paddle.Tensor, vocab_axis: int, tiles: int, shards: Any, with_slope: bool
-    ) -> None:
+    def __init__(self, weight: paddle.Tensor, vocab_axis: int, tiles: int, shards: Any, with_slope: bool) -> None:
         self._weight, self._axis, self._tiles = weight.detach(), vocab_axis, tiles
         self._shards, self._with_slope = shards, with_slope
         self._width = weight.shape[vocab_axis] // tiles
@@ -68,9 +66,7 @@ class _Head:
             tile_total = tile_top - probs.max(-1).log()
             log_total, top = paddle.logaddexp(log_total, tile_total), paddle.maximum(top, tile_top)
             if self._with_slope:
-                mean = paddle.matmul(probs.astype(tile.dtype), tile, transpose_y=self._axis == 1).astype(
-                    "float32"
-                )
+                mean = paddle.matmul(probs.astype(tile.dtype), tile, transpose_y=self._axis == 1).astype("float32")
                 expected = expected + (mean - expected) * (tile_total - log_total).exp()[:, None]
 
         own_total = log_total
@@ -83,9 +79,7 @@ class _Head:
         if self._with_slope:  # the label's output vector minus the expected one
             local = home.clip(0, self._tiles - 1) * self._width + column
             own = (
-                paddle.gather(self._weight, local)
-                if self._axis == 0
-                else paddle.index_select(self._weight, local, 1).T
+                paddle.gather(self._weight, local) if self._axis == 0 else paddle.index_select(self._weight, local, 1).T
             )
             held = ((home >= 0) & (home < self._tiles)).astype("float32")
             slope = (

@@ -29,9 +29,7 @@ from loraga.parallel.passes import Batch, is_pipeline
 class PackedModel:
     """Takes over `model`'s forward pass: it maps [tokens] ids and positions to final hidden states."""
 
-    def __init__(
-        self, model: Any, architecture: Architecture, layout: Layout, *, flash: bool = False
-    ) -> None:
+    def __init__(self, model: Any, architecture: Architecture, layout: Layout, *, flash: bool = False) -> None:
         self.model = model
         # Without a pipeline: a batch with more tokens recomputes just enough layers to need no more memory.
         self.activation_tokens: int | None = None
@@ -70,9 +68,7 @@ class PackedModel:
     def _run_head(self, head: Any, hidden: paddle.Tensor, labels: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
         vocab_axis = 0 if self._architecture.tied else 1
         is_split = head.weight.shape[vocab_axis] != self._architecture.vocab_size
-        return score_labels(
-            hidden, labels, head.weight, vocab_axis, self._layout.tp_group if is_split else None
-        )
+        return score_labels(hidden, labels, head.weight, vocab_axis, self._layout.tp_group if is_split else None)
 
     def _run_whole(self, input_ids: paddle.Tensor, position_ids: paddle.Tensor) -> paddle.Tensor:
         body = getattr(self.model, self._architecture.family.model_type)

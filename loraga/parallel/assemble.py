@@ -13,18 +13,14 @@ from loraga.storage import hidden_beside, writing
 from loraga.tensor_file import TensorFiles, write_tensors
 
 
-def assemble(
-    pieces: Iterable[tuple[Placement, np.ndarray]], layout: Layout, result: Path
-) -> dict[str, np.ndarray]:
+def assemble(pieces: Iterable[tuple[Placement, np.ndarray]], layout: Layout, result: Path) -> dict[str, np.ndarray]:
     """Whole tensors by name on the first process, and nothing elsewhere.
 
     The pieces travel through a hidden folder beside `result`, so no device needs room for them. A piece
     that several processes hold needs to come from only one.
     """
     scratch = hidden_beside(result, "parts")
-    mine = {
-        placement: piece for placement, piece in pieces if placement.axis is not None or layout.tp_rank == 0
-    }
+    mine = {placement: piece for placement, piece in pieces if placement.axis is not None or layout.tp_rank == 0}
     whole: dict[str, np.ndarray] = {}
     try:
         with layout.together():

@@ -26,15 +26,11 @@ class Passes:
     Gradients accumulate as the sum over the micro-batches. Replicas exchange nothing.
     """
 
-    def __init__(
-        self, model: Any, autocast: Callable[[], AbstractContextManager[Any]], schedule: Any = None
-    ) -> None:
+    def __init__(self, model: Any, autocast: Callable[[], AbstractContextManager[Any]], schedule: Any = None) -> None:
         """`schedule` is fleet's wrapper of a pipeline `model`, if one exists already."""
         self._model = model
         self._autocast = autocast
-        self._schedule = (
-            fleet.distributed_model(model) if schedule is None and is_pipeline(model) else schedule
-        )
+        self._schedule = fleet.distributed_model(model) if schedule is None and is_pipeline(model) else schedule
 
     def run(
         self, batches: Sequence[Batch], loss: Loss, *, backward: bool, tick: Callable[[], Any] = lambda: None
@@ -55,9 +51,7 @@ class Passes:
                     needing_gradient(value).backward()
                 tick()
 
-    def _run_schedule(
-        self, batches: list[Batch], loss: Loss, backward: bool, tick: Callable[[], Any]
-    ) -> None:
+    def _run_schedule(self, batches: list[Batch], loss: Loss, backward: bool, tick: Callable[[], Any]) -> None:
         schedule, real = self._schedule, len(batches)
         if self._model.get_num_virtual_stages() > 1:
             # Interleaved schedules take a multiple of the stage count, and the main one at least two.
@@ -86,15 +80,11 @@ def stage_inputs(pipe: Any, batch: Batch) -> Sequence[Any]:
     """What the first stage and the last stage each take from `batch`."""
     if hasattr(pipe, "_prepare_pipeline_inputs_func"):
         return pipe._prepare_pipeline_inputs_func(dict(batch))  # it pops the keys
-    return tuple(batch.get(key) for key in ("input_ids", "attention_mask", "position_ids", "alibi")), batch[
-        "labels"
-    ]
+    return tuple(batch.get(key) for key in ("input_ids", "attention_mask", "position_ids", "alibi")), batch["labels"]
 
 
 def _shapes(batch: Batch) -> list[tuple[str, list[int]]]:
-    return [
-        (key, list(value.shape)) for key, value in sorted(batch.items()) if isinstance(value, paddle.Tensor)
-    ]
+    return [(key, list(value.shape)) for key, value in sorted(batch.items()) if isinstance(value, paddle.Tensor)]
 
 
 @contextmanager

@@ -74,9 +74,7 @@ def base_tensors(model: Any) -> list[tuple[Placement, Any]]:
         action = actions.get(name) or actions.get(name.partition(".")[2])
         if action is None:
             if degree > 1 and getattr(tensor, "is_distributed", False):
-                raise InputError(
-                    f"{name} is split, but {type(model).__name__} has no tensor-parallel mapping for it"
-                )
+                raise InputError(f"{name} is split, but {type(model).__name__} has no tensor-parallel mapping for it")
             tensors.append((Placement(name, tuple(shape)), tensor))
             continue
         axis = len(shape) - 1 if action.keywords.get("is_column", True) else 0
@@ -93,8 +91,6 @@ def find_targets(model: Any) -> list[Target]:
         if "lora_A" in layer._parameters:
             weight = weights.get(id(layer._parameters.get("weight")))
             if weight is None or len(weight.shape) != 2:
-                raise InputError(
-                    f"{local_name} is a {type(layer).__name__}. Only float linear layers are supported."
-                )
+                raise InputError(f"{local_name} is a {type(layer).__name__}. Only float linear layers are supported.")
             targets.append(Target(weight.name.removesuffix(".weight"), layer, weight))
     return targets

@@ -15,16 +15,13 @@ def captured_shares(manifest: Manifest, lora_rank: int | None = None) -> dict[st
     """Each module's share of gradient energy in the directions that the method takes at `lora_rank`."""
     directions = directions_per_rank(manifest) * (lora_rank or manifest["settings"]["lora_rank"])
     return {
-        name: sum(value**2 for value in module["singular_values"][:directions])
-        / (module["squared_norm"] or 1)
+        name: sum(value**2 for value in module["singular_values"][:directions]) / (module["squared_norm"] or 1)
         for name, module in manifest["modules"].items()
     }
 
 
 def halves_cosines(manifest: Manifest) -> dict[str, float]:
-    return {
-        name: m["halves_cosine"] for name, m in manifest["modules"].items() if m["halves_cosine"] is not None
-    }
+    return {name: m["halves_cosine"] for name, m in manifest["modules"].items() if m["halves_cosine"] is not None}
 
 
 def sample_advice(manifest: Manifest) -> str:
@@ -41,7 +38,5 @@ def sample_advice(manifest: Manifest) -> str:
         return f"{opening}: mostly noise, so raise loraga_init_samples several times over"
     enough = round(rows / 2 * (1 - cosine) / cosine * 0.81 / 0.19)  # for a cosine of 0.9
     return (
-        f"{opening}: enough rows"
-        if enough <= rows
-        else f"{opening}: about {enough} rows would give a stable gradient"
+        f"{opening}: enough rows" if enough <= rows else f"{opening}: about {enough} rows would give a stable gradient"
     )

@@ -25,14 +25,10 @@ def render_report(manifest: Manifest) -> str:
     lora_rank = manifest["settings"]["lora_rank"]
     shares = findings.captured_shares(manifest)
     ranks = []
-    for rank in sorted(
-        {max(1, lora_rank // 4), max(1, lora_rank // 2), lora_rank, 3 * lora_rank // 2, 2 * lora_rank}
-    ):
+    for rank in sorted({max(1, lora_rank // 4), max(1, lora_rank // 2), lora_rank, 3 * lora_rank // 2, 2 * lora_rank}):
         at_rank = findings.captured_shares(manifest, rank).values()
         parameters = rank * sum(sum(module["shape"]) for module in manifest["modules"].values())
-        ranks.append(
-            {"rank": rank, "median": median(at_rank), "worst": min(at_rank), "parameters": parameters}
-        )
+        ranks.append({"rank": rank, "median": median(at_rank), "worst": min(at_rank), "parameters": parameters})
     return template.render(
         manifest=manifest,
         median_share=median(shares.values()),
@@ -76,7 +72,5 @@ def _spectra(manifest: Manifest) -> dict[str, dict[str, Any]]:
         values = module["singular_values"]
         drops = [-math.log10(max(value / (values[0] or 1), 10**-_DECADES)) / _DECADES for value in values]
         points = " ".join(f"{index / (count - 1 or 1):.3f},{drop:.3f}" for index, drop in enumerate(drops))
-        charts.setdefault(kind, {"count": count, "lines": []})["lines"].append(
-            (name, layer / last_layer, points)
-        )
+        charts.setdefault(kind, {"count": count, "lines": []})["lines"].append((name, layer / last_layer, points))
     return charts

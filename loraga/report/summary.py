@@ -11,9 +11,7 @@ from loraga.report.page import REPORT
 def describe_init(init: Init) -> str:
     sample, processes = init.manifest["sample"], init.manifest["processes"]
     shares = captured_shares(init.manifest).values()
-    seconds = {
-        phase: max(p["phases"][phase]["seconds"] for p in processes) for phase in processes[0]["phases"]
-    }
+    seconds = {phase: max(p["phases"][phase]["seconds"] for p in processes) for phase in processes[0]["phases"]}
     peaks: dict[int, int] = {}
     for process in processes:
         peaks[process["stage"]] = max(peaks.get(process["stage"], 0), process["phases"]["svd"]["peak_bytes"])

@@ -108,16 +108,11 @@ def test_a_bf16_stream_is_the_original_checkpoint_at_step_0(settings, tmp_path, 
     model = stock.with_lora(stock.load(base))
     if stored_in_bf16:  # then `auto` keeps the base
         model.to(dtype="bfloat16")
-    loraga.apply_init(
-        model, run(INIT, settings, model_name_or_path=base), keep_base="auto" if stored_in_bf16 else True
-    )
+    loraga.apply_init(model, run(INIT, settings, model_name_or_path=base), keep_base="auto" if stored_in_bf16 else True)
     streamed = {
-        name: t.numpy().tobytes()
-        for name, t in loraga.merged_weights(model, naming="huggingface", dtype="bfloat16")
+        name: t.numpy().tobytes() for name, t in loraga.merged_weights(model, naming="huggingface", dtype="bfloat16")
     }
-    assert streamed == {
-        name: tensor.tobytes() for name, tensor in load_file(base / "model.safetensors").items()
-    }
+    assert streamed == {name: tensor.tobytes() for name, tensor in load_file(base / "model.safetensors").items()}
 
 
 @pytest.mark.parametrize("rslora", [False, True])
@@ -128,9 +123,7 @@ def test_saving_twice_agrees_and_leaves_the_live_model_alone(settings, llama, tm
     for name in "ab":
         loraga.save_adapter(model, init, tmp_path / name)
     assert worst_error(adapter_factors(tmp_path / "a"), adapter_factors(tmp_path / "b")) == 0
-    assert json.dumps(model.lora_config.to_dict()) == config and np.array_equal(
-        stock.logits(model, ROWS), logits
-    )
+    assert json.dumps(model.lora_config.to_dict()) == config and np.array_equal(stock.logits(model, ROWS), logits)
 
     train(model, 1)
     with pytest.raises(loraga.InputError, match="overwrite=True"):

@@ -33,12 +33,8 @@ def test_defaults():
 
 def test_inheritance_and_overrides(tmp_path):
     (tmp_path / "base").mkdir()
-    (tmp_path / "base" / "root.json").write_text(
-        json.dumps(BASE | {"seed": 1, "lora_rank": 2, "max_steps": 3})
-    )
-    (tmp_path / "base" / "middle.yaml").write_text(
-        "defaults: root.json\nlora_rank: 4\nloraga_init_iters: 2\n"
-    )
+    (tmp_path / "base" / "root.json").write_text(json.dumps(BASE | {"seed": 1, "lora_rank": 2, "max_steps": 3}))
+    (tmp_path / "base" / "middle.yaml").write_text("defaults: root.json\nlora_rank: 4\nloraga_init_iters: 2\n")
     (tmp_path / "top.yaml").write_text("defaults: base/middle.yaml\nlearning_rate: 3e-4\nsave_strategy: no\n")
     flags = [
         "--max_steps",
@@ -142,9 +138,7 @@ scalars = (
 
 
 @SEEDED
-@given(
-    st.dictionaries(st.sampled_from(KEYS), scalars | st.lists(scalars, max_size=2), max_size=3), st.booleans()
-)
+@given(st.dictionaries(st.sampled_from(KEYS), scalars | st.lists(scalars, max_size=2), max_size=3), st.booleans())
 def test_any_values_load_or_are_refused_but_never_crash(tmp_path_factory, values, as_flags):
     path = tmp_path_factory.getbasetemp() / "any.yaml"
     path.write_text(yaml.safe_dump(BASE if as_flags else BASE | values))
@@ -162,9 +156,9 @@ valid = {
     "seed": st.integers(0, 2**31 - 1),
     "learning_rate": st.floats(1e-9, 1),
     "rslora": st.booleans(),
-    "output_dir": st.text(
-        st.characters(exclude_categories=["Cs", "Cc", "Zl", "Zp", "Cn"]), min_size=1
-    ).filter(lambda text: not text.startswith("--") and text not in ("null", "None")),
+    "output_dir": st.text(st.characters(exclude_categories=["Cs", "Cc", "Zl", "Zp", "Cn"]), min_size=1).filter(
+        lambda text: not text.startswith("--") and text not in ("null", "None")
+    ),
     "target_modules": st.lists(st.sampled_from(["q_proj", r"layers\.[0-3].*", "no"]), min_size=1),
 }
 

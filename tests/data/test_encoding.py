@@ -11,7 +11,10 @@ from loraga.job.plan import Plan
 from tests.support import tiny
 from tests.support.commands import flags
 
-JINJA = "{{ bos_token }}{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}[a]{% endif %}"
+JINJA = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[a]{% endif %}"
+)
 TWO_ROUNDS = {"src": ["ab", "e"], "tgt": ["cd", "f"]}
 
 
@@ -43,9 +46,7 @@ def chat_model(tmp_path):
 
 def test_without_a_chat_template(encode):
     texts, notes = encode([{"src": "{x}", "tgt": "b"}, TWO_ROUNDS], prompt_template="Q {src} {y}:")
-    assert (
-        texts == [("Q {x} {y}:b</s>", "b</s>"), ("Q ab {y}:cd</s>Q e {y}:f</s>", "cd</s>f</s>")] and not notes
-    )
+    assert texts == [("Q {x} {y}:b</s>", "b</s>"), ("Q ab {y}:cd</s>Q e {y}:f</s>", "cd</s>f</s>")] and not notes
 
 
 def test_the_chat_template_key(encode, chat_model, tmp_path):
@@ -54,9 +55,7 @@ def test_the_chat_template_key(encode, chat_model, tmp_path):
         JINJA.replace("{{ m.content }}", "{% generation %}{{ m.content }}{% endgeneration %}")
     )
     (tmp_path / "chat_template.json").write_text(
-        json.dumps(
-            {"system": "S\n", "conversation": ["{{index}} {{user}}>", "{{bot}}\n"], "query": "{{query}}>"}
-        )
+        json.dumps({"system": "S\n", "conversation": ["{{index}} {{user}}>", "{{bot}}\n"], "query": "{{query}}>"})
     )
     assert encode([TWO_ROUNDS], model_name_or_path=chat_model)[0] == own
     assert encode([TWO_ROUNDS], chat_template=tmp_path / "marked.jinja")[0] == own
@@ -71,9 +70,7 @@ def test_the_chat_template_key(encode, chat_model, tmp_path):
 
 
 def test_answers_inside_a_prompt_are_not_learned(encode, chat_model):
-    prompt = [
-        {"role": role, "content": text} for role, text in (("user", "a"), ("assistant", "b"), ("user", "c"))
-    ]
+    prompt = [{"role": role, "content": text} for role, text in (("user", "a"), ("assistant", "b"), ("user", "c"))]
     ((_, learned),), _ = encode([{"prompt": prompt, "completion": "d"}], model_name_or_path=chat_model)
     assert learned == "d</s>"
 
@@ -93,21 +90,16 @@ def test_cuts_and_drops_are_counted_with_their_reasons(encode):
     for line, reason in enumerate(
         ["start of the prompt", "end of the answer", "early turns", "answer is empty", "no token to learn"], 1
     ):
-        assert any(reason in note and "1 of 6 rows" in note and f"line {line}" in note for note in notes), (
-            notes
-        )
+        assert any(reason in note and "1 of 6 rows" in note and f"line {line}" in note for note in notes), notes
     with pytest.raises(InputError, match="prompt alone fills max_length 8"):
         encode(rows[:1], max_length=8)
 
 
 def test_the_sample_is_drawn_from_the_whole_file_by_the_seed(settings, tmp_path):
-    rows = tiny.write_jsonl(
-        tmp_path / "rows.jsonl", [{"src": str(n), "tgt": "x" * (n % 2)} for n in range(1000)]
-    )
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"src": str(n), "tgt": "x" * (n % 2)} for n in range(1000)])
     keys = settings | {"dataset_name_or_path": rows, "loraga_init_samples": 64}
     first, again, other = (
-        Plan(load_config(flags(keys | {"seed": seed}), RunConfig)).request.sample.indices
-        for seed in (1, 1, 2)
+        Plan(load_config(flags(keys | {"seed": seed}), RunConfig)).request.sample.indices for seed in (1, 1, 2)
     )
     assert first == again != other and len(set(first)) == 64
     assert {index // 250 for index in first} == {0, 1, 2, 3} and all(index % 2 for index in first)

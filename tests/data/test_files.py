@@ -32,9 +32,7 @@ def examples(path, src=None, tgt=None):
 
 
 def pairs(path, *fields):
-    return [
-        tuple(message["content"] for message in example["messages"]) for example in examples(path, *fields)
-    ]
+    return [tuple(message["content"] for message in example["messages"]) for example in examples(path, *fields)]
 
 
 def table(rows=PAIRS, header=("src", "tgt"), **dialect):
@@ -67,11 +65,8 @@ TEXTS = {
     "title.csv": "[Draft] Export, March\n,\n\n" + table(),
     "empty-rows.csv": table([PAIRS[0], (), ("", ""), *PAIRS[1:], (" ", "")]),
     "header.csv": table(header=(" Question ", " ANSWER ")),
-    "spaced.csv": "src, tgt\n"
-    + "".join('"{}", "{}"\n'.format(src.replace('"', '""'), tgt) for src, tgt in PAIRS),
-    "more-columns.csv": table(
-        [(i, tgt, src, "") for i, (src, tgt) in enumerate(PAIRS)], ("", "tgt", "src", "")
-    ),
+    "spaced.csv": "src, tgt\n" + "".join('"{}", "{}"\n'.format(src.replace('"', '""'), tgt) for src, tgt in PAIRS),
+    "more-columns.csv": table([(i, tgt, src, "") for i, (src, tgt) in enumerate(PAIRS)], ("", "tgt", "src", "")),
     "joined.csv": table(PAIRS[:2]) + table(PAIRS[2:]),
 }
 
@@ -121,8 +116,7 @@ def conversation(*texts, system="be brief"):
         {
             "system": "be brief",
             "conversations": [
-                {"from": w, "value": t}
-                for w, t in zip(["human", "gpt"] * 2, ["a", "b", "c\nd", "e"], strict=True)
+                {"from": w, "value": t} for w, t in zip(["human", "gpt"] * 2, ["a", "b", "c\nd", "e"], strict=True)
             ],
         },
         {"messages": conversation("a", "b", [{"type": "text", "text": "c\nd"}], "e")},
@@ -180,9 +174,7 @@ def test_broken_files(tmp_path, name, content, message):
         examples(tmp_path / name)
 
 
-cells = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r"), min_size=1).filter(
-    str.strip
-)
+cells = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r"), min_size=1).filter(str.strip)
 tables = st.lists(st.tuples(cells, cells).filter(lambda row: row != ("src", "tgt")), min_size=1, max_size=5)
 
 
@@ -214,10 +206,7 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(tmp_path_factory, n
 
 
 values = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers(-200, 300)
-    | st.sampled_from(["", "a", "user", "assistant", "[1]"]),
+    st.none() | st.booleans() | st.integers(-200, 300) | st.sampled_from(["", "a", "user", "assistant", "[1]"]),
     lambda inner: (
         st.lists(inner, max_size=3)
         | st.dictionaries(st.sampled_from(["role", "content", "type", "text", "weight", "system"]), inner)

@@ -46,9 +46,7 @@ def test_each_factor_captures_what_the_exact_vectors_do(settings, gradients, dir
     for gradient, a, b in pairs(run(INIT, settings, loraga_direction=direction), gradients):
         energies = np.linalg.svd(gradient, compute_uv=False) ** 2
         # From above too: taking stronger directions than the definition's would be wrong.
-        np.testing.assert_allclose(
-            captured(gradient, a, b), [energies[for_a].sum(), energies[for_b].sum()], rtol=5e-3
-        )
+        np.testing.assert_allclose(captured(gradient, a, b), [energies[for_a].sum(), energies[for_b].sum()], rtol=5e-3)
 
 
 @pytest.mark.parametrize("scale", ["stable", "unit", "gd"])
@@ -70,12 +68,8 @@ def test_lora_one_is_a_descent_step_along_the_best_rank_r_approximation(settings
 @pytest.mark.parametrize(("width", "share"), [(None, 0.999), (40, 0.9)])
 def test_the_sketch_keeps_the_energy_of_both_factors(settings, gradients, width, share):
     """The default width spans these small layers. At 40, their flat spectra lose a little."""
-    for gradient, a, b in pairs(
-        run(INIT, settings, loraga_estimator="sketch", loraga_sketch_width=width), gradients
-    ):
-        assert sum(captured(gradient, a, b)) > share * np.sum(
-            np.linalg.svd(gradient, compute_uv=False)[: 2 * R] ** 2
-        )
+    for gradient, a, b in pairs(run(INIT, settings, loraga_estimator="sketch", loraga_sketch_width=width), gradients):
+        assert sum(captured(gradient, a, b)) > share * np.sum(np.linalg.svd(gradient, compute_uv=False)[: 2 * R] ** 2)
 
 
 def test_the_manifest_describes_the_gradient(settings, gradients, llama, rows):
@@ -98,9 +92,7 @@ def test_the_halves_agree_only_if_their_rows_do(settings, rows, tmp_path):
 
 
 def test_the_same_settings_give_the_same_bytes(settings, tmp_path):
-    first, second = (
-        run(INIT, settings, output_dir=tmp_path / name) / "init" / "init.safetensors" for name in "ab"
-    )
+    first, second = (run(INIT, settings, output_dir=tmp_path / name) / "init" / "init.safetensors" for name in "ab")
     assert first.read_bytes() == second.read_bytes()
 
 
@@ -115,15 +107,9 @@ def test_batch_size_and_padded_rows_make_no_difference(settings, rows, tmp_path)
 
 
 def test_a_gradient_of_low_rank_is_completed_with_a_warning(settings, tmp_path, capsys):
-    file = tiny.write_jsonl(
-        tmp_path / "short.jsonl", [{"input_ids": [5, 6, 7, 8], "labels": [-100, -100, 7, 8]}]
-    )
+    file = tiny.write_jsonl(tmp_path / "short.jsonl", [{"input_ids": [5, 6, 7, 8], "labels": [-100, -100, 7, 8]}])
     output = run(INIT, settings, dataset_name_or_path=file, loraga_scale="unit")
     assert "Raise loraga_init_samples" in capsys.readouterr().err
-    assert (
-        manifest(output)["modules"]["llama.layers.3.mlp.down_proj"]["completed_directions"] == 6
-    )  # two labels
+    assert manifest(output)["modules"]["llama.layers.3.mlp.down_proj"]["completed_directions"] == 6  # two labels
     for name, factor in init_factors(output).items():
-        np.testing.assert_allclose(
-            factor.T @ factor if name.endswith("A") else factor @ factor.T, np.eye(R), atol=1e-4
-        )
+        np.testing.assert_allclose(factor.T @ factor if name.endswith("A") else factor @ factor.T, np.eye(R), atol=1e-4)

@@ -26,9 +26,7 @@ def model(llama):
 def make(model, rows, output, *, collate=stock.collate, arguments=None, **options):
     args = stock.arguments(output, **arguments or {})
     config = loraga.LoRAGAConfig(**options)
-    return loraga.LoRAGATrainer(
-        model=model, args=args, train_dataset=rows, data_collator=collate, loraga_config=config
-    )
+    return loraga.LoRAGATrainer(model=model, args=args, train_dataset=rows, data_collator=collate, loraga_config=config)
 
 
 def traces(model):
@@ -44,9 +42,7 @@ def traces(model):
     ("batch_size", "collate"),
     [(1, stock.collate), (5, stock.collate_fixed), (8, partial(stock.collate, length=50, left=True))],
 )
-def test_gives_the_commands_init_at_any_batch_size_and_padding(
-    model, rows, settings, tmp_path, batch_size, collate
-):
+def test_gives_the_commands_init_at_any_batch_size_and_padding(model, rows, settings, tmp_path, batch_size, collate):
     arguments = {"per_device_train_batch_size": batch_size, "recompute": batch_size == 5}
     trainer = make(model, rows, tmp_path / "api", collate=collate, arguments=arguments, init_samples=13)
     trainer.initialize()
@@ -116,9 +112,7 @@ def mask_every_label(model, rows):
 
 
 def poison(model, rows):
-    model.model.llama.layers[2].mlp.register_forward_post_hook(
-        lambda layer, inputs, output: output * float("nan")
-    )
+    model.model.llama.layers[2].mlp.register_forward_post_hook(lambda layer, inputs, output: output * float("nan"))
     return model, rows
 
 
@@ -183,15 +177,11 @@ def test_a_stored_init_is_applied_once_and_only_where_it_fits(model, llama, rows
     with pytest.raises(loraga.InputError, match="already has another init"):
         make(model, rows, tmp_path / "second", stable_gamma=16).initialize()
     with pytest.raises(loraga.InputError, match="other weights"):
-        loraga.apply_init(
-            stock.with_lora(stock.load(tiny.write_model(tmp_path / "other", seed=5))), tmp_path / "init"
-        )
+        loraga.apply_init(stock.with_lora(stock.load(tiny.write_model(tmp_path / "other", seed=5))), tmp_path / "init")
 
 
 @pytest.mark.parametrize(("scale", "overflows"), [(2.0**15, False), (2.0**130, True)])
-def test_the_loss_scale_is_removed_and_an_overflow_is_retried(
-    model, llama, rows, tmp_path, capsys, scale, overflows
-):
+def test_the_loss_scale_is_removed_and_an_overflow_is_retried(model, llama, rows, tmp_path, capsys, scale, overflows):
     """Float16's path, in float32, where it takes a far larger scale to overflow."""
     trainer = make(model, rows, tmp_path / "scaled", arguments={"scale_loss": scale}, method="lora_one")
     trainer.do_grad_scaling = True

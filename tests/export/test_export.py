@@ -13,7 +13,7 @@ import paddle
 import pytest
 from paddlenlp.peft import LoRAModel
 from paddlenlp.trainer import Trainer
-from paddlenlp.transformers import AutoModelForCausalLM
+from paddlenlp.transformers import AutoConfig, AutoModelForCausalLM
 from safetensors.numpy import load_file
 
 import loraga
@@ -43,9 +43,7 @@ def native(folder):
 def read_back(kind, folder, base):
     if kind == "merged":
         return stock.load(folder)
-    return LoRAModel.from_pretrained(
-        native(folder) if kind == "offset-base" else stock.load(base), str(folder)
-    )
+    return LoRAModel.from_pretrained(native(folder) if kind == "offset-base" else stock.load(base), str(folder))
 
 
 @pytest.mark.parametrize(
@@ -65,12 +63,11 @@ def test_every_source_in_every_format_gives_the_trainers_loss(settings, llama, d
 
 @pytest.mark.parametrize("options", [{}, {"safe_serialization": True}], ids=["pickle", "safetensors"])
 def test_a_fused_paddlenlp_base_merges_in_its_own_form(settings, llama, dev, tmp_path, options):
-    fused = export(
-        run(INIT, settings, lora_init="lora_one", output_dir=tmp_path / "a", **FUSED) / "init",
-        "offset-base",
-        tmp_path / "b",
-    )
-    native(fused).save_pretrained(str(tmp_path / "base"), **options)
+    stock.load(llama).save_pretrained(str(tmp_path / "unfused"), safe_serialization=True)
+    config = AutoConfig.from_pretrained(str(tmp_path / "unfused"))
+    config.fuse_attention_qkv = config.fuse_attention_ffn = True
+    fused = AutoModelForCausalLM.from_pretrained(str(tmp_path / "unfused"), config=config)
+    fused.save_pretrained(str(tmp_path / "base"), **options)
     output = run(SFT, settings, model_name_or_path=tmp_path / "base", fuse_attention_ffn=False)
     merged = export(output, "merged", tmp_path / "merged")
     assert "llama.layers.0.mlp.gate_up_fused_proj.weight" in load_file(merged / "model.safetensors")
@@ -80,14 +77,12 @@ def test_a_fused_paddlenlp_base_merges_in_its_own_form(settings, llama, dev, tmp
 def test_stock_paddlenlp_trains_from_the_offset_base_as_we_do(settings, llama, data, tmp_path):
     """Every step takes all 21 rows. The stock loss is a token mean, so they form one batch."""
     rows, losses = tiny.read_jsonl(data / "train.jsonl"), []
-    output = run(
-        SFT, settings, per_device_train_batch_size=21, gradient_accumulation_steps=1, learning_rate=2e-3
-    )
+    output = run(SFT, settings, per_device_train_batch_size=21, gradient_accumulation_steps=1, learning_rate=2e-3)
     folder = export(output / "init", "offset-base", tmp_path / "offset")
 
     class Noting(Trainer):
         def log(self, logs, **kwargs):
-            losses.extend([logs["loss"]] if "loss" in logs else [])
+            losses.extend([logs["loss"]] if "loss" in logs and len(losses) < logs["global_step"] else [])
 
     args = stock.arguments(
         tmp_path / "stock", per_device_train_batch_size=21, max_steps=4, learning_rate=2e-3, logging_steps=1
@@ -95,10 +90,7 @@ def test_stock_paddlenlp_trains_from_the_offset_base_as_we_do(settings, llama, d
     model = LoRAModel.from_pretrained(native(folder), str(folder))
     Noting(model=model, args=args, train_dataset=rows, data_collator=stock.collate).train()
     assert losses[0] == pytest.approx(float(stock.loss(stock.load(llama), rows)), rel=1e-5)
-    assert (
-        losses == pytest.approx(list(metrics(output, "loss").values()), rel=1e-5)
-        and losses[3] < losses[0] - 0.05
-    )
+    assert losses == pytest.approx(list(metrics(output, "loss").values()), rel=1e-5) and losses[3] < losses[0] - 0.05
 
 
 def test_a_stock_trainers_checkpoint_is_converted_with_the_init_beside_it(llama, data, dev, tmp_path, capsys):
@@ -124,9 +116,7 @@ def test_imports_paddlenlps_own_lora_ga(llama, data, dev, tmp_path, monkeypatch,
 
     monkeypatch.setattr(paddle.Tensor, "cuda", lambda tensor, *unused: tensor)
     base = stock.load(llama)
-    args = stock.arguments(
-        tmp_path, max_steps=2, save_steps=2, learning_rate=1e-2, unified_checkpoint=unified
-    )
+    args = stock.arguments(tmp_path, max_steps=2, save_steps=2, learning_rate=1e-2, unified_checkpoint=unified)
     common = {
         "args": args,
         "train_dataset": tiny.read_jsonl(data / "train.jsonl"),
@@ -137,9 +127,7 @@ def test_imports_paddlenlps_own_lora_ga(llama, data, dev, tmp_path, monkeypatch,
     loraga_utils.loraga_svd_reinit(model, gradients, 64, args)
     Trainer(model=model, **common).train()
     for kind in ("paddlenlp", "merged"):
-        loaded = read_back(
-            kind, export(tmp_path / "checkpoint-2", kind, tmp_path / kind, "--base", llama), llama
-        )
+        loaded = read_back(kind, export(tmp_path / "checkpoint-2", kind, tmp_path / kind, "--base", llama), llama)
         np.testing.assert_allclose(stock.logits(loaded, dev), stock.logits(model, dev), atol=1e-5)
 
 
@@ -167,9 +155,7 @@ def test_a_bf16_merge_is_bit_identical_at_step_0_and_reports_what_survives(setti
     base = tiny.write_model(tmp_path / "base", dtype=ml_dtypes.bfloat16, shards=3)
     survived = {}
     for rate in (1e-6, 1e-2):
-        output = run(
-            SFT, settings, model_name_or_path=base, learning_rate=rate, output_dir=tmp_path / str(rate)
-        )
+        output = run(SFT, settings, model_name_or_path=base, learning_rate=rate, output_dir=tmp_path / str(rate))
         capsys.readouterr()
         rounded = export(output, "merged", output / "bf16")
         printed = capsys.readouterr()
@@ -239,3 +225,12 @@ def test_generate_says_what_the_adapter_learned(settings, tmp_path, capsys, mode
         capsys.readouterr()
         assert generate.main(["--adapter", str(output / "adapter"), "--prompt", prompt]) == 0
         assert capsys.readouterr().out == f"{answer}\n"
+
+
+@pytest.mark.parametrize("trained_fused", [False, True])
+def test_an_adapter_on_a_model_with_the_other_fusion_fails_loudly(settings, llama, trained_fused):
+    output = run(SFT, settings, **FUSED if trained_fused else {})
+    config = stock.load(llama).config
+    config.fuse_attention_qkv = config.fuse_attention_ffn = not trained_fused
+    with pytest.raises(ValueError, match="missing_keys"):
+        LoRAModel.from_pretrained(type(stock.load(llama))(config), str(output / "adapter"))

@@ -38,9 +38,7 @@ def test_signs_come_from_the_matrix_and_pairs_flip_together():
     matrix = with_spectrum(0.7 ** np.arange(60))
     one, other = (top_singular_vectors(Dense(matrix), 8, seed, "m") for seed in (0, 1))
     np.testing.assert_allclose(one.left.numpy()[:, :8], other.left.numpy()[:, :8], atol=1e-4)
-    np.testing.assert_allclose(
-        np.diag(one.left.numpy().T @ matrix @ one.right.numpy()), one.values.numpy(), atol=1e-5
-    )
+    np.testing.assert_allclose(np.diag(one.left.numpy().T @ matrix @ one.right.numpy()), one.values.numpy(), atol=1e-5)
 
 
 @pytest.mark.parametrize("found", [0, 3])

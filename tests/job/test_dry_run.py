@@ -27,10 +27,7 @@ def test_needs_only_the_models_config_and_starts_nothing(llama, tmp_path, capsys
         "output_dir": tmp_path / "out",
     }
     assert (
-        status(
-            INIT, keys, dry_run=True, bf16=True, fp16_opt_level="O2", target_modules="layers.[23].mlp.up_proj"
-        )
-        == 0
+        status(INIT, keys, dry_run=True, bf16=True, fp16_opt_level="O2", target_modules="layers.[23].mlp.up_proj") == 0
     )
     output = capsys.readouterr().out
     assert "stage 0: layers 0-1, 0 modules" in output and "stage 1: layers 2-3, 2 modules (up_proj)" in output

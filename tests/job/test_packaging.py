@@ -23,9 +23,7 @@ def succeed(command, **options):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_main_job_runs_once_installed(settings, tmp_path, source):
     copy, venv, work = tmp_path / "copy", tmp_path / "venv", tmp_path / "work"
-    shutil.copytree(
-        ROOT, copy, ignore=shutil.ignore_patterns(".*", "outputs", "build", "*.egg-info", "__pycache__")
-    )
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "outputs", "build", "*.egg-info", "__pycache__"))
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
     python = venv / "bin" / "python"
     if source == "wheel":
@@ -62,8 +60,6 @@ def test_the_main_job_runs_once_installed(settings, tmp_path, source):
 
 
 def test_importing_the_package_patches_and_loads_nothing():
-    script = (
-        "import sys, loraga; loraga.setup_distributed(); loraga.LoRAGAConfig(); print(sorted(sys.modules))"
-    )
+    script = "import sys, loraga; loraga.setup_distributed(); loraga.LoRAGAConfig(); print(sorted(sys.modules))"
     modules = succeed([sys.executable, "-c", script])
     assert "'paddle'" not in modules and "'trainer'" not in modules and "gloo" not in modules

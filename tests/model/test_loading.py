@@ -37,9 +37,7 @@ def test_packed_rows_give_the_stock_logits_and_gradients(tmp_path, model, flash)
     log_probs, _ = packed.score(packed.model(batch["input_ids"], batch["position_ids"]), batch["labels"])
     (-log_probs.mean()).backward()
     for name, expected in stock.dense_gradients(reference, ROWS).items():
-        np.testing.assert_allclose(
-            packed.model.state_dict()[f"{name}.weight"].grad.numpy(), expected, atol=1e-6
-        )
+        np.testing.assert_allclose(packed.model.state_dict()[f"{name}.weight"].grad.numpy(), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("tied", [False, True])

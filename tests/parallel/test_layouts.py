@@ -93,11 +93,7 @@ class Runs:
 
     def settings(self, case, output):
         model, decisive, _ = CASES[case]
-        return (
-            tiny.settings(self.models[model], self.data, output)
-            | {"max_steps": 6, "save_steps": 3}
-            | decisive
-        )
+        return tiny.settings(self.models[model], self.data, output) | {"max_steps": 6, "save_steps": 3} | decisive
 
     def reference(self, case):
         twin = next(name for name, other in CASES.items() if other[:2] == CASES[case][:2])
@@ -109,10 +105,7 @@ class Runs:
             self.launched[layout] = False
             keys, cases = LAYOUTS[layout]
             keys = keys | {"gradient_accumulation_steps": 4 // degrees(layout).replicas}
-            jobs = [
-                (SFT, self.settings(case, self.folder / layout / case) | CASES[case][2] | keys)
-                for case in cases
-            ]
+            jobs = [(SFT, self.settings(case, self.folder / layout / case) | CASES[case][2] | keys) for case in cases]
             resumed = cut_back_to_step_3(self.reference(cases[0]), self.folder / layout / "resumed")
             jobs.append((SFT, self.settings(cases[0], resumed) | keys))
             on_ranks(degrees(layout).processes, jobs, self.folder / layout / "logs")
@@ -131,9 +124,7 @@ def runs(tmp_path_factory, data):
     return Runs(tmp_path_factory.mktemp("layouts"), data)
 
 
-@pytest.mark.parametrize(
-    ("layout", "case"), [(layout, case) for layout in LAYOUTS for case in LAYOUTS[layout][1]]
-)
+@pytest.mark.parametrize(("layout", "case"), [(layout, case) for layout in LAYOUTS for case in LAYOUTS[layout][1]])
 def test_gives_the_one_process_result(runs, layout, case):
     output, expected = runs.result(layout, case), runs.reference(case)
     if case != "standard":
@@ -144,9 +135,7 @@ def test_gives_the_one_process_result(runs, layout, case):
     assert len(ranks) == degrees(layout).processes
     for name in {name for held in ranks for name in held if ".lora_" in name}:
         copies = [held[name] for held in ranks if name in held]
-        assert len({copy["digest"] for copy in copies}) == (
-            degrees(layout).tp if copies[0]["split"] else 1
-        ), name
+        assert len({copy["digest"] for copy in copies}) == (degrees(layout).tp if copies[0]["split"] else 1), name
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -179,16 +168,12 @@ def test_a_rank_holds_only_its_stage_and_shard(runs, layout, case, stages):
         held = json.loads((output / f"held-{process_rank}.json").read_text())
         own = stages[process["stage"]]
         assert sorted({int(name.split(".")[2]) for name in held if ".layers." in name}) == own
-        assert all(
-            held[f"llama.layers.{i}.mlp.up_proj.weight"]["shape"] == [64, 176 // split.tp] for i in own
-        )
+        assert all(held[f"llama.layers.{i}.mlp.up_proj.weight"]["shape"] == [64, 176 // split.tp] for i in own)
         probes = 4 * 16 * (64 + 64 + 32 + 176 + len(own) * (6 * 64 + 176))
         assert 0 <= process["gradient_bytes"] - len(own) * whole_gradient // split.tp <= probes
 
 
-@pytest.mark.parametrize(
-    ("layout", "case"), [(layout, case) for layout in LAYOUTS for case in LAYOUTS[layout][1]]
-)
+@pytest.mark.parametrize(("layout", "case"), [(layout, case) for layout in LAYOUTS for case in LAYOUTS[layout][1]])
 def test_the_ranks_stream_their_policy_and_can_switch_it_off(runs, layout, case, tmp_path):
     output, base = runs.result(layout, case), runs.models[CASES[case][0]]
     merged = export(output / "adapter", "merged", tmp_path / "merged")

@@ -47,13 +47,8 @@ def test_one_process_with_a_restart(job, llama, data, tmp_path):
     with paddle.utils.unique_name.guard():  # a restarted script builds its layers anew
         user_script.main(**job, output=tmp_path / "first", layout={})
     with paddle.utils.unique_name.guard():
-        user_script.main(
-            **job, output=tmp_path / "first", layout={}, resume=str(tmp_path / "first" / "checkpoint-2")
-        )
-    assert (
-        worst_error(adapter_factors(tmp_path / "first" / "resumed"), adapter_factors(tmp_path / "adapter"))
-        < 1e-5
-    )
+        user_script.main(**job, output=tmp_path / "first", layout={}, resume=str(tmp_path / "first" / "checkpoint-2"))
+    assert worst_error(adapter_factors(tmp_path / "first" / "resumed"), adapter_factors(tmp_path / "adapter")) < 1e-5
 
 
 def test_two_stages_with_a_restart(job, tmp_path):
@@ -64,9 +59,7 @@ def test_two_stages_with_a_restart(job, tmp_path):
     on_ranks(job, output, layout, unified_checkpoint=True, resume=str(output / "checkpoint-2"))
     assert (output / "init" / "manifest.json").stat().st_mtime_ns == written
     assert worst_error(init_factors(output), init_factors(tmp_path / "one")) < 1e-3
-    assert (
-        worst_error(adapter_factors(output / "adapter"), adapter_factors(tmp_path / "one" / "adapter")) < 1e-3
-    )
+    assert worst_error(adapter_factors(output / "adapter"), adapter_factors(tmp_path / "one" / "adapter")) < 1e-3
     assert worst_error(adapter_factors(output / "resumed"), adapter_factors(output / "adapter")) < 1e-5
     assert_last_checkpoint_exports_as_the_adapter(job, output)
 
@@ -79,9 +72,7 @@ def test_fused_tensor_shards_with_split_logits(job, tmp_path, sequence_parallel)
     assert_last_checkpoint_exports_as_the_adapter(job, output)
     assert manifest(output)["base"]["fingerprint"] == manifest(tmp_path / "one")["base"]["fingerprint"]
     assert worst_error(init_factors(output), init_factors(tmp_path / "one")) < 1e-3
-    assert (
-        worst_error(adapter_factors(output / "adapter"), adapter_factors(tmp_path / "one" / "adapter")) < 1e-3
-    )
+    assert worst_error(adapter_factors(output / "adapter"), adapter_factors(tmp_path / "one" / "adapter")) < 1e-3
 
 
 def test_a_checkpoint_in_one_file_for_each_rank(job, tmp_path):
@@ -95,9 +86,7 @@ def test_data_parallelism_without_fleet(job, tmp_path):
     user_script.main(**job, output=tmp_path / "one", layout={})
     output = on_ranks(job, tmp_path / "two", {"gradient_accumulation_steps": 1})
     assert worst_error(init_factors(output), init_factors(tmp_path / "one")) < 1e-3
-    assert (
-        worst_error(adapter_factors(output / "adapter"), adapter_factors(tmp_path / "one" / "adapter")) < 1e-3
-    )
+    assert worst_error(adapter_factors(output / "adapter"), adapter_factors(tmp_path / "one" / "adapter")) < 1e-3
 
 
 def test_a_nan_on_one_rank_is_an_error_on_every_rank(job, tmp_path):

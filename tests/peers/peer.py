@@ -25,9 +25,7 @@ def create(folder, model_type, shard_size, dtype, settings):
 
 
 def load(folder, adapter=None):
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True, attn_implementation="eager"
-    )
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, attn_implementation="eager")
     assert not report["missing_keys"] and not report["unexpected_keys"], report
     model = model.float()
     if adapter:
@@ -40,9 +38,7 @@ def load(folder, adapter=None):
 @torch.no_grad()
 def logits(folder, rows, output, adapter=None):
     model = load(folder, adapter)
-    np.save(
-        output, np.concatenate([model(torch.tensor([row["input_ids"]])).logits[0].numpy() for row in rows])
-    )
+    np.save(output, np.concatenate([model(torch.tensor([row["input_ids"]])).logits[0].numpy() for row in rows]))
 
 
 @torch.no_grad()
@@ -54,8 +50,7 @@ def text_loss(folder, pairs):
         start = tokenizer(prompt).input_ids
         end = [*tokenizer(answer, add_special_tokens=False).input_ids, tokenizer.eos_token_id]
         total += (
-            len(end)
-            * model(torch.tensor([start + end]), labels=torch.tensor([[-100] * len(start) + end])).loss.item()
+            len(end) * model(torch.tensor([start + end]), labels=torch.tensor([[-100] * len(start) + end])).loss.item()
         )
         count += len(end)
     return total / count
@@ -66,9 +61,7 @@ def chat_tokens(folder, conversations):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     # SmolLM2's template has no marks around the assistant's text, so a copy of it gets them.
     turn = next(
-        part
-        for part in re.findall(r"{{.*?}}", tokenizer.chat_template, re.DOTALL)
-        if "message['content']" in part
+        part for part in re.findall(r"{{.*?}}", tokenizer.chat_template, re.DOTALL) if "message['content']" in part
     )
     answer = "{{'<|im_start|>assistant\n'}}{% generation %}{{message['content'] + '<|im_end|>\n'}}{% endgeneration %}"
     marked = tokenizer.chat_template.replace(

@@ -13,9 +13,7 @@ from tests.support import tiny
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = [
     pytest.mark.peers,
-    pytest.mark.skipif(
-        not tiny.SHARED_DATA.exists(), reason=f"needs the public data sets in {tiny.SHARED_DATA}"
-    ),
+    pytest.mark.skipif(not tiny.SHARED_DATA.exists(), reason=f"needs the public data sets in {tiny.SHARED_DATA}"),
 ]
 
 
@@ -27,9 +25,7 @@ AS_MESSAGES = {
     "alpaca/identity.json": lambda row: alternating(
         ["\n".join(filter(None, [row["instruction"], row["input"]])), row["output"]]
     ),
-    "sharegpt/dummy_conversation.json": lambda row: alternating(
-        turn["value"] for turn in row["conversations"]
-    ),
+    "sharegpt/dummy_conversation.json": lambda row: alternating(turn["value"] for turn in row["conversations"]),
     "messages/conversations.jsonl": lambda row: row["messages"],
     "src_tgt/multi_turn.jsonl": lambda row: alternating(
         text for pair in zip(row["src"], row["tgt"], strict=True) for text in pair
@@ -52,7 +48,4 @@ def test_ids_and_loss_masks(transformers5, tmp_path, name):
     assert len(rows) == len(expected) == tiny.PUBLIC_FILES[name] and not notes
     for index, (ids, mask) in enumerate(expected):
         assert rows[index].input_ids.tolist() == ids[:-1]
-        assert (
-            rows[index].labels.tolist()
-            == [token if on else -100 for token, on in zip(ids, mask, strict=True)][1:]
-        )
+        assert rows[index].labels.tolist() == [token if on else -100 for token, on in zip(ids, mask, strict=True)][1:]

@@ -12,9 +12,7 @@ from tests.support.rank_jobs import PROBE
 
 pytestmark = pytest.mark.peers
 
-CASES = list(
-    itertools.product(["llama", "qwen2"], ["tied", "untied"], ["fused", "unfused"], ["rslora", "plain"])
-)
+CASES = list(itertools.product(["llama", "qwen2"], ["tied", "untied"], ["fused", "unfused"], ["rslora", "plain"]))
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +66,4 @@ def test_smollm2(transformers5, tmp_path):
     }
     on_ranks(2, [(SFT, keys | {"pipeline_parallel_degree": 2, "max_steps": 2})], tmp_path / "logs")
     base = locate(keys["model_name_or_path"])
-    assert_exports_give_the_trainers_logits(
-        transformers5, base, tmp_path / "run", tmp_path, "--dtype", "float32"
-    )
+    assert_exports_give_the_trainers_logits(transformers5, base, tmp_path / "run", tmp_path, "--dtype", "float32")

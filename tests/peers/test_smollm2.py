@@ -17,9 +17,7 @@ def settings(tmp_path_factory):
     return {
         "model_name_or_path": MODEL,
         "dataset_name_or_path": GSM8K / "train.jsonl",
-        "eval_dataset_name_or_path": tiny.write_jsonl(
-            folder / "dev.jsonl", tiny.read_jsonl(GSM8K / "test.jsonl")[:4]
-        ),
+        "eval_dataset_name_or_path": tiny.write_jsonl(folder / "dev.jsonl", tiny.read_jsonl(GSM8K / "test.jsonl")[:4]),
         "src_field": "question",
         "tgt_field": "answer",
         "output_dir": folder / "one-process",
@@ -46,9 +44,7 @@ def test_layouts_start_at_transformers_loss_and_give_the_one_process_result(
 ):
     code, log = finish(child(SFT, settings | layout, output_dir=tmp_path))
     assert code == 0, log
-    pairs = [
-        (row["question"], row["answer"]) for row in tiny.read_jsonl(settings["eval_dataset_name_or_path"])
-    ]
+    pairs = [(row["question"], row["answer"]) for row in tiny.read_jsonl(settings["eval_dataset_name_or_path"])]
     losses = metrics(tmp_path, "eval_loss")
     assert losses[0] == pytest.approx(transformers5.call("text_loss", locate(MODEL), pairs), rel=1e-4)
     assert losses[2] < losses[0]

@@ -69,9 +69,7 @@ def on_ranks(processes, jobs, folder):
     """Run several (module, settings) of one layout in one launch, since starting ranks is the slow part."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "jobs.json").write_text(json.dumps([[module, flags(settings)] for module, settings in jobs]))
-    code, output = launch(
-        processes, Path(__file__).with_name("rank_jobs.py"), folder / "jobs.json", logs=folder
-    )
+    code, output = launch(processes, Path(__file__).with_name("rank_jobs.py"), folder / "jobs.json", logs=folder)
     assert code == 0, output[-6000:]
     return output
 
@@ -105,8 +103,7 @@ def assert_same_run(output, expected, tolerance=1e-3):
         assert wanted and list(found) == list(wanted), key
         np.testing.assert_allclose(list(found.values()), list(wanted.values()), rtol=tolerance, err_msg=key)
     assert (
-        worst_error(adapter_factors(Path(output) / "adapter"), adapter_factors(Path(expected) / "adapter"))
-        < tolerance
+        worst_error(adapter_factors(Path(output) / "adapter"), adapter_factors(Path(expected) / "adapter")) < tolerance
     )
 
 

@@ -46,10 +46,7 @@ def note_logits(trainer, path):
 
 def note_stream(trainer, output):
     if trainer.model.config.hidden_size == 64:  # only of tiny models
-        stream = {
-            name: tensor.numpy()
-            for name, tensor in loraga.merged_weights(trainer.model, naming="huggingface")
-        }
+        stream = {name: tensor.numpy() for name, tensor in loraga.merged_weights(trainer.model, naming="huggingface")}
         if trainer.layout.process_rank == trainer.layout.world_size - 1:
             save_file(stream, output / "stream.safetensors")
 

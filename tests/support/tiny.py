@@ -65,9 +65,7 @@ def write_model(folder, model_type="llama", *, seed=0, dtype="float32", shards=1
         save_file(part, folder / file, {"format": "pt"})
         weight_map |= dict.fromkeys(part, file)
     if shards > 1:
-        (folder / "model.safetensors.index.json").write_text(
-            json.dumps({"metadata": {}, "weight_map": weight_map})
-        )
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     write_tokenizer(folder)
     return folder
 

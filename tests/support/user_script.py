@@ -60,13 +60,9 @@ def fail(model, data, output, layout):
     before = stock.weights(lora_model.model)
     rows = tiny.read_jsonl(Path(data))
     try:
-        loraga.LoRAGATrainer(
-            model=lora_model, args=args, train_dataset=rows, data_collator=stock.collate
-        ).initialize()
+        loraga.LoRAGATrainer(model=lora_model, args=args, train_dataset=rows, data_collator=stock.collate).initialize()
     except loraga.LoRAGAError as error:
-        unchanged = all(
-            (value == before[name]).all() for name, value in stock.weights(lora_model.model).items()
-        )
+        unchanged = all((value == before[name]).all() for name, value in stock.weights(lora_model.model).items())
         Path(output, f"error-{args.process_index}.json").write_text(json.dumps([str(error), bool(unchanged)]))
 
 

@@ -69,18 +69,14 @@ def test_follows_a_plain_adamw_loop_on_the_stock_model(settings, llama, data):
         ({"lora_init": "lora_one"}, 4),
     ],
 )
-def test_stock_paddlenlp_loads_the_adapter_on_the_untouched_base(
-    settings, llama, data, keys, rank, monkeypatch
-):
+def test_stock_paddlenlp_loads_the_adapter_on_the_untouched_base(settings, llama, data, keys, rank, monkeypatch):
     from trainer.supervised import SFTTrainer
 
     trainers, fit = [], SFTTrainer.fit
     monkeypatch.setattr(SFTTrainer, "fit", lambda self, step: (trainers.append(self), fit(self, step)))
     output, rows = run(SFT, settings, learning_rate=1e-2, **keys), tiny.read_jsonl(data / "dev.jsonl")
     live, ids = trainers[0].model, paddle.to_tensor(rows[0]["input_ids"])
-    trainer_logits = (
-        live(input_ids=ids, position_ids=paddle.arange(len(ids))) @ live.model.lm_head.weight
-    ).numpy()
+    trainer_logits = (live(input_ids=ids, position_ids=paddle.arange(len(ids))) @ live.model.lm_head.weight).numpy()
 
     loaded = LoRAModel.from_pretrained(stock.load(llama), str(output / "adapter"))
     assert loaded.lora_config.r == rank
@@ -100,9 +96,7 @@ def test_stock_paddlenlp_loads_the_adapter_on_the_untouched_base(
 
 
 def test_the_split_into_micro_batches_makes_no_difference(settings, tmp_path):
-    other = run(
-        SFT, settings, per_device_train_batch_size=8, gradient_accumulation_steps=1, output_dir=tmp_path / "b"
-    )
+    other = run(SFT, settings, per_device_train_batch_size=8, gradient_accumulation_steps=1, output_dir=tmp_path / "b")
     assert_same_run(other, run(SFT, settings), 1e-4)
 
 
@@ -151,9 +145,7 @@ def test_overwrite_output_dir_starts_afresh_and_spares_other_files(settings, tmp
     output = run(SFT, settings, save_steps=1)
     (output / "notes.txt").write_text("mine")
     changed = settings | {"lora_rank": 2, "max_steps": 2, "save_steps": 2}
-    assert_same_run(
-        run(SFT, changed, overwrite_output_dir=True), run(SFT, changed, output_dir=tmp_path / "new"), 1e-6
-    )
+    assert_same_run(run(SFT, changed, overwrite_output_dir=True), run(SFT, changed, output_dir=tmp_path / "new"), 1e-6)
     assert sorted(path.name for path in output.glob("[a-z]*")) == [
         "adapter",
         "checkpoint-2",
@@ -216,9 +208,7 @@ def test_the_best_checkpoint_is_kept_and_becomes_the_adapter(settings):
         f"checkpoint-{best}",
         "checkpoint-12",
     }
-    assert (
-        worst_error(adapter_factors(output / "adapter"), adapter_factors(output / f"checkpoint-{best}")) == 0
-    )
+    assert worst_error(adapter_factors(output / "adapter"), adapter_factors(output / f"checkpoint-{best}")) == 0
 
 
 def test_epochs_and_sparse_logging(settings):
@@ -238,9 +228,7 @@ def test_epochs_and_sparse_logging(settings):
 def test_gpu_settings_run_in_float32_on_cpu_and_say_so(settings, tmp_path, capsys):
     output = run(INIT, settings, bf16=True, fp16_opt_level="O2", use_flash_attention=True)
     assert capsys.readouterr().out.count("On CPU, bf16 and use_flash_attention can't be used") == 1
-    assert (
-        worst_error(init_factors(output), init_factors(run(INIT, settings, output_dir=tmp_path / "b"))) == 0
-    )
+    assert worst_error(init_factors(output), init_factors(run(INIT, settings, output_dir=tmp_path / "b"))) == 0
 
 
 def test_divergence_stops_the_run_and_spares_the_checkpoints(settings, capsys):
@@ -249,9 +237,7 @@ def test_divergence_stops_the_run_and_spares_the_checkpoints(settings, capsys):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "keys", [{"bf16": True, "fp16_opt_level": "O2", "use_flash_attention": True}, {"fp16": True}]
-)
+@pytest.mark.parametrize("keys", [{"bf16": True, "fp16_opt_level": "O2", "use_flash_attention": True}, {"fp16": True}])
 def test_mixed_precision_stays_near_float32(settings, tmp_path, keys):
     if not paddle.device.cuda.device_count():
         pytest.skip("needs a GPU")
@@ -259,9 +245,7 @@ def test_mixed_precision_stays_near_float32(settings, tmp_path, keys):
         run(SFT, settings, device="gpu", **keys),
         run(SFT, settings, device="gpu", output_dir=tmp_path / "b"),
     )
-    np.testing.assert_allclose(
-        list(metrics(mixed, "loss").values()), list(metrics(exact, "loss").values()), rtol=2e-2
-    )
+    np.testing.assert_allclose(list(metrics(mixed, "loss").values()), list(metrics(exact, "loss").values()), rtol=2e-2)
 
 
 def test_zero_padding_counts_sequences_and_keeps_rows_apart(settings, data, tmp_path):
@@ -273,9 +257,7 @@ def test_zero_padding_counts_sequences_and_keeps_rows_apart(settings, data, tmp_
         gradient_accumulation_steps=1,
         output_dir=tmp_path / "b",
     )
-    assert_same_run(
-        run(SFT, settings, zero_padding=True, max_length=200, per_device_train_batch_size=1), whole, 1e-4
-    )
+    assert_same_run(run(SFT, settings, zero_padding=True, max_length=200, per_device_train_batch_size=1), whole, 1e-4)
 
 
 def test_a_stock_paddlenlp_recipe_runs_with_only_its_paths_changed(llama, tmp_path, capsys):
@@ -301,9 +283,7 @@ def test_a_stock_paddlenlp_recipe_runs_with_only_its_paths_changed(llama, tmp_pa
 
 def test_accuracy_and_exact_match_are_those_of_the_likeliest_tokens(settings, llama, tmp_path):
     model, rows = stock.load(llama), tiny.token_rows(6, seed=6)
-    for index, row in enumerate(
-        rows
-    ):  # two labels a row: the model's own choices, with 0, 1 or 2 of them spoiled
+    for index, row in enumerate(rows):  # two labels a row: the model's own choices, with 0, 1 or 2 of them spoiled
         choices = stock.logits(model, [row]).argmax(-1)[-3:-1] + (np.arange(2) < index % 3)
         row["labels"] = [-100] * (len(row["input_ids"]) - 2) + (choices % tiny.VOCAB).tolist()
     output = run(
@@ -324,9 +304,7 @@ def test_visualdl_and_the_plots(settings, tmp_path):
 
     output = run(SFT, settings, report_to="visualdl")
     (log,) = output.rglob("vdlrecords.*")
-    logged = {
-        point.id: point.value for point in LogReader(file_path=str(log)).get_data("scalar", "train/loss")
-    }
+    logged = {point.id: point.value for point in LogReader(file_path=str(log)).get_data("scalar", "train/loss")}
     assert logged == pytest.approx(metrics(output, "loss"))
 
     other = run(SFT, settings, lora_init="standard", output_dir=tmp_path / "standard")

@@ -57,9 +57,7 @@ def prepare(values: dict[str, Any], rows_file: Path) -> Plan:
 
 
 def command(module: str, values: Mapping[str, Any]) -> list[str]:
-    words = [
-        [f"--{key}", value if isinstance(value, str) else json.dumps(value)] for key, value in values.items()
-    ]
+    words = [[f"--{key}", value if isinstance(value, str) else json.dumps(value)] for key, value in values.items()]
     return [sys.executable, "-m", module, *(word for pair in words for word in pair)]
 
 

@@ -35,14 +35,10 @@ def main(folder: str, rows_file: str, output: str) -> None:
         len(rows), False, model=model, args=args, train_dataset=rows, data_collator=collate, criterion=summed
     )
     gradients = trainer.estimate_gradient(model)
-    config = LoRAConfig(
-        target_modules=[".*_proj"], r=8, lora_alpha=16, rslora=True, loraga=True, dtype="float32"
-    )
+    config = LoRAConfig(target_modules=[".*_proj"], r=8, lora_alpha=16, rslora=True, loraga=True, dtype="float32")
     lora_model = LoRAModel(model, config)
     loraga_svd_reinit(lora_model, gradients, 64, args)
-    factors = {
-        name: np.ascontiguousarray(t.numpy()) for name, t in lora_model.get_trainable_state_dict().items()
-    }
+    factors = {name: np.ascontiguousarray(t.numpy()) for name, t in lora_model.get_trainable_state_dict().items()}
     save_file(factors, Path(output, "factors.safetensors"))
 
 

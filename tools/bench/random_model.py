@@ -25,15 +25,10 @@ def write_random_llama(folder: Path, width: int, ffn: int, *, layers: int, shard
 
     def draw(name: str) -> np.ndarray:
         shape = shapes[name]
-        return (
-            seeding.gaussian((shape[0], shape[1]), 0, name) * shape[1] ** -0.5
-            if len(shape) == 2
-            else np.ones(shape)
-        )
+        return seeding.gaussian((shape[0], shape[1]), 0, name) * shape[1] ** -0.5 if len(shape) == 2 else np.ones(shape)
 
     files = {
-        name: f"model-{1 + i * shards // len(shapes):05}-of-{shards:05}.safetensors"
-        for i, name in enumerate(shapes)
+        name: f"model-{1 + i * shards // len(shapes):05}-of-{shards:05}.safetensors" for i, name in enumerate(shapes)
     }
     for file in set(files.values()):
         stream_tensors(

@@ -53,14 +53,9 @@ def score(model: Any, rows_file: str, *entries: str) -> None:
             gram = gradient @ gradient.T if len(gradient) < gradient.shape[1] else gradient.T @ gradient
             best = torch.linalg.eigvalsh(gram)[-2 * LORA_RANK :].sum()
             for tool, tensors in files.items():
-                a, b = (
-                    next(t for key, t in tensors.items() if f"{module[0]}.lora_{w}" in key).double()
-                    for w in "AB"
-                )
+                a, b = (next(t for key, t in tensors.items() if f"{module[0]}.lora_{w}" in key).double() for w in "AB")
                 a, b = (torch.linalg.qr(t if len(t) > LORA_RANK else t.T)[0] for t in (a, b))
-                shares[tool].append(
-                    float(((gradient @ a).square().sum() + (b.T @ gradient).square().sum()) / best)
-                )
+                shares[tool].append(float(((gradient @ a).square().sum() + (b.T @ gradient).square().sum()) / best))
     print(json.dumps(shares))
 
 

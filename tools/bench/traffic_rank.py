@@ -33,8 +33,8 @@ def counted_times(*args: Any) -> Any:
 
 
 if __name__ == "__main__":
-    trainer.solve_module = counted_solve
-    gradients.ExactGradient.times = counted_times  # type: ignore[method-assign]
+    trainer.solve_module = counted_solve  # type: ignore[assignment]
+    gradients.ExactGradient.times = counted_times  # type: ignore[method-assign, assignment]
     for argv in json.loads(sys.argv[1]):
         counts.append([0, 0])
         if status := init.main(argv):
