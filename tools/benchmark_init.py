@@ -26,7 +26,8 @@ TORCH = [common.ROOT / ".venv-peers" / "bin" / "python", HERE / "torch_side.py"]
 def captured_energy(model: str, rows: Path, files: dict[str, Path]) -> dict[str, list[float]]:
     """For each file of factors, every module's share of the optimal energy."""
     words = [*TORCH, "score", locate(model), rows, *(f"{name}={path}" for name, path in files.items())]
-    return json.loads(subprocess.run(list(map(str, words)), capture_output=True, check=True).stdout)
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}  # torch's threads crawl on a busy host
+    return json.loads(subprocess.run(list(map(str, words)), capture_output=True, check=True, env=environment).stdout)
 
 
 def main() -> None:

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from loraga import InputError
 from loraga.config import paddlenlp_keys
 from loraga.config.loading import check_config, load_config
-from loraga.config.schema import RunConfig
+from loraga.config.schema import InitConfig, RunConfig
 from tests.support.commands import ROOT, finish, flags, spawn
 
 BASE = {"model_name_or_path": "m"}
@@ -179,3 +180,11 @@ def test_json_yaml_and_flags_agree_however_they_are_saved(tmp_path_factory, valu
         path = tmp_path_factory.getbasetemp() / name
         path.write_bytes(text.replace("\n", newline).encode(encoding))
         assert load("--config", path) == expected
+
+
+def test_the_docs_list_every_key_with_its_default():
+    rows = dict(re.findall(r"^\| `(\w+)` \| ?(.*?) ?\|", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE))
+    assert set(rows) == set(InitConfig.model_fields)
+    for key, field in InitConfig.model_fields.items():
+        default = "" if field.is_required() or field.default in (None, []) else json.dumps(field.default).strip('"')
+        assert rows[key].strip("`") == default, key
