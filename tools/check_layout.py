@@ -40,11 +40,17 @@ def main() -> int:
         }
         for name, accumulation, more in (("one", 2 * replicas, []), ("many", 2, flags)):
             keys = values | {"output_dir": str(folder / name), "gradient_accumulation_steps": accumulation}
-            subprocess.run([*command("trainer.sft", keys), *more], env=os.environ | {"LORAGA_CACHE": scratch}, check=True)
+            subprocess.run(
+                [*command("trainer.sft", keys), *more], env=os.environ | {"LORAGA_CACHE": scratch}, check=True
+            )
         one, many = (Init.load(folder / name).factors for name in ("one", "many"))
-        errors = {"init": max(float(np.linalg.norm(many[name] - one[name]) / np.linalg.norm(one[name])) for name in one)}
+        errors = {
+            "init": max(float(np.linalg.norm(many[name] - one[name]) / np.linalg.norm(one[name])) for name in one)
+        }
         lines = list(zip(*(read_metrics(folder / name / "metrics.jsonl") for name in ("one", "many")), strict=True))
-        errors |= {key: max(abs(second[key] / first[key] - 1) for first, second in lines) for key in ("loss", "grad_norm")}
+        errors |= {
+            key: max(abs(second[key] / first[key] - 1) for first, second in lines) for key in ("loss", "grad_norm")
+        }
     print("Largest relative differences: " + ", ".join(f"{name} {error:.1e}" for name, error in errors.items()))
     return int(max(errors.values()) > TOLERANCE)
 

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.base import core
 from paddle.distributed import collective, parallel
@@ -25,6 +26,8 @@ _COLLECTIVES = (
     "reduce",
     "scatter",
 )
+_NOTHING = np.empty(0, np.float32)
+_SMALL = 2**16  # elements
 
 
 class _Done:
@@ -74,18 +77,21 @@ class _Groups:
     def _ranks(self, group: Any) -> list[int]:
         return collective._group_map[self._ids[group]].ranks
 
-    def meet(self, group: Any) -> None:
-        """Wait for every rank of `group`, so that Gloo's 30 seconds start only when all have arrived."""
+    def meet(self, group: Any, addend: np.ndarray = _NOTHING) -> bytes:
+        """Wait for every rank of `group`, so that Gloo's 30 seconds start only when all have arrived.
+
+        Returns the sum of the ranks' float32 `addend`.
+        """
         channel = 2 * self._ids[group]
         leader, *others = self._ranks(group)
-        if group.rank() == 0:
-            for peer in others:
-                self._mailbox.receive(peer, channel)
-            for peer in others:
-                self._mailbox.send(peer, channel)
-        else:
-            self._mailbox.send(leader, channel)
-            self._mailbox.receive(leader, channel)
+        if group.rank() != 0:
+            self._mailbox.send(leader, channel, addend.tobytes())
+            return bytes(self._mailbox.receive(leader, channel))
+        parts = (np.frombuffer(self._mailbox.receive(peer, channel), np.float32) for peer in others)
+        total = sum(parts, addend.ravel()).tobytes()
+        for peer in others:
+            self._mailbox.send(peer, channel, total)
+        return total
 
     def send(self, group: Any, tensor: paddle.Tensor, dst: int) -> _Done:
         self._mailbox.send(self._ranks(group)[dst], 2 * self._ids[group] + 1, tensor.numpy().tobytes())
@@ -113,6 +119,8 @@ def install() -> None:
     # Gloo's own send and recv also fail in a group of more than two ranks.
     _Gloo.send = lambda group, tensor, dst, sync_op=True: groups.send(group, tensor, dst)
     _Gloo.recv = lambda group, tensor, src, sync_op=True: groups.recv(group, tensor, src)
+
+    _Gloo.all_reduce = _small_sums_in_meeting(_Gloo.all_reduce, groups)
 
     # Gloo has no average and no reduce-scatter.
     _Gloo.all_reduce = _with_average(_Gloo.all_reduce)
@@ -145,6 +153,20 @@ def _after_meeting(call: Callable[..., Any], groups: _Groups) -> Callable[..., A
         return task
 
     return patient
+
+
+def _small_sums_in_meeting(all_reduce: Callable[..., Any], groups: _Groups) -> Callable[..., Any]:
+    """A Gloo call takes milliseconds however little it carries, and tensor parallelism makes thousands."""
+
+    def reduce(group: Any, tensor: paddle.Tensor, op: Any, sync_op: bool) -> Any:
+        is_small = 0 < tensor.size <= _SMALL and tensor.dtype == paddle.float32 and tensor.is_contiguous()
+        if not is_small or op != core.ReduceOp.SUM:
+            return all_reduce(group, tensor, op, sync_op)
+        total = groups.meet(group, tensor.numpy())
+        ctypes.memmove(tensor.data_ptr(), total, len(total))
+        return _Done()
+
+    return reduce
 
 
 def _synchronous(call: Callable[..., Any]) -> Callable[..., Any]:

@@ -183,7 +183,9 @@ def test_json_yaml_and_flags_agree_however_they_are_saved(tmp_path_factory, valu
 
 
 def test_the_docs_list_every_key_with_its_default():
-    rows = dict(re.findall(r"^\| `(\w+)` \| ?(.*?) ?\|", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE))
+    rows = dict(
+        re.findall(r"^\| `(\w+)` \| ?(.*?) ?\|", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE)
+    )
     assert set(rows) == set(InitConfig.model_fields)
     for key, field in InitConfig.model_fields.items():
         default = "" if field.is_required() or field.default in (None, []) else json.dumps(field.default).strip('"')
