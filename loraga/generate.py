@@ -13,17 +13,15 @@ from loraga.data.chat import ChatTemplate, choose_template
 from loraga.data.encoder import Encoder
 from loraga.data.tokenizer import Tokenizer
 from loraga.errors import InputError
-from loraga.export.sources import add_source_arguments, open_source
+from loraga.export.sources import add_source_arguments, open_source, tokenizer_folder
 from loraga.export.update import Rounding, Update, merged_blocks
 from loraga.job.exits import exit_status
-from loraga.model.hub import locate
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m loraga.generate", description=__doc__)
     add_source_arguments(parser)
     parser.add_argument("--prompt", required=True, help="it is put into the template that the adapter was trained with")
-    parser.add_argument("--tokenizer", metavar="MODEL", help="where the tokenizer is, if not with the base")
     parser.add_argument("--max_new_tokens", type=int, default=128)
     parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, is greedy")
     parser.add_argument("--seed", type=int, default=42)
@@ -38,7 +36,7 @@ def _generate(args: argparse.Namespace) -> None:
     cpu.share_cores(1)
     silence_dependencies()
     adapter, base = open_source(args)
-    tokenizer = Tokenizer(locate(args.tokenizer, weights=False, key="--tokenizer") if args.tokenizer else base.folder)
+    tokenizer = Tokenizer(tokenizer_folder(adapter, base))
     prompting = adapter.record.get("prompting") or {
         "chat_template": choose_template(None, "", tokenizer),
         "prompt_template": None,

@@ -29,13 +29,14 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
 
     control: Any
 
-    def __init__(self, run: Run, checkpoints: Checkpoints, steps_per_epoch: int, *, evaluates: bool) -> None:
+    def __init__(self, run: Run, checkpoints: Checkpoints, steps_per_epoch: int, *, eval_digest: str | None) -> None:
+        """`eval_digest` identifies the evaluation data, if there is any."""
         super().__init__(model=run.model, args=run.args, callbacks=[_Events(self)])
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
         self.run, self.config, self.layout = run, run.plan.config, run.layout
         self.train_dataset = range(steps_per_epoch)  # the stock loop only asks for its length
-        self.evaluates = evaluates
+        self.evaluates = eval_digest is not None
         self.step_metrics: dict[str, Any] = {}
         self._checkpoints = checkpoints
         self._steps_per_epoch = steps_per_epoch
@@ -43,13 +44,17 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
         self._loss_shares: list[paddle.Tensor] = []
         self._passes: Passes | None = None
         resume = checkpoints.resume
+        self._contest = [self.args.metric_for_best_model, self.args.greater_is_better, eval_digest]
         self.best: dict[str, Any] | None = resume.training.get("best") if resume else None
+        if self.best and self.best["contest"] != self._contest and self.config.do_train:
+            console.warn("the metric or the evaluation data changed, so only later steps can be the best one")
+            self.best = None
         path = run.plan.output_dir / "metrics.jsonl"
         with self.layout.together():
             if self.layout.is_first and self.config.do_train:
                 checkpoints.begin()
             writes = self.layout.is_first and (self.config.do_train or not path.exists())
-            self.metrics = MetricsLog(path, resume.step if resume else None, writes=writes)
+            self.metrics = MetricsLog(path, checkpoints.own_step, writes=writes)
 
     def epoch_batches(self, epoch: int) -> Iterator[tuple[list[Batch], int]]:
         """For each step, this replica's micro-batches and the count that the global loss is divided by."""
@@ -187,7 +192,7 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
         if self.args.metric_for_best_model and (line := self._evaluation_now()):
             value = line["eval_" + self.args.metric_for_best_model.removeprefix("eval_")]
             if self.best is None or (value - self.best["value"]) * (1 if self.args.greater_is_better else -1) > 0:
-                self.best = {"step": line["step"], "value": value}
+                self.best = {"step": line["step"], "value": value, "contest": self._contest}
 
     def _save_checkpoint(self, model: Any, metrics: Any = None) -> None:
         self._note_best()

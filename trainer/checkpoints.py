@@ -13,8 +13,10 @@ import numpy as np
 
 from loraga import console
 from loraga.adapter.files import MANIFEST, RECORD, Adapter, Init, Tensors
+from loraga.adapter.request import misfits
 from loraga.errors import InputError, refuse
 from loraga.job.plan import Plan
+from loraga.model.hub import portable_name
 from loraga.storage import read_json, remove_folder, staged_folder, write_json, writing
 from loraga.tensor_file import TensorFiles, write_tensors
 
@@ -62,8 +64,11 @@ class Checkpoints:
         self._training: dict[str, Any] = {"order": order, "settings": settings, "last_step": last_step}
         self.adapter_folder = self._folder / "adapter"
         self.is_finished = False
-        self.resume = self._find_resume()
-        if self.adapter_folder.exists() and not self._config.overwrite_output_dir:
+        named = self._config.resume_from_checkpoint
+        self._named = Path(named).expanduser().resolve() if named else None
+        self._training["origin"] = self._named and str(self._named)
+        self.resume = self._find_resume() if self._config.do_train else self._find_trained()
+        if self._config.do_train and self.adapter_folder.exists() and not self._config.overwrite_output_dir:
             self._check_earlier_result()
 
     def _numbered(self) -> dict[int, Path]:
@@ -71,24 +76,37 @@ class Checkpoints:
         names = (re.fullmatch(r"checkpoint-(\d+)", path.parent.name) for path in self._folder.glob(f"*/{RECORD}"))
         return dict(sorted((int(name[1]), self._folder / name[0]) for name in names if name))
 
+    def _find_trained(self) -> Saved | None:
+        """The weights to evaluate, in a run that doesn't train."""
+        finished = [self.adapter_folder] if self.adapter_folder.exists() else []
+        folders = [*self._numbered().values(), *finished, *filter(None, [self._named])]
+        if not folders:
+            return None
+        saved, request = open_saved(folders[-1]), self._plan.request
+        refuse(misfits(saved.init(), request.spec, request.modules), f"{saved.folder} doesn't fit this run")
+        return saved
+
     def _find_resume(self) -> Saved | None:
-        config, numbered = self._config, self._numbered()
-        if config.resume_from_checkpoint:
-            folder = Path(config.resume_from_checkpoint).expanduser()
-        elif numbered and not config.overwrite_output_dir:
-            folder = numbered[max(numbered)]
-        else:
+        remedy = "Use a new output_dir, or set overwrite_output_dir to start afresh"
+        newest = None if self._config.overwrite_output_dir else max(self._numbered().items(), default=(0, None))[1]
+        if (folder := newest or self._named) is None:
             return None
         saved = open_saved(folder)
+        # A run that began at a named checkpoint goes on from its own later ones.
+        if self._named and self._named != folder.resolve() and saved.training.get("origin") != str(self._named):
+            raise InputError(f"resuming from {self._named} would replace {folder}. {remedy}.")
         saved.optimizer_state()
         read_json(folder / TRAINER_STATE)
-        remedy = "Use a new output_dir, or set overwrite_output_dir to start afresh"
         refuse(self._differences(saved), f"{folder} belongs to another run. {remedy}. What differs")
-        if saved.step > self._training["last_step"] and config.do_train:
+        if saved.step > self._training["last_step"]:
             raise InputError(f"{folder} is already past this run's {self._training['last_step']} steps. {remedy}.")
-        if numbered and max(numbered) > saved.step and config.do_train and not config.overwrite_output_dir:
-            raise InputError(f"resuming from {folder} would replace {numbered[max(numbered)]}. {remedy}.")
         return saved
+
+    @property
+    def own_step(self) -> int | None:
+        """The resumed step, if the results in `output_dir` up to it are this run's."""
+        is_own = self.resume and self.resume.folder.resolve().parent == self._folder.resolve()
+        return self.resume.step if self.resume and is_own else None
 
     def _differences(self, saved: Saved) -> list[str]:
         request, init = self._plan.request, saved.init()
@@ -110,9 +128,7 @@ class Checkpoints:
         earlier = open_saved(self.adapter_folder)
         before, now = earlier.training["last_step"], self._training["last_step"]
         changes = self._differences(earlier)
-        if not changes and not self._config.do_train:
-            self.resume = self.resume if self._config.resume_from_checkpoint else earlier
-        elif changes or self.resume is None or now <= before:  # otherwise the run is being extended
+        if changes or self.resume is None or now <= before:  # otherwise the run is being extended
             changes += _changes(earlier.training["settings"], self._training["settings"])
             changes += _changes({"the step count": before}, {"the step count": now})
             refuse(changes, f"{self.adapter_folder} is the result of another run. {remedy}. What differs")
@@ -126,8 +142,10 @@ class Checkpoints:
                 console.warn(change)
         if self._config.overwrite_output_dir:
             remove_folder(self.adapter_folder)
+            if self._plan.request.sample is None and self._plan.request.config.init_path is None:
+                remove_folder(self._folder / "init")  # the standard init stores none to replace it
             for step, folder in self._numbered().items():
-                if self.resume is None or step > self.resume.step:
+                if step > (self.own_step or 0):
                     remove_folder(folder)
 
     def save(self, run: "Run", step: int, extra: dict[str, Any], optimizer: Any = None, state: Any = None) -> None:
@@ -146,7 +164,8 @@ class Checkpoints:
         moments = assemble(optimizer.pieces(), layout, folder) if optimizer else {}
         identity = _identity(init) or self._plan.request.manifest()
         record = {"init": identity, "training": self._training | {"step": step} | extra}
-        record["prompting"] = self._plan.encoder.record()
+        tokenizer = self._config.tokenizer_name_or_path
+        record["prompting"] = self._plan.encoder.record() | {"tokenizer": tokenizer and portable_name(tokenizer)}
         with layout.together():
             if layout.is_first:
                 with staged_folder(folder) as staging:
@@ -166,7 +185,7 @@ class Checkpoints:
     def open_step(self, step: int) -> Saved:
         name = f"checkpoint-{step}"
         here = self._folder / name
-        return open_saved(here if here.exists() or self.resume is None else self.resume.folder.parent / name)
+        return open_saved(here if here.exists() or self._named is None else self._named.parent / name)
 
 
 def open_saved(folder: Path) -> Saved:

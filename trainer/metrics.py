@@ -5,13 +5,20 @@ import os
 from pathlib import Path
 from typing import Any
 
+from loraga.errors import InputError
 from loraga.storage import write_text, writing
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
     """The complete lines. A killed run may have left half of one."""
-    text = path.read_text(encoding="utf-8") if path.exists() else ""
-    return [json.loads(line) for line in text[: text.rfind("\n") + 1].splitlines() if line.strip()]
+    content = path.read_bytes() if path.exists() else b""
+    lines = []
+    for number, text in enumerate(content.split(b"\n")[:-1], 1):
+        try:
+            lines += [json.loads(text)] if text.strip() else []
+        except ValueError as error:
+            raise InputError(f"{path}, line {number} is damaged. Restore or remove it.") from error
+    return lines
 
 
 class MetricsLog:

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from loraga import console
@@ -35,6 +36,9 @@ class _SFTCommand(Command):
                 raise InputError(
                     f"{wanted[0]} needs evaluation: set do_eval, and eval_dataset_name_or_path or a dev.* file"
                 )
+        for logger, package in (("tensorboard", "tensorboardX"), ("wandb", "wandb")):
+            if logger in config.report_to and find_spec(package) is None:
+                raise InputError(f"report_to: {logger} needs `pip install {package}`")
         plan.request.find_stored(plan.output_dir / "init", overwrite=config.overwrite_output_dir)
         return plan
 
@@ -63,10 +67,11 @@ class _SFTCommand(Command):
             seconds = time.perf_counter() - start
             console.say(f"Adapter in {checkpoints.adapter_folder}, after {steps.total} steps and {seconds:.0f} s")
             losses = {line["step"]: line["eval_loss"] for line in trainer.metrics.lines if "eval_loss" in line}
-            if 0 in losses and steps.total in losses:
-                console.say(f"  held-out loss  {losses[0]:.4f} before, {losses[steps.total]:.4f} after")
-            if config.load_best_model_at_end and trainer.best:
-                console.say(f"  it holds step {trainer.best['step']}, the best one")
+            held = trainer.best["step"] if config.load_best_model_at_end and trainer.best else steps.total
+            if held != steps.total:
+                console.say(f"  it holds step {held}, the best one")
+            if 0 in losses and held in losses:
+                console.say(f"  held-out loss  {losses[0]:.4f} before, {losses[held]:.4f} after")
 
 
 def _tokenized(data: "DataFile", config: RunConfig) -> "Rows":
@@ -77,11 +82,16 @@ def _tokenized(data: "DataFile", config: RunConfig) -> "Rows":
 
 
 def _initialize(run: "Run", checkpoints: "Checkpoints") -> None:
-    from loraga.adapter.live import apply
+    from loraga.adapter.live import apply, keep_base_under
     from loraga.report.summary import describe_init
 
     if checkpoints.resume:  # it holds its own start
-        apply(run.model, checkpoints.resume.init(), run.loraga_config.keep_base, run.layout)
+        apply(
+            run.model,
+            checkpoints.resume.init(),
+            keep_base_under(run.args, run.plan.config.loraga_keep_base),
+            run.layout,
+        )
     elif (init := run.initialize()).path:
         console.say(describe_init(init) if "estimate" in run.phases else f"Reusing the init in {init.path}.")
 

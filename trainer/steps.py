@@ -27,6 +27,9 @@ class Steps:
             raise InputError(
                 f"num_train_epochs {self.config.num_train_epochs} of {self.per_epoch} steps each is no whole step"
             )
+        warmup = self.config.warmup_steps or int(self.config.warmup_ratio * self.total)
+        if self.config.lr_scheduler_type == "polynomial" and warmup == self.total:
+            raise InputError(f"a polynomial schedule needs a warm-up shorter than the run's {self.total} steps")
 
     @cached_property
     def _starts(self) -> Sequence[int]:

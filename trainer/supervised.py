@@ -19,7 +19,7 @@ _EVAL_MICRO_BATCHES = 16  # in one run of the pipeline schedule
 
 class SFTTrainer(AdapterTrainer):
     def __init__(self, run: Run, checkpoints: Checkpoints, steps: Steps, eval_rows: Rows | None) -> None:
-        super().__init__(run, checkpoints, steps.per_epoch, evaluates=eval_rows is not None)
+        super().__init__(run, checkpoints, steps.per_epoch, eval_digest=eval_rows.digest if eval_rows else None)
         self._steps = steps
         self._eval_rows = eval_rows
 

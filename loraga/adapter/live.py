@@ -61,6 +61,11 @@ def save_adapter(model: Any, init: Init, path: str | Path, *, overwrite: bool = 
                 write_adapter(adapter, model, staging)
 
 
+def keep_base_under(args: Any, setting: KeepBase) -> KeepBase:
+    """Mixed precision rounds the weights at each use, even where it stores them in float32."""
+    return True if setting == "auto" and (args.bf16 or args.fp16) else setting
+
+
 def keeps_base(model: Any, method: str, setting: KeepBase) -> bool:
     """Resolve `loraga_keep_base`: the offset is lost to rounding in 16 bits and can't cancel under dropout."""
     dropout = lora_model_of(model).lora_config.lora_dropout > 0

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from loraga.adapter.files import Init, Spec, module_shapes
+from loraga.adapter.files import LORA_CONFIG, RECORD, Init, Spec, module_shapes
 from loraga.config.method import LoRAGAConfig
 from loraga.data.sample import Sample
 from loraga.errors import InputError, refuse, some
@@ -52,6 +52,7 @@ class InitRequest:
             )
         except InputError:
             if overwrite:
+                refuse_to_orphan(folder)
                 return None
             raise
         return init
@@ -70,6 +71,16 @@ class InitRequest:
                 "loraga_init_samples changed"
             )
         return problems
+
+
+def refuse_to_orphan(folder: Path) -> None:
+    """A stock Trainer's checkpoints would silently resume and export wrong with another init."""
+    configs = sorted(folder.parent.glob(f"checkpoint-*/{LORA_CONFIG}"))
+    if dependent := [path.parent.name for path in configs if not path.with_name(RECORD).exists()]:
+        raise InputError(
+            f"{folder} can't be replaced, because {some(dependent)} beside it mean nothing without it. "
+            "Use a new output_dir, or remove them first."
+        )
 
 
 def misfits(init: Init, spec: Spec, modules: dict[str, Shape]) -> list[str]:

@@ -32,7 +32,8 @@ def load_config(argv: Sequence[str], schema: type[Config]) -> Config:
         if pair & set(flags):  # two ways to say one thing: the flag overrides both
             values = {key: value for key, value in values.items() if key not in pair}
     values |= {key: _flag_value(key, words, schema) for key, words in flags.items()}
-    return check_config(values, schema)
+    unset = {key for key in flags if values[key] is None and key in schema.model_fields}
+    return check_config({key: value for key, value in values.items() if key not in unset}, schema)
 
 
 def check_config(given: dict[str, Any], schema: type[Config]) -> Config:

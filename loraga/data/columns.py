@@ -13,7 +13,7 @@ _FORMATS: list[tuple[dict[str, str], int]] = [
     ({"messages": "conversations", "system": "system", "tools": "tools"}, 1),
     ({"src": "src", "tgt": "tgt", "system": "system", "context": "context"}, 2),
     ({"src": "instruction", "tgt": "output", "input": "input", "system": "system", "history": "history"}, 2),
-    ({"src": "instruction", "tgt": "response", "input": "context", "system": "system"}, 2),
+    ({"src": "instruction", "tgt": "response", "input": "input", "passage": "context", "system": "system"}, 2),
     ({"src": "prompt", "tgt": "completion", "system": "system"}, 2),
     ({"src": "prompt", "tgt": "response", "system": "system"}, 2),
     ({"src": "question", "tgt": "answer", "system": "system"}, 2),
@@ -23,6 +23,10 @@ _FORMATS: list[tuple[dict[str, str], int]] = [
 ]
 
 
+_PROMPT_PARTS = ("input", "context", "instruction", "history")
+
+
+@lru_cache(maxsize=1024)
 def _plain(name: str) -> str:
     return "_".join(name.replace("\ufeff", "").casefold().split())
 
@@ -48,8 +52,15 @@ class Fields:
                 raise InputError(f"the columns {some([*map(repr, twins)])} mean the same. Keep one.")
         return roles
 
+    def unread_prompt_parts(self, names: Sequence[str]) -> list[str]:
+        """Columns that look like part of the prompt, but that the detected format has no place for."""
+        used = _roles(self, tuple(names)).values()
+        named = self.src and self.tgt
+        return [name for name in names if _plain(name) in _PROMPT_PARTS and name not in used and not named]
+
     def used_columns(self, names: list[str]) -> list[str]:
-        return list(_roles(self, tuple(names)).values())
+        used = list(_roles(self, tuple(names)).values())
+        return used and used + self.unread_prompt_parts(names)
 
 
 @lru_cache(maxsize=64)

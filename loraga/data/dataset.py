@@ -79,6 +79,7 @@ class DataFile:
         self._encoder = encoder
         self._vocab_size = vocab_size
         self._examples = Spool()
+        self._unread: set[str] = set()
         for place, record in read_records(path, fields.used_columns):
             if all(value in (None, "") for value in record.values()):  # an empty row
                 continue
@@ -86,6 +87,9 @@ class DataFile:
                 example = parse_record(record, fields, vocab_size)
             except InputError as error:
                 raise InputError(f"{path}, {place}: {error}") from error
+            for name in fields.unread_prompt_parts(list(record)):
+                if record[name]:
+                    self._unread.add(name)
             self._examples.append(json.dumps([place, example]).encode())
         if not len(self):
             raise InputError(f"{path} is empty: it has no rows")
@@ -116,7 +120,10 @@ class DataFile:
         ]
         if not kept:
             raise InputError("; ".join(lines) + ". No row with a label is left.")
-        return lines
+        advice = "Join it to the prompt's column, or set src_field and tgt_field to confirm."
+        return lines + [
+            f"{self.path}: the column {name!r} is not part of the prompt. {advice}" for name in self._unread
+        ]
 
     def sample(self, size: int, seed: int) -> tuple[Sample, list[str]]:
         """`size` rows with labels, drawn from the whole file, and what to tell the user about them."""

@@ -71,8 +71,7 @@ class Encoder:
             ids, labels = tokenize(messages)
         excess = next((index for index, label in enumerate(labels) if label != IGNORE), 0) - self.src_length
         if excess > 0:
-            bos = self.tokenizer.encode(self.tokenizer.special_tokens.get("bos_token", ""))
-            start = int(ids[:1] == bos)
+            start = int(ids[0] == self.tokenizer.special_id("bos_token"))
             del ids[start : start + excess], labels[start : start + excess]
             cuts.append(f"lost the start of the prompt to src_length {self.src_length}")
         if len(ids) > self.max_length:

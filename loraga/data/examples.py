@@ -79,8 +79,9 @@ def _rounds(values: dict[str, Any], columns: dict[str, str]) -> list[Message]:
             {"role": "user", "content": _text(prompt, columns["src"])},
             {"role": "assistant", "content": _text(answer, columns["tgt"])},
         ]
-    if messages and values.get("input") is not None and (more := _text(values["input"], columns["input"])).strip():
-        messages[-2]["content"] += f"\n{more}"
+    for role in ("input", "passage"):
+        if messages and values.get(role) is not None and (more := _text(values[role], columns[role])).strip():
+            messages[-2]["content"] += f"\n{more}"
     return messages
 
 

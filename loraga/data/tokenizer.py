@@ -22,7 +22,7 @@ class Tokenizer:
         settings: dict[str, Any] = {}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
             if (self.folder / name).is_file():
-                settings |= {key: value for key, value in read_json(self.folder / name).items() if value}
+                settings |= {key: value for key, value in read_json(self.folder / name).items() if value is not None}
         return settings
 
     @cached_property
@@ -37,15 +37,25 @@ class Tokenizer:
             return backend
         if not any(self.folder.glob("*.model")) and not (self.folder / "vocab.json").is_file():
             raise InputError(f"{self.folder} has no tokenizer. Set tokenizer_name_or_path, or give tokenized rows.")
-        from paddlenlp.transformers import AutoTokenizer
+        from paddlenlp.transformers import AutoTokenizer, LlamaTokenizer
 
-        return AutoTokenizer.from_pretrained(str(self.folder.resolve()))
+        try:
+            if (path := self.folder / "tokenizer.model").is_file():  # a name that AutoTokenizer doesn't look for
+                switches = {key: self.settings[key] for key in ("add_bos_token",) if key in self.settings}
+                return LlamaTokenizer(str(path), **self.special_tokens, **switches)
+            return AutoTokenizer.from_pretrained(str(self.folder.resolve()))
+        except Exception as error:  # it fails in many ways on a folder that it doesn't understand
+            raise InputError(
+                f"could not load the tokenizer in {self.folder} ({error}). Add its tokenizer.json."
+            ) from error
 
     def encode(self, text: str, *, special_tokens: bool = False) -> list[int]:
         encoded = self._backend.encode(text, add_special_tokens=special_tokens)
         return encoded.ids if isinstance(encoded, tokenizers.Encoding) else encoded["input_ids"]
 
     def decode(self, ids: Sequence[int]) -> str:
+        if not isinstance(self._backend, tokenizers.Tokenizer):  # a model's vocabulary may be padded beyond it
+            ids = [token for token in ids if token < len(self._backend)]
         return self._backend.decode(list(ids), skip_special_tokens=True)
 
     @cached_property
@@ -53,11 +63,16 @@ class Tokenizer:
         found = {key: self.settings.get(key) for key in ("bos_token", "eos_token", "unk_token", "pad_token")}
         return {key: value["content"] if isinstance(value, dict) else value for key, value in found.items() if value}
 
+    def special_id(self, name: str) -> int | None:
+        """The id of the `bos_token`, say."""
+        if isinstance(self._backend, tokenizers.Tokenizer):
+            return self._backend.token_to_id(self.special_tokens.get(name, ""))
+        return getattr(self._backend, f"{name}_id")
+
     @cached_property
     def eos_id(self) -> int:
-        ids = self.encode(self.special_tokens.get("eos_token", ""))
-        if len(ids) == 1:
-            return ids[0]
+        if (token_id := self.special_id("eos_token")) is not None:
+            return token_id
         config = self.folder / "config.json"
         eos = read_json(config).get("eos_token_id") if config.is_file() else None
         if eos is None:

@@ -13,7 +13,7 @@ from paddlenlp.trainer import Trainer
 from loraga import console
 from loraga.adapter.files import Init, write_init
 from loraga.adapter.inspect import describe_model
-from loraga.adapter.live import apply, keeps_base
+from loraga.adapter.live import apply, keep_base_under, keeps_base
 from loraga.adapter.request import InitRequest
 from loraga.config.method import LoRAGAConfig
 from loraga.data.examples import IGNORE
@@ -52,14 +52,15 @@ class LoRAGATrainer(Trainer):
         it holds another, this raises `InputError` unless `args.overwrite_output_dir` is set.
         """
         folder = Path(self.args.output_dir) / "init"
+        keep_base = keep_base_under(self.args, self.loraga_config.keep_base)
         with random_state_kept():
             self._layout.require_shared(folder.parent)
             request = self._request()
             with self._layout.together():
                 init = self._stored(request, folder)
-                keeps_base(self.model, (init or request).spec.method, self.loraga_config.keep_base)
+                keeps_base(self.model, (init or request).spec.method, keep_base)
             init = init or self._create(request, folder)
-            apply(self.model, init, self.loraga_config.keep_base, self._layout)
+            apply(self.model, init, keep_base, self._layout)
         if init.spec.method == "lora_ga":
             self._remind()
         return init

@@ -9,11 +9,12 @@ import numpy as np
 
 from loraga import console
 from loraga.adapter.files import Adapter, module_shapes, write_lora_folder
+from loraga.export.sources import tokenizer_folder
 from loraga.export.update import Rounding, Update, merged_blocks, unfused
 from loraga.model.architecture import hugging_face_name, is_transposed
 from loraga.model.checkpoint import Checkpoint
 from loraga.model.fusion import GATE_UP, QKV
-from loraga.storage import write_json, writing
+from loraga.storage import read_json, write_json, writing
 from loraga.tensor_file import Shape, TensorFiles, stream_tensors, write_tensors
 
 _FLOAT32 = np.dtype("float32")
@@ -30,6 +31,7 @@ _WEIGHT_SUFFIXES = (
     ".onnx",
     ".index.json",
 )
+_TOKENIZER_FILES = ("*token*", "*.model", "vocab.*", "merges.txt", "chat_template.*")
 _LITTLE_SURVIVED = 0.9
 
 Contents = dict[str, tuple[Shape, np.dtype]]
@@ -82,7 +84,7 @@ def write_merged(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dty
 
     files = {name: stored.path(name).name for name in stored} if isinstance(stored, TensorFiles) else _shards(contents)
     _write_model(folder, contents, files, produce, "pt" if base.is_hugging_face else "np")
-    _copy_small_files(base.folder, folder)
+    _copy_small_files(adapter, base, folder)
     if dtype:
         config = base.architecture.config
         keys = [key for key in ("torch_dtype", "dtype") if key in config] or ["dtype"]
@@ -105,7 +107,8 @@ def write_offset_base(adapter: Adapter, base: Checkpoint, folder: Path, dtype: n
         lambda name: merged_blocks(base.read(name), update.pair(name), dtype, rounding),
         "np",
     )
-    _copy_small_files(base.folder, folder)
+    _copy_small_files(adapter, base, folder)
+    _adapt_tokenizer(folder)
     write_json(folder / "config.json", architecture.paddlenlp_config() | {"dtype": dtype.name})
     options = {"r": spec.lora_rank, "lora_alpha": spec.lora_alpha, "rslora": spec.rslora, "dtype": dtype.name}
     write_lora_folder(folder, {n: f.astype(dtype) for n, f in adapter.factors.items()}, architecture.layers, options)
@@ -159,12 +162,25 @@ def _write_model(
         write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files})
 
 
-def _copy_small_files(source: Path, folder: Path) -> None:
+def _copy_small_files(adapter: Adapter, base: Checkpoint, folder: Path) -> None:
     """The configs, the tokenizer and the licence."""
-    for path in sorted(source.iterdir()):
+    tokenizer = [path for pattern in _TOKENIZER_FILES for path in tokenizer_folder(adapter, base).glob(pattern)]
+    for path in {path.name: path for path in (*base.folder.iterdir(), *tokenizer)}.values():
         if path.is_file() and not path.name.startswith(".") and not path.name.endswith(_WEIGHT_SUFFIXES):
             with writing(folder / path.name):
                 shutil.copyfile(path, folder / path.name)
+
+
+def _adapt_tokenizer(folder: Path) -> None:
+    """PaddleNLP's `AutoTokenizer` knows neither Transformers' class names nor its sentencepiece file's."""
+    path = folder / "tokenizer_config.json"
+    if (folder / "tokenizer.json").exists():
+        config = read_json(path) if path.exists() else {}
+        config |= {"tokenizer_class": "PretrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
+        write_json(path, config | {"pad_token": config.get("pad_token") or config.get("eos_token")})
+    elif (folder / "tokenizer.model").exists():
+        with writing(folder / "sentencepiece.bpe.model"):
+            shutil.copyfile(folder / "tokenizer.model", folder / "sentencepiece.bpe.model")
 
 
 def _report(rounding: Rounding, contents: Contents, what: str) -> None:

@@ -47,6 +47,11 @@ def open_source(args: argparse.Namespace) -> tuple[Adapter, Checkpoint]:
     return replace(adapter, spec=replace(spec, base_name=portable_name(name), base_fingerprint=fingerprint)), base
 
 
+def tokenizer_folder(adapter: Adapter, base: Checkpoint) -> Path:
+    name = adapter.record.get("prompting", {}).get("tokenizer")
+    return locate(name, weights=False, key="the recorded tokenizer") if name else base.folder
+
+
 def _open_adapter(folder: Path, init_path: Path | None) -> Adapter:
     if (folder / RECORD).exists():
         return Adapter.load(folder)
@@ -54,8 +59,7 @@ def _open_adapter(folder: Path, init_path: Path | None) -> Adapter:
         init = Init.load(folder)
         return Adapter(init.spec, init.factors, init.factors if init.spec.method == "lora_ga" else None)
     if (folder / LORA_CONFIG).exists():
-        nearby = [path for path in (folder / "init", folder.resolve().parent / "init") if path.is_dir()]
-        return read_stock_adapter(folder, init_path or next(iter(nearby), None))
+        return read_stock_adapter(folder, init_path)
     if (folder / "adapter" / RECORD).exists():  # a finished run's output_dir
         return Adapter.load(folder / "adapter")
     if not folder.is_dir():

@@ -14,11 +14,12 @@ from loraga.model.fusion import GATE_UP, is_split_by_rows
 from loraga.storage import read_json
 from loraga.tensor_file import TensorFiles
 
+_RELATED = 0.2  # the cosine of A and A₀. Unrelated factors have about 0.
 _VARIANTS = ("pissa", "use_mora", "lora_use_mixer", "do_qat")
 
 
-def read_stock_adapter(folder: Path, init_path: Path | None) -> Adapter:
-    """An adapter of PaddleNLP's own LoRA-GA, or a stock Trainer's checkpoint of a run from `init_path`."""
+def read_stock_adapter(folder: Path, named_init: Path | None) -> Adapter:
+    """An adapter of PaddleNLP's own LoRA-GA, or a stock Trainer's checkpoint of a run from our init."""
     config = read_json(folder / LORA_CONFIG)
     problems = [f"{key} is not supported" for key in _VARIANTS if config.get(key)]
     problems += [f"it has no {key}" for key in ("r", "lora_alpha") if not isinstance(config.get(key), int | float)]
@@ -35,6 +36,8 @@ def read_stock_adapter(folder: Path, init_path: Path | None) -> Adapter:
                 factors[name] = _join(name, np.split(factors[name], degree, axis=1))  # it was joined as if unfused
         return Adapter.from_plain(spec, factors, folder, {})
 
+    nearby = [path for path in (folder / "init", folder.resolve().parent / "init") if path.is_dir()]
+    init_path = named_init or next(iter(nearby), None)
     if init_path is None:
         raise InputError(
             f"{folder} holds rank-r factors from a stock Trainer, which mean nothing without the init that they "
@@ -44,10 +47,20 @@ def read_stock_adapter(folder: Path, init_path: Path | None) -> Adapter:
     check_factors(factors, spec.lora_rank, folder)
     spec = replace(spec, base_fingerprint=init.spec.base_fingerprint)
     refuse(misfits(init, spec, module_shapes(factors)), f"{folder} did not start from {init.path}")
+    if named_init is None and _likeness(factors, init) < _RELATED:
+        raise InputError(
+            f"the factors in {folder} don't resemble those in {init.path}, so they probably started elsewhere. "
+            "If they did start there, name it with --init."
+        )
     if init.spec.method != "lora_ga":
         return Adapter(init.spec, factors, None)
     # Factors of 16 bits started from the rounded init, and that is what their layers cancelled.
     return Adapter(init.spec, factors, {n: init.factors[n].astype(stored[n].dtype).astype(np.float32) for n in factors})
+
+
+def _likeness(factors: dict[str, np.ndarray], init: Init) -> float:
+    pairs = [(factor, init.factors[name]) for name, factor in factors.items() if name.endswith("lora_A")]
+    return float(np.median([np.vdot(a, a0) / (np.linalg.norm(a) * np.linalg.norm(a0) or 1) for a, a0 in pairs]))
 
 
 def _read_factors(folder: Path, degree: int) -> dict[str, np.ndarray]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,6 @@ from loraga.adapter.request import InitRequest
 from loraga.compat.distributed import setup_distributed
 from loraga.compat.patching import overridden
 from loraga.compat.quiet import muted
-from loraga.config.method import LoRAGAConfig
 from loraga.config.schema import TrainerKeys
 from loraga.errors import InputError
 from loraga.estimate.measure import Phases
@@ -126,13 +124,6 @@ class Run:
                 if not parameter._is_initialized():
                     parameter.initialize()
 
-    @property
-    def loraga_config(self) -> LoRAGAConfig:
-        config = self.plan.request.config
-        if config.keep_base == "auto" and self.plan.model.amp_dtype:  # O1 rounds the weights too, at each use
-            return replace(config, keep_base=True)
-        return config
-
     def initialize(self, *, afresh: bool = False) -> Init:
         """Apply the stored init or, if there is none or `afresh` is set, estimate one."""
         trainer = _PackedLoRAGATrainer(self, afresh)
@@ -156,7 +147,7 @@ class _PackedLoRAGATrainer(KeepsFactorsInFloat32, LoRAGATrainer):
     """Takes the plan's sample and runs it packed."""
 
     def __init__(self, run: Run, afresh: bool) -> None:
-        super().__init__(model=run.model, args=run.args, loraga_config=run.loraga_config)
+        super().__init__(model=run.model, args=run.args, loraga_config=run.plan.request.config)
         self._run = run
         self._afresh = afresh
         self._phases = run.phases

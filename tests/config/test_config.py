@@ -66,6 +66,7 @@ def test_inheritance_and_overrides(tmp_path):
     )
     assert (config.target_modules, config.prompt_template) == (["q_proj", "v_proj"], "{src}: no")
     assert config.loraga_config().sample_size(4, 2) == 5
+    assert load("--config", tmp_path / "top.yaml", "--max_steps", "null").max_steps == -1
     assert load("--config", tmp_path / "top.yaml").loraga_config().sample_size(4, 2) == 16
 
 

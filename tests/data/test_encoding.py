@@ -103,3 +103,10 @@ def test_the_sample_is_drawn_from_the_whole_file_by_the_seed(settings, tmp_path)
     )
     assert first == again != other and len(set(first)) == 64
     assert {index // 250 for index in first} == {0, 1, 2, 3} and all(index % 2 for index in first)
+
+
+def test_no_part_of_a_prompt_is_dropped_without_a_word(encode):
+    assert encode([{"instruction": "a", "input": "b", "response": "c"}]) == ([("a\nbc</s>", "c</s>")], [])
+    row = {"question": "a", "context": "b", "answer": "c"}
+    assert "the column 'context' is not part of the prompt" in encode([row])[1][0]
+    assert encode([row], src_field="question", tgt_field="answer")[1] == []

@@ -103,6 +103,15 @@ def test_a_stock_trainers_checkpoint_is_converted_with_the_init_beside_it(llama,
     merged = export(tmp_path / "run" / "checkpoint-2", "merged", tmp_path / "merged", "--base", llama)
     np.testing.assert_allclose(stock.logits(stock.load(merged), dev), stock.logits(model, dev), atol=1e-5)
 
+    args.overwrite_output_dir = True
+    with pytest.raises(loraga.InputError, match="checkpoint-2 beside it mean nothing without it"):
+        loraga.LoRAGATrainer(
+            **common | {"model": stock.with_lora(stock.load(llama)), "train_dataset": rows[:9]}
+        ).initialize()
+    stock.with_lora(stock.load(llama)).save_pretrained(str(tmp_path / "run" / "unrelated"))
+    assert export_status(tmp_path / "run" / "unrelated", "peft", tmp_path / "peft", "--base", llama) == 2
+    assert "don't resemble" in capsys.readouterr().err
+
     moved = shutil.copytree(tmp_path / "run" / "checkpoint-2", tmp_path / "far" / "checkpoint-2")
     assert export_status(moved, "peft", tmp_path / "peft", "--base", llama) == 2
     assert "mean nothing without the init" in capsys.readouterr().err
@@ -234,3 +243,31 @@ def test_an_adapter_on_a_model_with_the_other_fusion_fails_loudly(settings, llam
     config.fuse_attention_qkv = config.fuse_attention_ffn = not trained_fused
     with pytest.raises(ValueError, match="missing_keys"):
         LoRAModel.from_pretrained(type(stock.load(llama))(config), str(output / "adapter"))
+
+
+@pytest.mark.parametrize("kind", ["tokenizer.json", "tokenizer.model"])
+def test_a_tokenizer_from_elsewhere_is_exported_for_paddlenlp_to_load(settings, tmp_path, kind):
+    import sentencepiece
+    from paddlenlp.transformers import AutoTokenizer
+
+    from loraga.data.tokenizer import Tokenizer
+
+    model, home, text = tiny.write_model(tmp_path / "model"), tmp_path / "tokenizer", "seven and two make nine"
+    home.mkdir()
+    for path in model.glob("tokenizer*"):
+        path.rename(home / path.name)
+    if kind == "tokenizer.model":
+        (home / "tokenizer.json").unlink()
+        (home / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "eos_token": "</s>"}')
+        with (home / kind).open("wb") as file:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=iter([text]), model_writer=file, vocab_size=16, minloglevel=2
+            )
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"src": text, "tgt": text}])
+    output = run(SFT, settings, model_name_or_path=model, tokenizer_name_or_path=home, dataset_name_or_path=rows)
+    assert (export(output, "merged", tmp_path / "merged") / kind).read_bytes() == (home / kind).read_bytes()
+    stock_tokenizer = AutoTokenizer.from_pretrained(str(export(output, "offset-base", tmp_path / "offset")))
+    assert stock_tokenizer(text)["input_ids"] == Tokenizer(home).encode(text, special_tokens=True)
+    assert (
+        generate.main(["--adapter", str(output), "--prompt", "two", "--temperature", "5", "--max_new_tokens", "9"]) == 0
+    )

@@ -312,3 +312,40 @@ def test_visualdl_and_the_plots(settings, tmp_path):
     for path, has_second_run in ((output / "loss.png", False), (tmp_path / "both.png", True)):
         orange = (np.abs(imread(path)[..., :3] - [1, 0.498, 0.055]).max(-1) < 0.01).any()
         assert orange == has_second_run
+
+
+def test_a_named_checkpoint_starts_a_run_that_then_resumes_itself(settings, tmp_path, capsys):
+    settings |= {"save_steps": 2, "max_steps": 6}
+    whole = run(SFT, settings)
+    branch = settings | {"resume_from_checkpoint": whole / "checkpoint-2", "output_dir": tmp_path / "branch"}
+    for _ in range(2):
+        output = run(SFT, branch)
+        assert worst_error(adapter_factors(output / "adapter"), adapter_factors(whole / "adapter")) < 1e-6
+        assert list(metrics(output, "loss")) == [3, 4, 5, 6]
+        shutil.rmtree(output / "adapter"), shutil.rmtree(output / "checkpoint-6")
+    assert f"Resuming from {output / 'checkpoint-4'}" in capsys.readouterr().out
+
+    before = snapshot(output)
+    assert status(SFT, branch, resume_from_checkpoint=whole / "checkpoint-4", save_total_limit=1) == 2
+    assert "would replace" in capsys.readouterr().err and snapshot(output) == before
+
+
+def test_evaluating_takes_the_result_whatever_the_training_settings(settings, capsys):
+    output = run(SFT, settings)
+    before = snapshot(output)
+    run(SFT, settings, do_train=False, overwrite_output_dir=True, per_device_train_batch_size=3)
+    assert capsys.readouterr().out.endswith(f"step 4: held-out loss {metrics(output, 'eval_loss')[4]:.4f}\n")
+    assert snapshot(output) == before
+
+
+def test_a_changed_metric_is_not_compared_with_the_old_best(settings, capsys):
+    settings |= {"eval_steps": 2, "save_steps": 2, "load_best_model_at_end": True}
+    run(SFT, settings)
+    output = run(SFT, settings, max_steps=8, metric_for_best_model="accuracy")
+    assert "only later steps" in capsys.readouterr().err
+    assert json.loads((output / "adapter" / "loraga.json").read_text())["training"]["step"] > 4
+
+
+def test_overwriting_with_the_standard_init_leaves_no_other_init(settings):
+    run(SFT, settings)
+    assert not (run(SFT, settings, lora_init="standard", overwrite_output_dir=True) / "init").exists()
