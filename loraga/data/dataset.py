@@ -11,7 +11,7 @@ import numpy as np
 from loraga import console
 from loraga.data.columns import Fields
 from loraga.data.encoder import Encoder, Row
-from loraga.data.examples import has_empty_answer, parse_record
+from loraga.data.examples import has_empty_turn, parse_record
 from loraga.data.readers import read_records
 from loraga.data.sample import Sample, draw_order
 from loraga.data.spool import Spool
@@ -99,9 +99,11 @@ class DataFile:
 
     def _row(self, index: int, notes: "_Notes") -> Row | None:
         place, example = json.loads(self._examples[index])
-        if has_empty_answer(example):
+        if has_empty_turn(example, "assistant"):
             notes.add("were dropped, as an answer is empty", place)
             return None
+        if has_empty_turn(example, "user"):
+            notes.add("have an empty prompt", place)
         try:
             row, cuts = self._encoder.encode(example)
             if (largest := int(np.max(row, initial=0))) >= self._vocab_size:

@@ -37,15 +37,17 @@ def parse_record(record: Record, fields: Fields, vocab_size: int) -> Example:
     return {"messages": messages}
 
 
-def has_empty_answer(example: Example) -> bool:
-    return any(m["role"] == "assistant" and not m["content"].strip() for m in example.get("messages", []))
+def has_empty_turn(example: Example, role: str) -> bool:
+    return any(m["role"] == role and not m["content"].strip() for m in example.get("messages", []))
 
 
 def _text(value: Any, column: str) -> str:
     if isinstance(value, bool | int | float):
         return json.dumps(value)
     if not isinstance(value, str):
-        raise InputError(f"{column} must be text, but is {'null' if value is None else f'a {type(value).__name__}'}")
+        raise InputError(
+            f"{column} must be text, but is {'null or missing' if value is None else f'a {type(value).__name__}'}"
+        )
     try:
         value.encode()
     except UnicodeEncodeError as error:

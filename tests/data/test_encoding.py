@@ -107,6 +107,7 @@ def test_the_sample_is_drawn_from_the_whole_file_by_the_seed(settings, tmp_path)
 
 def test_no_part_of_a_prompt_is_dropped_without_a_word(encode):
     assert encode([{"instruction": "a", "input": "b", "response": "c"}]) == ([("a\nbc</s>", "c</s>")], [])
+    assert "1 of 1 rows have an empty prompt" in encode([{"src": "", "tgt": "ab"}])[1][0]
     row = {"question": "a", "context": "b", "answer": "c"}
     assert "the column 'context' is not part of the prompt" in encode([row])[1][0]
     assert encode([row], src_field="question", tgt_field="answer")[1] == []
