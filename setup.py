@@ -52,6 +52,8 @@ setup(
         "console_scripts": [
             "loraga-init = loraga.init:main",
             "loraga-sft = trainer.sft:main",
+            "loraga-grpo = trainer.grpo:main",
+            "loraga-ppo = trainer.ppo:main",
             "loraga-export = loraga.export.command:main",
             "loraga-generate = loraga.generate:main",
         ]

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from loraga import seeding
 from loraga.compat import cpu
 from loraga.compat.quiet import silence_dependencies
 from loraga.data.chat import ChatTemplate, choose_template
@@ -16,6 +15,7 @@ from loraga.errors import InputError
 from loraga.export.sources import add_source_arguments, open_source, tokenizer_folder
 from loraga.export.update import Rounding, Update, merged_blocks
 from loraga.job.exits import exit_status
+from loraga.rollout.interface import EngineModel, Request, Sampling
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,8 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, is greedy")
     parser.add_argument("--seed", type=int, default=42)
     args = parser.parse_args(argv)
-    if args.max_new_tokens < 1 or not args.temperature >= 0:
-        parser.error("--max_new_tokens must be above 0, and --temperature at least 0")
+    if args.max_new_tokens < 1 or args.seed < 0 or not args.temperature >= 0:
+        parser.error("--max_new_tokens must be above 0, and --temperature and --seed at least 0")
     return exit_status(lambda: _generate(args))
 
 
@@ -46,26 +46,23 @@ def _generate(args: argparse.Namespace) -> None:
     )
     encoder = Encoder(tokenizer, template, prompting["prompt_template"], sys.maxsize, sys.maxsize)
     prompt = encoder.prompt([{"role": "user", "content": args.prompt}])
-    architecture, positions = base.architecture, len(prompt) + args.max_new_tokens
     if not prompt:
         raise InputError("--prompt is empty")
-    if positions > (architecture.sliding_window or positions):
-        raise InputError(f"the prompt and --max_new_tokens must fit in sliding_window {architecture.sliding_window}")
-    eos = architecture.config.get("eos_token_id")
-    stop_ids = {tokenizer.eos_id, *(eos if isinstance(eos, list) else [eos])}
 
-    from loraga.compat.layers import set_parameter
-    from loraga.model.build import build_model
-    from loraga.model.sampling import generate_tokens
-    from loraga.parallel.layout import Layout
+    import paddle
 
-    model, update = build_model(architecture, Layout(), positions=positions), Update(adapter, base)
-    for name, parameter in model.state_dict().items():
-        if not parameter._is_initialized():
-            blocks = merged_blocks(base.read(name), update.pair(name), np.dtype("float32"), Rounding())
-            set_parameter(parameter, np.concatenate(list(blocks)))
-    rng = seeding.generator(args.seed, "generate")
-    print(tokenizer.decode(list(generate_tokens(model, prompt, args.max_new_tokens, stop_ids, args.temperature, rng))))
+    from loraga.rollout.engine import LocalEngine
+
+    engine, update = LocalEngine(EngineModel(base.architecture)), Update(adapter, base)
+
+    def merged(name: str) -> paddle.Tensor:
+        blocks = merged_blocks(base.read(name), update.pair(name), np.dtype("float32"), Rounding())
+        return paddle.to_tensor(np.concatenate(list(blocks)))
+
+    engine.refit((name, merged(name)) for name in engine.model.state_dict())
+    sampling = Sampling(args.max_new_tokens, args.temperature, tokenizer.stop_ids(base.architecture.config))
+    (completion,) = engine.sample([Request(tuple(prompt), args.seed)], sampling)
+    print(tokenizer.decode([token for token in completion.tokens if token not in sampling.stop_ids]))
 
 
 if __name__ == "__main__":

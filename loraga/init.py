@@ -37,13 +37,14 @@ class _InitCommand(Command):
         return None
 
     def run(self, plan: "Plan") -> None:
+        from loraga.job.estimate import PackedLoRAGATrainer
         from loraga.job.run import started
         from loraga.report.summary import describe_init
 
         with started(plan) as run:
             for note in plan.sample_notes:
                 console.warn(note)
-            console.say(describe_init(run.initialize(afresh=True)))
+            console.say(describe_init(PackedLoRAGATrainer(run, afresh=True).initialize()))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,6 +1,9 @@
-"""Write a small made-up data set: orders in prose, to be rewritten as one-line records.
+"""Write a small made-up data set.
 
-python tools/make_example_data.py outputs/example-data
+    python tools/make_example_data.py outputs/example-data
+    python tools/make_example_data.py configs/counts --task counts
+
+`orders` are sentences to be rewritten as one-line records. `counts` ask for one of two numbers in the prompt.
 """
 
 import argparse
@@ -18,6 +21,7 @@ SENTENCES = [
     "Our customer in {city}, {name}, has ordered {count} {item}.",
     "Can we get {count} {item} over to {city}? They are for {name}.",
 ]
+THINGS = ["cats", "dogs", "cups", "pens", "books", "hats", "keys", "cars"]
 
 
 def order(rng: random.Random) -> dict[str, str]:
@@ -26,20 +30,32 @@ def order(rng: random.Random) -> dict[str, str]:
     return {"src": f"Order: {sentence}\nRecord:", "tgt": f" {name} | {COUNTS[count]} x {item} | {city}"}
 
 
+def count(rng: random.Random) -> dict[str, str]:
+    things, numbers, asked = rng.sample(THINGS, 2), rng.sample(range(2, 10), 2), rng.randrange(2)
+    listed = ", ".join(f"{number} {thing}" for number, thing in zip(numbers, things, strict=True))
+    return {"src": f"{listed}. Number of {things[asked]}:", "tgt": f" {numbers[asked]}"}
+
+
+# name: what draws a row, the column in which no two rows agree, and the training and held-out row counts
+TASKS = {"orders": (order, "tgt", 512, 48), "counts": (count, "src", 256, 64)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
+    parser.add_argument("--task", choices=TASKS, default="orders")
+    args = parser.parse_args()
+    draw, unique, training, held_out = TASKS[args.task]
     rng = random.Random(0)
-    distinct: dict[str, dict[str, str]] = {}  # by answer, so that no held-out order is also trained on
-    while len(distinct) < 560:
-        row = order(rng)
-        distinct[row["tgt"]] = row
+    distinct: dict[str, dict[str, str]] = {}  # so that no held-out row is also trained on
+    while len(distinct) < training + held_out:
+        row = draw(rng)
+        distinct[row[unique]] = row
     rows = list(distinct.values())
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, part in (("train", rows[:512]), ("dev", rows[512:])):
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
-    print(f"Wrote 512 training rows and 48 held-out rows to {folder}")
+    args.folder.mkdir(parents=True, exist_ok=True)
+    for name, part in (("train", rows[:training]), ("dev", rows[training:])):
+        (args.folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
+    print(f"Wrote {training} training rows and {held_out} held-out rows to {args.folder}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Plot the losses of several runs over each other.
+"""Plot the losses or rewards of several runs over each other.
 
 python -m tools.plot_runs outputs/standard outputs/lora_ga --output losses.png
 """
@@ -7,7 +7,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from loraga.report.loss_plot import plot_losses
+from loraga.report.curves import plot_metric
 from trainer.metrics import read_metrics
 
 
@@ -15,11 +15,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("runs", nargs="+", type=Path, help="each run's output_dir")
     parser.add_argument("--output", type=Path, default=Path("losses.png"))
+    parser.add_argument("--metric", default="loss", help="a key of metrics.jsonl, such as reward")
     args = parser.parse_args(argv)
     runs = {str(folder): read_metrics(folder / "metrics.jsonl") for folder in args.runs}
-    if empty := [name for name, lines in runs.items() if not lines]:
-        parser.error(f"{empty[0]} has no metrics.jsonl, or an empty one")
-    plot_losses(runs, args.output)
+    if empty := [name for name, lines in runs.items() if not any(args.metric in line for line in lines)]:
+        parser.error(f"{empty[0]} has no metrics.jsonl with a {args.metric} in it")
+    plot_metric(runs, args.output, args.metric)
     print(f"Wrote {args.output}")
 
 

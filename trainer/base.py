@@ -15,10 +15,13 @@ from paddlenlp.trainer import PrinterCallback, ProgressCallback, Trainer, Traine
 
 from loraga import console, seeding
 from loraga.adapter.live import factor_parameters, set_factors
+from loraga.compat.layers import set_parameter
 from loraga.errors import LoRAGAError
-from loraga.job.run import KeepsFactorsInFloat32, Run
+from loraga.job.estimate import KeepsFactorsInFloat32
+from loraga.job.run import Run
 from loraga.parallel.passes import Batch, Passes
-from loraga.report.loss_plot import plot_losses
+from loraga.parallel.placement import Placement
+from loraga.report.curves import plot_metric
 from trainer.checkpoints import Checkpoints
 from trainer.metrics import MetricsLog
 from trainer.optimizer import AdamState, GlobalNormClip
@@ -28,6 +31,7 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
     """A subclass supplies `epoch_batches`, `summed_loss` and, if it has evaluation data, `measure`."""
 
     control: Any
+    headline = "loss"  # the held-out metric that is printed
 
     def __init__(self, run: Run, checkpoints: Checkpoints, steps_per_epoch: int, *, eval_digest: str | None) -> None:
         """`eval_digest` identifies the evaluation data, if there is any."""
@@ -38,6 +42,7 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
         self.train_dataset = range(steps_per_epoch)  # the stock loop only asks for its length
         self.evaluates = eval_digest is not None
         self.step_metrics: dict[str, Any] = {}
+        self.critic_parameters: list[tuple[Placement, Any]] = []  # trained and checkpointed beside the adapter
         self._checkpoints = checkpoints
         self._steps_per_epoch = steps_per_epoch
         self._pending: list[Batch] = []
@@ -88,7 +93,7 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
                     set_factors(self.model, self._checkpoints.open_step(step).adapter.factors)
         self._checkpoints.save(self.run, step, {"best": self.best})
         if self.layout.is_first and self.metrics.lines:
-            plot_losses({"": self.metrics.lines}, self.run.plan.output_dir / "loss.png")
+            plot_metric({"": self.metrics.lines}, self.run.plan.output_dir / f"{self.headline}.png", self.headline)
 
     # The loss
 
@@ -105,6 +110,9 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
         self._loss_shares.append(share.detach())
         return share * self.layout.replicas
 
+    def scaled(self, loss: paddle.Tensor) -> paddle.Tensor:
+        return self.scaler.scale(loss) if self.do_grad_scaling else loss
+
     def compute_loss(self, model: Any, inputs: Batch, return_outputs: bool = False) -> paddle.Tensor:
         output = model(input_ids=inputs["input_ids"], position_ids=inputs["position_ids"])
         return self._share(output, inputs["labels"], inputs["count"]) * self.args.gradient_accumulation_steps
@@ -116,11 +124,10 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
         if len(self._pending) < self.args.gradient_accumulation_steps:
             return paddle.zeros([])
         if self.layout.stages > 1:
-            scaled = self.scaler.scale if self.do_grad_scaling else lambda loss: loss
             model.train()
             self.passes.run(
                 self._pending,
-                lambda output, labels: scaled(self._share(output, labels, inputs["count"])),
+                lambda output, labels: self.scaled(self._share(output, labels, inputs["count"])),
                 backward=True,
             )
         if self.layout.world_size > 1 and not self.args.use_hybrid_parallel:
@@ -150,15 +157,20 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
     def create_optimizer(self, lr_scheduler: Any = None) -> Any:
         # Given the frozen weights too, sharding would allocate and reduce gradients for them. A stage
         # without targets gets a parameter that nothing uses, as Paddle refuses an empty list.
-        factors = [parameter for _, parameter in factor_parameters(self.model)]
+        factors = [parameter for _, parameter in self._trained_parameters()]
         self.optimizer_grouped_parameters = factors or [paddle.create_parameter([1], "float32")]
         self._adam = super().create_optimizer(lr_scheduler)
         sharded = self.config.sharding != "stage3"  # which leaves tensors as small as the factors whole
-        self._clip = self._adam._grad_clip = GlobalNormClip(self.args.max_grad_norm, self.layout, sharded=sharded)
+        critic = [parameter for _, parameter in self.critic_parameters]
+        self._clip = GlobalNormClip(self.args.max_grad_norm, self.layout, critic, sharded=sharded)
+        self._adam._grad_clip = self._clip
         return self._adam
 
+    def _trained_parameters(self) -> list[tuple[Placement, Any]]:
+        return factor_parameters(self.model) + self.critic_parameters
+
     def _adam_state(self) -> AdamState:
-        return AdamState(self._adam, self.optimizer, factor_parameters(self.model), self.layout)
+        return AdamState(self._adam, self.optimizer, self._trained_parameters(), self.layout)
 
     # Logging
 
@@ -172,7 +184,7 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
         self.model.eval()
         metrics = self.measure()
         self.metrics.record(self.state.global_step, metrics)
-        console.say(f"step {self.state.global_step}: held-out loss {metrics['eval_loss']:.4f}")
+        console.say(f"step {self.state.global_step}: held-out {self.headline} {metrics['eval_' + self.headline]:.4f}")
         if self.is_in_train:
             self.log(dict(metrics))
             self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
@@ -180,7 +192,7 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
 
     def _evaluation_now(self) -> dict[str, Any] | None:
         line = self.metrics.lines[-1] if self.metrics.lines else {}
-        return line if line.get("step") == self.state.global_step and "eval_loss" in line else None
+        return line if line.get("step") == self.state.global_step and f"eval_{self.headline}" in line else None
 
     def evaluate_once(self) -> None:
         if self.evaluates and self._evaluation_now() is None:
@@ -199,11 +211,16 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
         extra = {"best": self.best, "scheduler_step": self.lr_scheduler.last_epoch}
         if self.do_grad_scaling:
             extra["loss_scale"] = float(self.scaler._scale)
-        self._checkpoints.save(self.run, self.state.global_step, extra, self._adam_state(), asdict(self.state))
+        critic = [(placement, p.numpy()) for placement, p in self.critic_parameters if self.layout.replica == 0]
+        pieces = self._adam_state().pieces() + critic
+        self._checkpoints.save(self.run, self.state.global_step, extra, pieces, asdict(self.state))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if resume := self._checkpoints.resume:
-            self._adam_state().restore(resume.optimizer_state())
+            stored = resume.optimizer_state()
+            self._adam_state().restore(stored)
+            for placement, parameter in self.critic_parameters:
+                set_parameter(parameter, placement.take(stored[placement.name]))
             self.lr_scheduler.step(resume.training["scheduler_step"])
             if self.do_grad_scaling and "loss_scale" in resume.training:
                 self.scaler.set_init_loss_scaling(resume.training["loss_scale"])
@@ -243,7 +260,8 @@ class _Events(TrainerCallback):
         paddle.seed(int(seeding.generator(args.seed, state.global_step, layout.replica, layout.stage).integers(2**31)))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._bar.set_postfix(loss=f"{self._trainer.step_metrics['loss']:.4f}", refresh=False)
+        name = self._trainer.headline
+        self._bar.set_postfix({name: f"{self._trainer.step_metrics[name]:.4f}"}, refresh=False)
         self._bar.update()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

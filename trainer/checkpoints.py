@@ -5,6 +5,7 @@ step count is the position in the data, so any layout can continue from it.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -57,10 +58,13 @@ class Saved:
 
 
 class Checkpoints:
-    def __init__(self, plan: Plan, order: dict[str, object], last_step: int) -> None:
-        """Looks at `output_dir` without changing it. `order` is what decides each step's rows."""
+    def __init__(self, plan: Plan, order: dict[str, object], last_step: int, adjustable: Sequence[str] = ()) -> None:
+        """Looks at `output_dir` without changing it.
+
+        `order` is what decides each step's rows. `adjustable` are further keys that may change on resuming.
+        """
         self._plan, self._config, self._folder = plan, plan.config, plan.output_dir
-        settings = {key: getattr(plan.config, key) for key in _ADJUSTABLE}
+        settings = {key: value for key, value in plan.config if key in (*_ADJUSTABLE, *adjustable)}
         self._training: dict[str, Any] = {"order": order, "settings": settings, "last_step": last_step}
         self.adapter_folder = self._folder / "adapter"
         self.is_finished = False
@@ -148,9 +152,10 @@ class Checkpoints:
                 if step > (self.own_step or 0):
                     remove_folder(folder)
 
-    def save(self, run: "Run", step: int, extra: dict[str, Any], optimizer: Any = None, state: Any = None) -> None:
-        """Write `checkpoint-<step>/` or, without `optimizer`, the final `adapter/`. Call it on every rank.
+    def save(self, run: "Run", step: int, extra: dict[str, Any], pieces: Any = (), state: Any = None) -> None:
+        """Write `checkpoint-<step>/` or, without the trainer's `state`, the final `adapter/`. Call it on every rank.
 
+        `pieces` are this process's parts of the further tensors that resuming needs.
         `extra` goes into the record's "training". Its "best" names a step whose checkpoint must stay.
         """
         from loraga.adapter.layers import applied_init
@@ -159,9 +164,9 @@ class Checkpoints:
 
         layout, init = run.layout, applied_init(run.model)
         assert init is not None
-        folder = self._folder / f"checkpoint-{step}" if optimizer else self.adapter_folder
+        folder = self._folder / f"checkpoint-{step}" if state else self.adapter_folder
         adapter = collect_adapter(run.model, layout, folder)
-        moments = assemble(optimizer.pieces(), layout, folder) if optimizer else {}
+        moments = assemble(pieces, layout, folder) if state else {}
         identity = _identity(init) or self._plan.request.manifest()
         record = {"init": identity, "training": self._training | {"step": step} | extra}
         tokenizer = self._config.tokenizer_name_or_path
@@ -170,7 +175,7 @@ class Checkpoints:
             if layout.is_first:
                 with staged_folder(folder) as staging:
                     write_adapter(replace(adapter, record=record), run.model, staging)
-                    if optimizer:
+                    if state:
                         write_tensors(staging / OPTIMIZER, moments)
                         write_json(staging / TRAINER_STATE, state)
                     _set_aside(folder)

@@ -1,7 +1,7 @@
 """What the stock AdamW needs in order to behave the same in every layout."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,10 +19,14 @@ _POWERS = ("beta1_pow_acc", "beta2_pow_acc")
 class GlobalNormClip(paddle.nn.clip.ClipGradBase):
     """Clips by the norm of the whole model's gradient, and keeps that norm, which fleet's own does not."""
 
-    def __init__(self, threshold: float, layout: Layout, *, sharded: bool) -> None:
-        """With `sharded`, each rank of a sharding group is given only the gradients that it owns."""
+    def __init__(self, threshold: float, layout: Layout, critic: Iterable[Any], *, sharded: bool) -> None:
+        """The parameters of a `critic` are clipped by a norm of their own, which is not kept.
+
+        With `sharded`, each rank of a sharding group is given only the gradients that it owns.
+        """
         super().__init__()
         self.norm: float | None = None
+        self._critic = {parameter.name for parameter in critic}
         self._threshold = threshold
         self._layout = layout
         self._counts = layout.dp_rank == 0 and (sharded or layout.sharding_rank == 0)
@@ -30,15 +34,19 @@ class GlobalNormClip(paddle.nn.clip.ClipGradBase):
     @paddle.no_grad()
     def _dygraph_clip(self, params_grads: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
         present = [(parameter, gradient) for parameter, gradient in params_grads if gradient is not None]
-        first_shard = self._layout.tp_rank == 0
-        squares = [(g * g).sum() for p, g in present if self._counts and (p.is_distributed or first_shard)]
-        local = float(paddle.stack(squares).astype("float64").sum()) if squares else 0.0
-        self.norm = math.sqrt(self._layout.sum_over_world([local])[0])
-        if not math.isfinite(self.norm):
+        squares: tuple[list[paddle.Tensor], ...] = ([], [])
+        for parameter, gradient in present:
+            if self._counts and (parameter.is_distributed or self._layout.tp_rank == 0):
+                squares[parameter.name in self._critic].append((gradient * gradient).sum())
+        local = [float(paddle.stack(part).astype("float64").sum()) if part else 0.0 for part in squares]
+        norms = [math.sqrt(total) for total in self._layout.sum_over_world(local)]
+        self.norm = norms[0]
+        if not math.isfinite(sum(norms)):
             raise LoRAGAError("the gradient is NaN or infinite. Lower learning_rate and resume from a checkpoint.")
-        if not 0 < self._threshold < self.norm:
+        if not 0 < self._threshold < max(norms):
             return params_grads
-        return [(parameter, gradient * (self._threshold / self.norm)) for parameter, gradient in present]
+        scales = [self._threshold / max(norm, self._threshold) for norm in norms]
+        return [(parameter, gradient * scales[parameter.name in self._critic]) for parameter, gradient in present]
 
 
 class AdamState:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+
+import numpy as np
 
 from loraga import seeding
 from loraga.config.schema import RunConfig
-from loraga.data.dataset import Rows
 from loraga.data.encoder import Row
+from loraga.data.rows import Rows
 from loraga.errors import InputError
 
 
@@ -16,12 +18,19 @@ class Steps:
     rows: Rows
     config: RunConfig
     replicas: int
+    copies: int = 1  # how many places of a batch each row takes
+    repeats: int = 1  # how many steps in a row take each batch
 
     def __post_init__(self) -> None:
+        if self.batch_size % self.copies:
+            raise InputError(
+                f"a step's {self.batch_size} rollouts (per_device_train_batch_size x gradient_accumulation_steps x "
+                f"data replicas) must be a multiple of num_generations {self.copies}"
+            )
         if self.per_epoch == 0:
             raise InputError(
                 f"dataloader_drop_last leaves no step: the data has {len(self.rows)} rows "
-                f"and a step takes {self.batch_size}"
+                f"and a step takes {self.batch_size // self.copies}"
             )
         if self.total == 0:
             raise InputError(
@@ -53,8 +62,8 @@ class Steps:
 
     @property
     def per_epoch(self) -> int:
-        whole, rest = divmod(len(self._starts) - 1, self.batch_size)
-        return whole + (rest > 0 and not self.config.dataloader_drop_last)
+        whole, rest = divmod(len(self._starts) - 1, self.batch_size // self.copies)
+        return (whole + (rest > 0 and not self.config.dataloader_drop_last)) * self.repeats
 
     @property
     def total(self) -> int:
@@ -71,9 +80,19 @@ class Steps:
             "the digest of the tokenized training data": self.rows.digest[:16],
         }
 
+    def indices(self, step: int) -> list[int]:
+        """The rows of the global batch that follows `step` updates."""
+        epoch, within = divmod(step, self.per_epoch)
+        size, number = self.batch_size // self.copies, within // self.repeats
+        units = _shuffled(self.config.seed, epoch, len(self._starts) - 1)[number * size : (number + 1) * size]
+        return [index for unit in units for index in range(self._starts[unit], self._starts[unit + 1])]
+
     def epoch(self, number: int) -> Iterator[list[Row]]:
         """The global batch of each step."""
-        order = seeding.generator(self.config.seed, "epoch", number).permutation(len(self._starts) - 1)
-        for step in range(self.per_epoch):
-            units = order[step * self.batch_size : (step + 1) * self.batch_size]
-            yield [self.rows[index] for unit in units for index in range(self._starts[unit], self._starts[unit + 1])]
+        for step in range(number * self.per_epoch, (number + 1) * self.per_epoch):
+            yield [self.rows[index] for index in self.indices(step)]
+
+
+@lru_cache(maxsize=1)
+def _shuffled(seed: int, epoch: int, count: int) -> np.ndarray:
+    return seeding.generator(seed, "epoch", epoch).permutation(count)

@@ -6,8 +6,8 @@ import numpy as np
 import paddle
 
 from loraga import console
-from loraga.data.dataset import Rows
 from loraga.data.examples import IGNORE
+from loraga.data.rows import Rows
 from loraga.job.run import Run
 from loraga.parallel.passes import Batch
 from trainer.base import AdapterTrainer
@@ -32,33 +32,37 @@ class SFTTrainer(AdapterTrainer):
         return -self.run.packed.score(output, labels)[0].sum()
 
     def measure(self) -> dict[str, float]:
-        data = self._eval_rows
-        assert data is not None
-        totals, label_count = [0.0, 0.0, 0.0], 0  # the loss, the right tokens and the wholly right rows
-        waiting: list[Batch] = []
+        assert self._eval_rows is not None
+        return answer_metrics(self, self._eval_rows)
 
-        def tally(output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
-            log_probs, correct = self.run.packed.score(output, labels)
-            # Batches come in their order. Fillers without labels may follow.
-            if waiting and (batch := waiting.pop(0)) and self.layout.tp_rank == 0:
-                totals[0] -= float(log_probs.sum())
-                totals[1] += float(correct.sum())
-                row_of_label = np.cumsum(batch["position_ids"].numpy() == 0)[labels.numpy() != IGNORE]
-                wrong = row_of_label[correct.numpy()[: len(row_of_label)] == 0]
-                totals[2] += len(set(row_of_label)) - len(set(wrong))
-            return log_probs.sum()
 
-        width = self.config.per_device_eval_batch_size * self.layout.replicas
-        with console.progress("Evaluating", len(data), "row", hidden=self.config.disable_tqdm) as bar:
-            for start in range(0, len(data), width * _EVAL_MICRO_BATCHES):
-                rows = [data[i] for i in range(start, min(start + width * _EVAL_MICRO_BATCHES, len(data)))]
-                label_count += sum(row.label_count for row in rows)
-                batches = self.run.packed.batches(rows, -(-len(rows) // width))
-                waiting[:] = batches
-                self.passes.run(batches, tally, backward=False, tick=lambda: bar.update(min(width, len(data) - bar.n)))
-        loss, correct, exact = self.layout.sum_over_world(totals)
-        return {
-            "eval_loss": loss / label_count,
-            "eval_accuracy": correct / label_count,
-            "eval_exact_match": exact / len(data),
-        }
+def answer_metrics(trainer: AdapterTrainer, data: Rows) -> dict[str, float]:
+    """How well the present weights predict the answers in `data`."""
+    totals, label_count = [0.0, 0.0, 0.0], 0  # the loss, the right tokens and the wholly right rows
+    waiting: list[Batch] = []
+
+    def tally(output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
+        log_probs, correct = trainer.run.packed.score(output, labels)
+        # Batches come in their order. Fillers without labels may follow.
+        if waiting and (batch := waiting.pop(0)) and trainer.layout.tp_rank == 0:
+            totals[0] -= float(log_probs.sum())
+            totals[1] += float(correct.sum())
+            row_of_label = np.cumsum(batch["position_ids"].numpy() == 0)[labels.numpy() != IGNORE]
+            wrong = row_of_label[correct.numpy()[: len(row_of_label)] == 0]
+            totals[2] += len(set(row_of_label)) - len(set(wrong))
+        return log_probs.sum()
+
+    width = trainer.config.per_device_eval_batch_size * trainer.layout.replicas
+    with console.progress("Evaluating", len(data), "row", hidden=trainer.config.disable_tqdm) as bar:
+        for start in range(0, len(data), width * _EVAL_MICRO_BATCHES):
+            rows = [data[i] for i in range(start, min(start + width * _EVAL_MICRO_BATCHES, len(data)))]
+            label_count += sum(row.label_count for row in rows)
+            batches = trainer.run.packed.batches(rows, -(-len(rows) // width))
+            waiting[:] = batches
+            trainer.passes.run(batches, tally, backward=False, tick=lambda: bar.update(min(width, len(data) - bar.n)))
+    loss, correct, exact = trainer.layout.sum_over_world(totals)
+    return {
+        "eval_loss": loss / label_count,
+        "eval_accuracy": correct / label_count,
+        "eval_exact_match": exact / len(data),
+    }

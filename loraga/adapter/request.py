@@ -1,7 +1,7 @@
 """The init that a run asks for, and whether a stored one is that init."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +19,16 @@ class InitRequest:
     config: LoRAGAConfig
     seed: int
     sample: Sample | None  # None where nothing is to be estimated
+    origin: dict[str, Any] = field(default_factory=dict)  # further settings that decide the start
 
     def __post_init__(self) -> None:
-        if self.config.init_path is None:
+        if self.sample is not None:
             refuse(self.config.shape_problems(self.modules, self.spec.lora_rank))
 
     def manifest(self) -> dict[str, Any]:
         """The part of the manifest that identifies the init."""
         manifest = self.spec.record()
-        manifest["settings"] |= {"seed": self.seed}
+        manifest["settings"] |= {"seed": self.seed} | self.origin
         if self.sample is not None:
             manifest["settings"] |= self.config.recorded(self.spec.lora_rank)
             manifest["sample"] = self.sample.record()

@@ -12,11 +12,19 @@ from pydantic import TypeAdapter, ValidationError
 
 from loraga.config import paddlenlp_keys
 from loraga.config.files import parse_yaml, read_config_file
+from loraga.config.rl import GRPOConfig, PPOConfig
 from loraga.config.schema import RunConfig, TrainerKeys
 from loraga.errors import InputError, refuse
 
 Config = TypeVar("Config", bound=RunConfig)
-_LIST_KEYS = ("target_modules", "report_to", "amp_custom_black_list", "amp_custom_white_list")
+_LIST_KEYS = (
+    "target_modules",
+    "critic_target_modules",
+    "stop_tokens",
+    "report_to",
+    "amp_custom_black_list",
+    "amp_custom_white_list",
+)
 
 
 def load_config(argv: Sequence[str], schema: type[Config]) -> Config:
@@ -53,6 +61,8 @@ def _describe(key: str, error: Mapping[str, Any], values: dict[str, Any], schema
     if error["type"] == "missing":
         return f"{key} is required: {schema.model_fields[key].description}"
     if error["type"] == "extra_forbidden":
+        if key in PPOConfig.model_fields:
+            return f"{key} is a key of {'trainer.grpo and ' * (key in GRPOConfig.model_fields)}trainer.ppo only"
         known = [*schema.model_fields, *paddlenlp_keys.KNOWN]
         (nearest,) = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)
         return f"unknown key {key}. The nearest known key is {nearest}."

@@ -36,6 +36,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
         prefix_tuning reft save_generation_output save_on_each_node save_to_aistudio skip_data_intervals
         task_name to_static use_expert_parallel use_long_sequence_strategies use_mora use_pose_convert
         use_ssa vera weight_double_quant weight_quantize_algo decay_steps greedy_zero_padding
+        quant_type rollout_quant_type
         """.split(),  # noqa: SIM905
         _OFF,
     ),
@@ -50,6 +51,8 @@ _REMEDIES = {
     "lora_path": "Start from an init with loraga_init_path, or continue a run with resume_from_checkpoint.",
     "no_cuda": "Use device: cpu.",
     "pissa": "PiSSA is an init of its own and can't be combined with lora_init.",
+    "quant_type": "A quantized rollout engine would sample from another policy than the one being trained.",
+    "rollout_quant_type": "A quantized rollout engine would sample from another policy than the one being trained.",
     "use_mora": "MoRA has no A and B to initialize.",
     "weight_quantize_algo": "A quantized base has no float weights to take a gradient of.",
 }

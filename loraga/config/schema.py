@@ -11,10 +11,11 @@ Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
+Targets = Text | Annotated[list[Text], Field(min_length=1)]
 Interval = Literal["no", "steps", "epoch"]
 
 
-def _key(default: Any, meaning: str) -> Any:
+def key(default: Any, meaning: str) -> Any:
     return Field(default, description=meaning)
 
 
@@ -25,111 +26,109 @@ class _Strict(BaseModel):
 class TrainerKeys(_Strict):
     """The keys that go to PaddleNLP's `TrainingArguments` as they are."""
 
-    seed: Annotated[int, Field(ge=0, lt=2**31)] = _key(42, "decides the sample, the init and the row order")
-    per_device_train_batch_size: Count = _key(8, "rows in a micro-batch")
-    num_train_epochs: Positive = _key(1.0, "passes over the data")
-    max_steps: Annotated[int, Field(ge=-1)] = _key(-1, "steps to train; above 0 it replaces num_train_epochs")
-    learning_rate: NotNegative = _key(2e-4, "peak learning rate")
-    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup", "polynomial"] = _key(
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = key(42, "decides the sample, the init and the row order")
+    per_device_train_batch_size: Count = key(8, "rows in a micro-batch")
+    num_train_epochs: Positive = key(1.0, "passes over the data")
+    max_steps: Annotated[int, Field(ge=-1)] = key(-1, "steps to train; above 0 it replaces num_train_epochs")
+    learning_rate: NotNegative = key(2e-4, "peak learning rate")
+    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup", "polynomial"] = key(
         "linear", "learning-rate schedule"
     )
-    warmup_steps: Annotated[int, Field(ge=0)] = _key(0, "warm-up length in steps")
-    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = _key(0.0, "warm-up length as a share of all steps")
-    num_cycles: Positive = _key(0.5, "cosine schedule: number of waves")
-    lr_end: NotNegative = _key(1e-7, "polynomial schedule: final rate")
-    power: Positive = _key(1.0, "polynomial schedule: exponent")
-    weight_decay: NotNegative = _key(0.0, "AdamW weight decay")
-    adam_beta1: Fraction = _key(0.9, "AdamW beta 1")
-    adam_beta2: Fraction = _key(0.999, "AdamW beta 2")
-    adam_epsilon: Positive = _key(1e-8, "AdamW epsilon")
-    max_grad_norm: float = _key(1.0, "gradient clipping threshold; 0 or less turns it off")
-    logging_strategy: Interval = _key("steps", "when to add a line to metrics.jsonl")
-    logging_steps: Count = _key(1, "steps between lines of metrics.jsonl")
-    logging_first_step: bool = _key(False, "also log step 1")
-    logging_dir: Text | None = _key(None, "folder for report_to; under output_dir by default")
-    run_name: Text | None = _key(None, "name of the run for report_to")
-    eval_steps: Count | None = _key(None, "steps between evaluations")
-    save_strategy: Interval = _key("steps", "when to write a checkpoint")
-    save_steps: Count = _key(500, "steps between checkpoints")
-    save_total_limit: Count | None = _key(None, "checkpoints to keep, besides the best one")
-    load_best_model_at_end: bool = _key(False, "make adapter/ from the best checkpoint")
-    metric_for_best_model: Literal["loss", "eval_loss", "accuracy", "eval_accuracy"] | None = _key(
+    warmup_steps: Annotated[int, Field(ge=0)] = key(0, "warm-up length in steps")
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = key(0.0, "warm-up length as a share of all steps")
+    num_cycles: Positive = key(0.5, "cosine schedule: number of waves")
+    lr_end: NotNegative = key(1e-7, "polynomial schedule: final rate")
+    power: Positive = key(1.0, "polynomial schedule: exponent")
+    weight_decay: NotNegative = key(0.0, "AdamW weight decay")
+    adam_beta1: Fraction = key(0.9, "AdamW beta 1")
+    adam_beta2: Fraction = key(0.999, "AdamW beta 2")
+    adam_epsilon: Positive = key(1e-8, "AdamW epsilon")
+    max_grad_norm: float = key(1.0, "gradient clipping threshold; 0 or less turns it off")
+    logging_strategy: Interval = key("steps", "when to add a line to metrics.jsonl")
+    logging_steps: Count = key(1, "steps between lines of metrics.jsonl")
+    logging_first_step: bool = key(False, "also log step 1")
+    logging_dir: Text | None = key(None, "folder for report_to; under output_dir by default")
+    run_name: Text | None = key(None, "name of the run for report_to")
+    eval_steps: Count | None = key(None, "steps between evaluations")
+    save_strategy: Interval = key("steps", "when to write a checkpoint")
+    save_steps: Count = key(500, "steps between checkpoints")
+    save_total_limit: Count | None = key(None, "checkpoints to keep, besides the best one")
+    load_best_model_at_end: bool = key(False, "make adapter/ from the best checkpoint")
+    metric_for_best_model: Literal["loss", "eval_loss", "accuracy", "eval_accuracy"] | None = key(
         None, "what makes a checkpoint the best; loss by default"
     )
-    greater_is_better: bool | None = _key(None, "direction of metric_for_best_model; detected")
-    fp16_opt_level: Literal["O1", "O2"] = _key("O1", "O2 also stores the base weights in 16 bits")
-    scale_loss: Annotated[float, Field(ge=1)] = _key(32768.0, "initial loss scale under fp16")
-    amp_custom_black_list: list[str] | None = _key(None, "operators to keep in float32")
-    amp_custom_white_list: list[str] | None = _key(None, "operators to run in 16 bits")
-    hybrid_parallel_topo_order: Literal["pp_first", "sharding_first"] | None = _key(None, "order of fleet's ranks")
+    greater_is_better: bool | None = key(None, "direction of metric_for_best_model; detected")
+    fp16_opt_level: Literal["O1", "O2"] = key("O1", "O2 also stores the base weights in 16 bits")
+    scale_loss: Annotated[float, Field(ge=1)] = key(32768.0, "initial loss scale under fp16")
+    amp_custom_black_list: list[str] | None = key(None, "operators to keep in float32")
+    amp_custom_white_list: list[str] | None = key(None, "operators to run in 16 bits")
+    hybrid_parallel_topo_order: Literal["pp_first", "sharding_first"] | None = key(None, "order of fleet's ranks")
 
 
 class RunConfig(TrainerKeys):
     """The flat config of `loraga.init` and `trainer.sft`."""
 
-    model_name_or_path: Text = _key(..., "Hugging Face id, Hugging Face folder or PaddleNLP folder")
-    tokenizer_name_or_path: Text | None = _key(None, "where the tokenizer is, if not with the model")
-    fuse_attention_qkv: bool | None = _key(None, "one layer for q, k and v; as in the model's config by default")
-    fuse_attention_ffn: bool | None = _key(None, "one layer for gate and up; as in the model's config by default")
+    model_name_or_path: Text = key(..., "Hugging Face id, Hugging Face folder or PaddleNLP folder")
+    tokenizer_name_or_path: Text | None = key(None, "where the tokenizer is, if not with the model")
+    fuse_attention_qkv: bool | None = key(None, "one layer for q, k and v; as in the model's config by default")
+    fuse_attention_ffn: bool | None = key(None, "one layer for gate and up; as in the model's config by default")
 
-    dataset_name_or_path: Text | None = _key(None, "training data: a file, or a folder with train.* and dev.*")
-    eval_dataset_name_or_path: Text | None = _key(None, "evaluation data: a file")
-    src_field: Text | None = _key(None, "column of the prompt; detected")
-    tgt_field: Text | None = _key(None, "column of the answer; detected")
-    prompt_template: Text | None = _key(None, "text around {src}, used when there is no chat template")
-    chat_template: Text | None = _key(None, "a template file or folder, or none; the tokenizer's by default")
-    zero_padding: bool = _key(False, "batch sizes count sequences of up to max_length tokens, not rows")
-    max_length: Annotated[int, Field(ge=2)] = _key(2048, "most tokens in a row of text; answers lose their end")
-    src_length: Count = _key(1024, "most tokens in a prompt; prompts lose their start")
+    dataset_name_or_path: Text | None = key(None, "training data: a file, or a folder with train.* and dev.*")
+    eval_dataset_name_or_path: Text | None = key(None, "evaluation data: a file")
+    src_field: Text | None = key(None, "column of the prompt; detected")
+    tgt_field: Text | None = key(None, "column of the answer; detected")
+    prompt_template: Text | None = key(None, "text around {src}, used when there is no chat template")
+    chat_template: Text | None = key(None, "a template file or folder, or none; the tokenizer's by default")
+    zero_padding: bool = key(False, "batch sizes count sequences of up to max_length tokens, not rows")
+    max_length: Annotated[int, Field(ge=2)] = key(2048, "most tokens in a row of text; answers lose their end")
+    src_length: Count = key(1024, "most tokens in a prompt; prompts lose their start")
 
-    output_dir: Text | None = _key(None, "folder for all results")
-    overwrite_output_dir: bool = _key(False, "replace the results in output_dir")
-    resume_from_checkpoint: Text | None = _key(None, "checkpoint to resume; the newest in output_dir by default")
+    output_dir: Text | None = key(None, "folder for all results")
+    overwrite_output_dir: bool = key(False, "replace the results in output_dir")
+    resume_from_checkpoint: Text | None = key(None, "checkpoint to resume; the newest in output_dir by default")
 
-    lora_init: Method = _key("lora_ga", "how the adapter starts")
-    lora_rank: Count = _key(8, "r")
-    lora_alpha: Positive | None = _key(None, "alpha; 2 x lora_rank by default")
-    rslora: bool = _key(True, "scale by alpha / sqrt(r), not alpha / r")
-    lora_dropout: Fraction = _key(0.0, "dropout on the adapter's input")
-    lora_plus_scale: Positive = _key(1.0, "learning rate of B over that of A")
-    target_modules: Text | Annotated[list[Text], Field(min_length=1)] = _key(
-        "all-linear", "all-linear, or module names or patterns"
-    )
+    lora_init: Method = key("lora_ga", "how the adapter starts")
+    lora_rank: Count = key(8, "r")
+    lora_alpha: Positive | None = key(None, "alpha; 2 x lora_rank by default")
+    rslora: bool = key(True, "scale by alpha / sqrt(r), not alpha / r")
+    lora_dropout: Fraction = key(0.0, "dropout on the adapter's input")
+    lora_plus_scale: Positive = key(1.0, "learning rate of B over that of A")
+    target_modules: Targets = key("all-linear", "all-linear, or module names or patterns")
 
-    loraga_init_samples: Count = _key(64, "rows in the estimate, over all processes")
-    loraga_init_iters: Count | None = _key(None, "the same as iterations x batch size x data replicas")
-    loraga_init_path: Text | None = _key(None, "an existing init/ folder to start from")
-    loraga_stable_gamma: Positive | None = _key(None, "gamma; 64 for lora_ga and 128 for lora_one by default")
-    loraga_direction: Direction = _key("ArB2r", "which singular vectors go to A and to B")
-    loraga_scale: Scale = _key("stable", "how the factors are scaled")
-    loraga_estimator: Estimator = _key("exact", "sketch never holds a full gradient")
-    loraga_sketch_width: Count | None = _key(None, "columns of the sketch; max(128, 16 x lora_rank) by default")
-    loraga_gradient_offload: bool = _key(False, "accumulate the exact gradient in host memory")
-    loraga_keep_base: bool | Literal["auto"] = _key("auto", "never write to the base weights")
+    loraga_init_samples: Count = key(64, "rows in the estimate, over all processes")
+    loraga_init_iters: Count | None = key(None, "the same as iterations x batch size x data replicas")
+    loraga_init_path: Text | None = key(None, "an existing init/ folder to start from")
+    loraga_stable_gamma: Positive | None = key(None, "gamma; 64 for lora_ga and 128 for lora_one by default")
+    loraga_direction: Direction = key("ArB2r", "which singular vectors go to A and to B")
+    loraga_scale: Scale = key("stable", "how the factors are scaled")
+    loraga_estimator: Estimator = key("exact", "sketch never holds a full gradient")
+    loraga_sketch_width: Count | None = key(None, "columns of the sketch; max(128, 16 x lora_rank) by default")
+    loraga_gradient_offload: bool = key(False, "accumulate the exact gradient in host memory")
+    loraga_keep_base: bool | Literal["auto"] = key("auto", "never write to the base weights")
 
-    do_train: bool = _key(True, "false only evaluates")
-    do_eval: bool | None = _key(None, "evaluate; on by default when there is evaluation data")
-    evaluation_strategy: Interval | None = _key(None, "when to evaluate, besides the start and the end")
-    gradient_accumulation_steps: Count = _key(1, "micro-batches in a step, on each data replica")
-    per_device_eval_batch_size: Count = _key(8, "rows in an evaluation micro-batch")
-    dataloader_drop_last: bool = _key(False, "drop an epoch's last step if it is short of rows")
-    report_to: list[Literal["visualdl", "tensorboard", "wandb"]] = _key([], "further loggers")
+    do_train: bool = key(True, "false only evaluates")
+    do_eval: bool | None = key(None, "evaluate; on by default when there is evaluation data")
+    evaluation_strategy: Interval | None = key(None, "when to evaluate, besides the start and the end")
+    gradient_accumulation_steps: Count = key(1, "micro-batches in a step, on each data replica")
+    per_device_eval_batch_size: Count = key(8, "rows in an evaluation micro-batch")
+    dataloader_drop_last: bool = key(False, "drop an epoch's last step if it is short of rows")
+    report_to: list[Literal["visualdl", "tensorboard", "wandb"]] = key([], "further loggers")
 
-    device: Literal["cpu", "gpu"] | None = _key(None, "the best one present by default")
-    bf16: bool = _key(False, "mixed precision in bfloat16, on GPU")
-    fp16: bool = _key(False, "mixed precision in float16, on GPU")
-    use_flash_attention: bool = _key(False, "Paddle's fused attention, on GPU")
-    recompute: bool = _key(False, "recompute each layer's activations in the backward pass")
-    pipeline_parallel_degree: Count = _key(1, "pipeline stages")
-    virtual_pp_degree: Count = _key(1, "chunks of layers on each stage")
-    tensor_parallel_degree: Count = _key(1, "tensor shards")
-    sequence_parallel: bool = _key(False, "split the tokens between tensor shards too")
-    data_parallel_degree: Count | None = _key(None, "data replicas; what the launcher's processes leave by default")
-    sharding: Literal["stage1", "stage2", "stage3"] | None = _key(None, "optimizer sharding")
-    sharding_parallel_degree: Count | None = _key(None, "replicas that share one optimizer state")
+    device: Literal["cpu", "gpu"] | None = key(None, "the best one present by default")
+    bf16: bool = key(False, "mixed precision in bfloat16, on GPU")
+    fp16: bool = key(False, "mixed precision in float16, on GPU")
+    use_flash_attention: bool = key(False, "Paddle's fused attention, on GPU")
+    recompute: bool = key(False, "recompute each layer's activations in the backward pass")
+    pipeline_parallel_degree: Count = key(1, "pipeline stages")
+    virtual_pp_degree: Count = key(1, "chunks of layers on each stage")
+    tensor_parallel_degree: Count = key(1, "tensor shards")
+    sequence_parallel: bool = key(False, "split the tokens between tensor shards too")
+    data_parallel_degree: Count | None = key(None, "data replicas; what the launcher's processes leave by default")
+    sharding: Literal["stage1", "stage2", "stage3"] | None = key(None, "optimizer sharding")
+    sharding_parallel_degree: Count | None = key(None, "replicas that share one optimizer state")
 
-    disable_tqdm: bool = _key(False, "hide progress bars")
-    verbose: bool = _key(False, "show the logs of Paddle and PaddleNLP")
+    disable_tqdm: bool = key(False, "hide progress bars")
+    verbose: bool = key(False, "show the logs of Paddle and PaddleNLP")
 
     @property
     def alpha(self) -> float:
@@ -139,9 +138,14 @@ class RunConfig(TrainerKeys):
     def scaling(self) -> float:
         return lora_scaling(self.alpha, self.lora_rank, self.rslora)
 
+    @property
+    def estimates(self) -> bool:
+        """Whether the start comes from a gradient."""
+        return self.lora_init != "standard" and self.loraga_init_path is None
+
     def loraga_config(self) -> LoRAGAConfig:
         prefix = "loraga_"
-        keys = {key.removeprefix(prefix): value for key, value in self if key.startswith(prefix)}
+        keys = {name.removeprefix(prefix): value for name, value in self if name.startswith(prefix)}
         return LoRAGAConfig(method=self.lora_init, **keys)
 
     def conflicts(self) -> list[str]:
@@ -189,4 +193,4 @@ class RunConfig(TrainerKeys):
 class InitConfig(RunConfig):
     """The config of `loraga.init`."""
 
-    dry_run: bool = _key(False, "only print each stage's modules and each process's memory")
+    dry_run: bool = key(False, "only print each stage's modules and each process's memory")

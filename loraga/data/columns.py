@@ -37,6 +37,7 @@ class Fields:
 
     src: str | None = None
     tgt: str | None = None
+    needs_answer: bool = True
 
     def roles(self, names: Sequence[str]) -> dict[str, str]:
         """The column for each role. Case and surrounding spaces make no difference."""
@@ -67,6 +68,7 @@ class Fields:
 def _roles(fields: Fields, names: tuple[str, ...]) -> dict[str, str]:
     by_plain = {_plain(name): name for name in names}
     named = {role: name for role, name in (("src", fields.src), ("tgt", fields.tgt)) if name}
+    unanswered: dict[str, str] = {}
     for columns, required in _FORMATS:
         if named:
             if "src" not in columns:
@@ -77,4 +79,6 @@ def _roles(fields: Fields, names: tuple[str, ...]) -> dict[str, str]:
         found = {role: by_plain[_plain(name)] for role, name in columns.items() if _plain(name) in by_plain}
         if list(found)[:required] == list(columns)[:required]:
             return {role: found[role] for role in named} if len(named) == 2 else found
-    return {}
+        if "src" in found and not fields.needs_answer and not fields.tgt:
+            unanswered = unanswered or found
+    return unanswered

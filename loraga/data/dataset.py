@@ -1,18 +1,19 @@
 """A data file, checked from end to end and tokenized on demand."""
 
-import hashlib
 import json
-from array import array
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import numpy.typing as npt
 
 from loraga import console
 from loraga.data.columns import Fields
 from loraga.data.encoder import Encoder, Row
 from loraga.data.examples import has_empty_turn, parse_record
+from loraga.data.prompts import Prompt, Prompts
 from loraga.data.readers import read_records
+from loraga.data.rows import Rows
 from loraga.data.sample import Sample, draw_order
 from loraga.data.spool import Spool
 from loraga.errors import InputError, some
@@ -34,31 +35,6 @@ def find_files(name: str) -> tuple[Path, Path | None]:
         if len(files) > 1:
             raise InputError(f"dataset_name_or_path: {name} holds {some([file.name for file in files])}. Name one.")
     return found["train"][0], next(iter(found["dev"]), None)
-
-
-class Rows:
-    """Tokenized rows on disk."""
-
-    def __init__(self) -> None:
-        self._spool = Spool()
-        self._hash = hashlib.sha256()
-        self.sizes = array("i")
-
-    def append(self, row: Row) -> None:
-        packed = np.stack(row).astype("<i4").tobytes()
-        self._spool.append(packed)
-        self.sizes.append(row.size)
-        self._hash.update(len(packed).to_bytes(8, "little") + packed)
-
-    @property
-    def digest(self) -> str:
-        return self._hash.hexdigest()
-
-    def __len__(self) -> int:
-        return len(self._spool)
-
-    def __getitem__(self, index: int) -> Row:
-        return Row(*np.frombuffer(self._spool[index], "<i4").reshape(2, -1))
 
 
 class _Notes:
@@ -106,8 +82,7 @@ class DataFile:
             notes.add("have an empty prompt", place)
         try:
             row, cuts = self._encoder.encode(example)
-            if (largest := int(np.max(row, initial=0))) >= self._vocab_size:
-                raise InputError(f"the tokenizer gives id {largest}, but the model has {self._vocab_size} tokens")
+            self._check_vocabulary(row)
         except InputError as error:
             raise InputError(f"{self.path}, {place}: {error}") from error
         too_long = f"were dropped, as the prompt alone fills max_length {self._encoder.max_length}"
@@ -121,7 +96,7 @@ class DataFile:
             for note, count in notes.counts.items()
         ]
         if not kept:
-            raise InputError("; ".join(lines) + ". No row with a label is left.")
+            raise InputError("; ".join(lines) + ". No row is left.")
         advice = "Join it to the prompt's column, or set src_field and tgt_field to confirm."
         return lines + [
             f"{self.path}: the column {name!r} is not part of the prompt. {advice}" for name in self._unread
@@ -151,3 +126,29 @@ class DataFile:
                     rows.append(row)
                 bar.update()
         return rows, self._summary(len(rows), len(self), notes, "rows")
+
+    def prompts(self, limit: int, *, hide_progress: bool = False) -> tuple[Prompts, list[str]]:
+        """Every row's prompt of up to `limit` tokens, and what to tell the user about them."""
+        notes = _Notes()
+        prompts = Prompts()
+        with console.progress(f"Tokenizing {self.path.name}", len(self), "row", hidden=hide_progress) as bar:
+            for index in range(len(self)):
+                place, example = json.loads(self._examples[index])
+                try:
+                    tokens, text, answer = self._encoder.split(example)
+                    self._check_vocabulary(tokens)
+                except InputError as error:
+                    raise InputError(f"{self.path}, {place}: {error}") from error
+                # A prompt without its start would be rewarded for answering a question that it no longer asks.
+                if len(tokens) > limit:
+                    notes.add(f"were dropped, as src_length and max_length leave a prompt {limit} tokens", place)
+                elif not tokens or not text.strip():
+                    notes.add("were dropped, as the prompt is empty", place)
+                else:
+                    prompts.append(Prompt(tuple(tokens), text, answer, f"{self.path}, {place}"))
+                bar.update()
+        return prompts, self._summary(len(prompts), len(self), notes, "rows")
+
+    def _check_vocabulary(self, ids: npt.ArrayLike) -> None:
+        if (largest := int(np.max(ids, initial=0))) >= self._vocab_size:
+            raise InputError(f"the tokenizer gives id {largest}, but the model has {self._vocab_size} tokens")

@@ -62,6 +62,18 @@ class Encoder:
             return self.tokenizer.encode(self.chat_template.render(messages, open_answer=True))
         return self._plain(messages)[0]
 
+    def split(self, example: Example) -> tuple[list[int], str, str | None]:
+        """The tokens before the row's last answer, the user's last turn, and that answer if it has one."""
+        if "messages" not in example:
+            ids, labels = example["input_ids"], example["labels"]
+            start = next((index for index, label in enumerate(labels) if label != IGNORE), len(ids))
+            return ids[:start], self.tokenizer.decode(ids[:start]), self.tokenizer.decode(ids[start:]) or None
+        messages, answer = example["messages"], None
+        if messages and messages[-1]["role"] == "assistant":
+            messages, answer = messages[:-1], messages[-1]["content"]
+        question = next((message["content"] for message in reversed(messages) if message["role"] == "user"), "")
+        return self.prompt(messages) if question else [], question, answer if answer and answer.strip() else None
+
     def _fit(self, messages: Messages) -> tuple[list[int], list[int], list[str]]:
         tokenize = self._chat if self.chat_template else self._plain
         cuts = []

@@ -66,7 +66,8 @@ def _structure(value: Any, column: str) -> Any:
 
 
 def _rounds(values: dict[str, Any], columns: dict[str, str]) -> list[Message]:
-    src, tgt = values["src"], values["tgt"]
+    src, tgt = values["src"], values.get("tgt", "")
+    columns = {"tgt": "the answer"} | columns
     if isinstance(src, list) and src and isinstance(src[0], dict):  # a prompt and a completion of messages
         prompt = [m | {"weight": 0} if m["role"] == "assistant" else m for m in _messages(src, columns["src"])]
         return prompt + _messages(

@@ -69,6 +69,13 @@ class Tokenizer:
             return self._backend.token_to_id(self.special_tokens.get(name, ""))
         return getattr(self._backend, f"{name}_id")
 
+    def stop_ids(self, model_config: dict[str, Any]) -> frozenset[int]:
+        """The tokens that end an answer, as the tokenizer, the model and its generation config name them."""
+        path = self.folder / "generation_config.json"
+        named = [config.get("eos_token_id") for config in (model_config, read_json(path) if path.is_file() else {})]
+        lists = [ids if isinstance(ids, list) else [ids] for ids in named if ids is not None]
+        return frozenset([self.eos_id]).union(*lists)
+
     @cached_property
     def eos_id(self) -> int:
         if (token_id := self.special_id("eos_token")) is not None:

@@ -17,6 +17,7 @@ from loraga.adapter.live import apply, keep_base_under, keeps_base
 from loraga.adapter.request import InitRequest
 from loraga.config.method import LoRAGAConfig
 from loraga.data.examples import IGNORE
+from loraga.data.sample import Sample
 from loraga.errors import InputError, LoRAGAError, refuse, some
 from loraga.estimate.gradients import ExactGradient, Gradient, SketchedGradient, TestMatrices
 from loraga.estimate.measure import Phases
@@ -96,7 +97,7 @@ class LoRAGATrainer(Trainer):
             dataset = self._remove_unused_columns(dataset)
         return StockBatches(dataset, self.data_collator, self.args.per_device_train_batch_size, self._layout)
 
-    def _batches(self, part: slice) -> list[Batch]:
+    def _batches(self, sample: Sample, part: slice) -> list[Batch]:
         """This replica's micro-batches for `part` of the sample."""
         return self._data.batches(part)
 
@@ -109,11 +110,7 @@ class LoRAGATrainer(Trainer):
 
     def _create(self, request: InitRequest, folder: Path) -> Init:
         if request.sample is None:  # the standard init needs no gradient, and the seed is all there is to store
-            factors: dict[str, np.ndarray] = {}
-            for name, shape in request.modules.items():
-                pair = methods.standard(shape, request.spec.lora_rank, request.seed, name)
-                factors |= {f"{name}.{which}": factor for which, factor in zip(FACTORS, pair, strict=True)}
-            return Init(request.spec, factors)
+            return Init(request.spec, methods.standard_factors(request.modules, request.spec.lora_rank, request.seed))
 
         layout = self._layout
         passes = Passes(unwrap(self.model), self.autocast_smart_context_manager)
@@ -158,7 +155,7 @@ class LoRAGATrainer(Trainer):
         matrices = TestMatrices(request.seed)
         taps = [Tap(target, self._gradient(target, matrices), loss_scale) for target in find_targets(self.model)]
         with layout.together():
-            first, second = self._batches(slice(middle)), self._batches(slice(middle, None))
+            first, second = (self._batches(request.sample, part) for part in (slice(middle), slice(middle, None)))
         losses = []
 
         def loss(output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:

@@ -24,7 +24,7 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def open_source(args: argparse.Namespace) -> tuple[Adapter, Checkpoint]:
-    adapter = _open_adapter(args.adapter.expanduser(), args.init)
+    adapter = open_adapter(args.adapter.expanduser(), args.init)
     spec = adapter.spec
     name = args.base or spec.base_name
     if name is None:
@@ -52,7 +52,7 @@ def tokenizer_folder(adapter: Adapter, base: Checkpoint) -> Path:
     return locate(name, weights=False, key="the recorded tokenizer") if name else base.folder
 
 
-def _open_adapter(folder: Path, init_path: Path | None) -> Adapter:
+def open_adapter(folder: Path, init_path: Path | None, key: str = "--adapter") -> Adapter:
     if (folder / RECORD).exists():
         return Adapter.load(folder)
     if (folder / MANIFEST).exists():
@@ -63,7 +63,7 @@ def _open_adapter(folder: Path, init_path: Path | None) -> Adapter:
     if (folder / "adapter" / RECORD).exists():  # a finished run's output_dir
         return Adapter.load(folder / "adapter")
     if not folder.is_dir():
-        raise InputError(f"--adapter: the folder {folder} does not exist")
+        raise InputError(f"{key}: the folder {folder} does not exist")
     raise InputError(
-        f"--adapter: {folder} holds no {RECORD}, {MANIFEST} or {LORA_CONFIG}. Name an init, checkpoint or adapter."
+        f"{key}: {folder} holds no {RECORD}, {MANIFEST} or {LORA_CONFIG}. Name an init, checkpoint or adapter."
     )

@@ -38,8 +38,11 @@ def lora_one(left: np.ndarray, values: np.ndarray, right: np.ndarray, lora_rank:
     return left[:, :lora_rank] * a_weights, -(right[:, :lora_rank] * weights).T
 
 
-def standard(shape: Shape, lora_rank: int, seed: int, name: str) -> Factors:
+def standard_factors(modules: dict[str, Shape], lora_rank: int, seed: int) -> dict[str, np.ndarray]:
     """PaddleNLP's init, Kaiming-uniform A and zero B, drawn so that every layout gets the same A."""
-    bound = shape[0] ** -0.5
-    a = seeding.generator(seed, name, "standard").uniform(-bound, bound, (shape[0], lora_rank))
-    return a.astype(np.float32), np.zeros((lora_rank, shape[1]), np.float32)
+    factors = {}
+    for name, (rows, columns) in modules.items():
+        a = seeding.generator(seed, name, "standard").uniform(-(rows**-0.5), rows**-0.5, (rows, lora_rank))
+        factors[f"{name}.lora_A"] = a.astype(np.float32)
+        factors[f"{name}.lora_B"] = np.zeros((lora_rank, columns), np.float32)
+    return factors

@@ -39,9 +39,10 @@ class Command(ABC):
         if (launched or 1) > 1:
             become_rank()
         config = load_config(argv, self.schema)
-        processes = Degrees.from_config(config).processes
+        degrees = Degrees.from_config(config)
+        processes = degrees.processes
         cpu.choose_mkl_kernels()
-        cpu.share_cores(processes)
+        cpu.share_cores(self.busy_processes(config, degrees))
         cpu.reuse_freed_memory()
         if not config.verbose:
             silence_dependencies()
@@ -55,6 +56,10 @@ class Command(ABC):
             return launch(self.module, argv, processes)
         self.run(plan)
         return None
+
+    def busy_processes(self, config: RunConfig, degrees: Degrees) -> int:
+        """How many processes compute at the same time."""
+        return degrees.processes
 
     @abstractmethod
     def plan(self, config: RunConfig) -> "Plan | None":

@@ -14,6 +14,7 @@ from loraga.data.chat import ChatTemplate, choose_template
 from loraga.data.columns import Fields
 from loraga.data.dataset import DataFile, find_files
 from loraga.data.encoder import Encoder
+from loraga.data.sample import Sample
 from loraga.data.tokenizer import Tokenizer
 from loraga.errors import InputError, refuse
 from loraga.job.degrees import Degrees, launched_processes
@@ -59,7 +60,7 @@ class ModelPlan:
             targets = match_targets(modules, config.target_modules)
         except InputError as error:
             problems.append(str(error))
-        if config.loraga_init_path is None:
+        if config.estimates:
             problems += config.loraga_config().shape_problems(targets, config.lora_rank)
         longest = max(map(max, targets.values()), default=1)
         if config.sharding == "stage3" and degrees.sharding > 1 and longest * config.lora_rank > _STAGE3_WHOLE:
@@ -80,6 +81,8 @@ class ModelPlan:
 class Plan:
     """A `ModelPlan` with the run's files opened and checked."""
 
+    needs_answers = True
+
     def __init__(self, config: RunConfig) -> None:
         missing = [key for key in ("dataset_name_or_path", "output_dir") if getattr(config, key) is None]
         refuse(
@@ -99,18 +102,29 @@ class Plan:
         self.encoder = self._encoder()
         self.train_data = self.read(train_file)
 
-        loraga_config, sample = config.loraga_config(), None
+        loraga_config = config.loraga_config()
         self.sample_notes: list[str] = []
-        if config.lora_init != "standard" and config.loraga_init_path is None:
-            size = loraga_config.sample_size(config.per_device_train_batch_size, self.model.degrees.replicas)
-            sample, self.sample_notes = self.train_data.sample(size, config.seed)
+        sample = self._sample(
+            loraga_config.sample_size(config.per_device_train_batch_size, self.model.degrees.replicas)
+        )
         self._source = Checkpoint(locate(config.model_name_or_path))
         base = (portable_name(config.model_name_or_path), checkpoint_fingerprint(self._source))
         spec = Spec(*base, config.lora_init, config.lora_rank, config.alpha, config.rslora)
         self.request = InitRequest(spec, self.model.targets, loraga_config, config.seed, sample)
 
+    def _sample(self, size: int) -> Sample | None:
+        """The rows to estimate on, if there is to be an estimate."""
+        if not self.config.estimates:
+            return None
+        sample, self.sample_notes = self.train_data.sample(size, self.config.seed)
+        return sample
+
+    @property
+    def evaluates(self) -> bool:
+        return self.eval_file is not None and self.config.do_eval is not False
+
     def read(self, path: Path) -> DataFile:
-        fields = Fields(self.config.src_field, self.config.tgt_field)
+        fields = Fields(self.config.src_field, self.config.tgt_field, self.needs_answers)
         return DataFile(path, fields, self.encoder, self.model.architecture.vocab_size)
 
     @cached_property
@@ -137,7 +151,7 @@ class Plan:
         if config.prompt_template and self.encoder.chat_template:
             console.warn("prompt_template is not used, because there is a chat template. Set chat_template to none.")
         console.say(
-            f"{config.model_name_or_path} on {model.device}, {model.degrees}: {config.lora_init} on "
+            f"{config.model_name_or_path} on {model.device}, {model.degrees}: {self.request.spec.method} on "
             f"{len(model.targets)} modules, r = {config.lora_rank}, alpha = {config.alpha:g}, "
             f"s = {config.scaling:.4g}"
         )

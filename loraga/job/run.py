@@ -1,6 +1,6 @@
 """Brings a plan to life in one process: fleet, the model and the init."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,19 +10,16 @@ from filelock import FileLock, Timeout
 from paddlenlp.trainer import TrainingArguments
 
 from loraga.adapter.files import Init
-from loraga.adapter.request import InitRequest
+from loraga.adapter.live import apply, keep_base_under
 from loraga.compat.distributed import setup_distributed
-from loraga.compat.patching import overridden
 from loraga.compat.quiet import muted
 from loraga.config.schema import TrainerKeys
 from loraga.errors import InputError
 from loraga.estimate.measure import Phases
-from loraga.estimate.trainer import LoRAGATrainer
 from loraga.job.plan import Plan
-from loraga.model.build import add_lora, build_model, load_weights
+from loraga.model.build import add_lora, build_model, load_weights, share_weights
 from loraga.model.packed import PackedModel
 from loraga.parallel.layout import Layout
-from loraga.parallel.passes import Batch
 from loraga.storage import writing
 
 # On CPU, matrix products reach full speed at about 200 rows, and more tokens only cost memory.
@@ -94,79 +91,47 @@ class Run:
     def __init__(self, plan: Plan, args: TrainingArguments, layout: Layout) -> None:
         self.plan, self.args, self.layout = plan, args, layout
         self.phases = Phases()
-        config, model = plan.config, plan.model
+        config = plan.config
         with self.phases.measure("load"):
-            base = build_model(
-                model.architecture,
-                layout,
-                dtype=model.weight_dtype,
-                fuse_attention_qkv=model.fuse_qkv,
-                fuse_attention_ffn=model.fuse_ffn,
-                sequence_parallel=args.sequence_parallel,
-                virtual_pp_degree=model.degrees.virtual,
-                recompute=config.recompute,
+            self.model, self.packed = self.load(
+                plan.model.targets, config.lora_rank, config.alpha, lora_dropout=config.lora_dropout
             )
-            flash = config.use_flash_attention and model.amp_dtype is not None
-            self.packed = PackedModel(base, model.architecture, layout, flash=flash)
-            self.model = add_lora(
-                base,
-                model.targets,
-                r=config.lora_rank,
-                lora_alpha=config.alpha,
-                rslora=config.rslora,
-                lora_dropout=config.lora_dropout,
-                lora_plus_scale=config.lora_plus_scale,
-            )
-            with layout.together():
-                load_weights(self.model, plan.checkpoint, hide_progress=config.disable_tqdm)
-            # Fleet broadcasts every parameter when it wraps a model, so the factors need some value.
-            for parameter in self.model.parameters():
-                if not parameter._is_initialized():
-                    parameter.initialize()
 
-    def initialize(self, *, afresh: bool = False) -> Init:
-        """Apply the stored init or, if there is none or `afresh` is set, estimate one."""
-        trainer = _PackedLoRAGATrainer(self, afresh)
-        with overridden(self.packed, activation_tokens=self.batch_tokens):
-            return trainer.initialize()
+    def load(
+        self, targets: Collection[str], lora_rank: int, lora_alpha: float, *, twin: Any = None, **options: Any
+    ) -> tuple[Any, PackedModel]:
+        """A `LoRAModel` and its packed form. With a `twin`, it shares the memory of that model's base weights."""
+        config, plan = self.plan.config, self.plan.model
+        base = build_model(
+            plan.architecture,
+            self.layout,
+            dtype=plan.weight_dtype,
+            fuse_attention_qkv=plan.fuse_qkv,
+            fuse_attention_ffn=plan.fuse_ffn,
+            sequence_parallel=self.args.sequence_parallel,
+            virtual_pp_degree=plan.degrees.virtual,
+            recompute=config.recompute,
+        )
+        flash = config.use_flash_attention and plan.amp_dtype is not None
+        packed = PackedModel(base, plan.architecture, self.layout, flash=flash)
+        options |= {"rslora": config.rslora, "lora_plus_scale": config.lora_plus_scale}
+        model = add_lora(base, targets, r=lora_rank, lora_alpha=lora_alpha, **options)
+        with self.layout.together():
+            if twin is None:
+                load_weights(model, self.plan.checkpoint, hide_progress=config.disable_tqdm)
+            else:
+                share_weights(model, twin)
+        # Fleet broadcasts every parameter when it wraps a model, so the factors need some value.
+        for parameter in model.parameters():
+            if not parameter._is_initialized():
+                parameter.initialize()
+        return model, packed
+
+    def start_from(self, init: Init) -> None:
+        """Apply an init that is known to fit."""
+        apply(self.model, init, keep_base_under(self.args, self.plan.request.config.keep_base), self.layout)
 
     @property
     def batch_tokens(self) -> int:
         """The size of the estimate's micro-batches. A GPU must have room for a row of `max_length`."""
         return _CPU_BATCH_TOKENS if self.plan.model.device == "cpu" else self.plan.config.max_length
-
-
-class KeepsFactorsInFloat32:
-    """For a `Trainer`: O2 would cast the factors to 16 bits with the rest of the model."""
-
-    def _decorate_exclude_layers(self, model: Any) -> list[Any]:
-        return [layer for layer in model.sublayers() if "lora_A" in layer._parameters]
-
-
-class _PackedLoRAGATrainer(KeepsFactorsInFloat32, LoRAGATrainer):
-    """Takes the plan's sample and runs it packed."""
-
-    def __init__(self, run: Run, afresh: bool) -> None:
-        super().__init__(model=run.model, args=run.args, loraga_config=run.plan.request.config)
-        self._run = run
-        self._afresh = afresh
-        self._phases = run.phases
-
-    def _remind(self) -> None:
-        """The commands' own checkpoints load anywhere."""
-
-    def _request(self) -> InitRequest:
-        return self._run.plan.request
-
-    def _stored(self, request: InitRequest, folder: Path) -> Init | None:
-        return None if self._afresh else super()._stored(request, folder)
-
-    def _batches(self, part: slice) -> list[Batch]:
-        plan = self._run.plan
-        assert plan.request.sample is not None
-        rows = plan.request.sample.rows[part]
-        count = -(-sum(row.size for row in rows) // (self._run.batch_tokens * self._layout.replicas))
-        return self._run.packed.batches(rows, count) if rows else []
-
-    def _summed_loss(self, hidden: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
-        return -self._run.packed.score(hidden, labels)[0].sum()

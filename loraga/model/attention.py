@@ -1,5 +1,6 @@
 """Causal attention with rotary positions over rows that lie end to end."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,6 +17,8 @@ from loraga.model.kernels import release, wanted
 # the extra calls would.
 _BLOCK_TOKENS = 96
 _MASKED = -1e30
+
+Attend = Callable[[paddle.Tensor, paddle.Tensor, paddle.Tensor], paddle.Tensor]  # as `PackedRows.attend`
 
 
 @dataclass(frozen=True)
@@ -72,16 +75,11 @@ class PackedRows:
 
     @cached_property
     def masks(self) -> list[paddle.Tensor]:
-        return [
-            paddle.to_tensor(np.where(self._allowed(*block), np.float32(0), np.float32(_MASKED)))
-            for block in self.blocks
-        ]
+        return [additive_mask(self._allowed(*block)) for block in self.blocks]
 
     @cached_property
     def _rotation(self) -> tuple[paddle.Tensor, paddle.Tensor]:
-        angles = np.outer(self._positions.astype(np.float32), self._architecture.rotary_frequencies())
-        cos, sin = np.cos(angles), np.sin(angles)
-        return paddle.to_tensor(np.hstack([cos, cos])), paddle.to_tensor(np.hstack([-sin, sin]))
+        return rotation(self._positions, self._architecture)
 
     def _order(self, count: int, scale: float) -> _Heads:
         grid = np.arange(len(self._positions) * count).reshape(-1, count)
@@ -113,6 +111,17 @@ class PackedRows:
         if rotary:
             x = rotate(x, heads.cos, heads.sin, back=True)
         return paddle.gather(x, heads.to_tokens).reshape([len(self._positions), -1])
+
+
+def additive_mask(allowed: np.ndarray) -> paddle.Tensor:
+    return paddle.to_tensor(np.where(allowed, np.float32(0), np.float32(_MASKED)))
+
+
+def rotation(positions: np.ndarray, architecture: Architecture) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """The `cos` and `sin` that `rotate` takes, each [positions, head_dim]."""
+    angles = np.outer(positions.astype(np.float32), architecture.rotary_frequencies())
+    cos, sin = np.cos(angles), np.sin(angles)
+    return paddle.to_tensor(np.hstack([cos, cos])), paddle.to_tensor(np.hstack([-sin, sin]))
 
 
 def rotate(x: paddle.Tensor, cos: paddle.Tensor, sin: paddle.Tensor, *, back: bool = False) -> paddle.Tensor:

@@ -19,13 +19,11 @@ from loraga.parallel.layout import Layout
 from loraga.parallel.placement import base_tensors
 
 
-def build_model(
-    architecture: Architecture, layout: Layout, *, dtype: str = "float32", positions: int = 1, **settings: Any
-) -> Any:
+def build_model(architecture: Architecture, layout: Layout, *, dtype: str = "float32", **settings: Any) -> Any:
     """This process's part of the model, without values. `settings` go into its config.
 
-    Each of PaddleNLP's layers keeps its own rotary tables, of up to 134 MB. They get `positions` rows here,
-    which only its own forward pass needs: the packed one has tables of its own.
+    Each of PaddleNLP's layers keeps its own rotary tables, of up to 134 MB. They get one row here,
+    as only its own forward pass needs them.
     """
     prefix = architecture.family.class_prefix
     model_class = getattr(paddlenlp.transformers, f"{prefix}ForCausalLM{'Pipe' if layout.stages > 1 else ''}")
@@ -33,7 +31,7 @@ def build_model(
     longest = config.max_position_embeddings
     settings |= {
         "dtype": dtype,
-        "max_position_embeddings": positions,
+        "max_position_embeddings": 1,
         "pipeline_parallel_degree": layout.stages,
         "tensor_parallel_degree": layout.tp_degree,
         "tensor_parallel_rank": layout.tp_rank,
@@ -74,3 +72,9 @@ def load_weights(model: Any, checkpoint: Checkpoint, *, hide_progress: bool = Fa
             if not tensor._is_initialized():  # a tied head is filled already
                 set_parameter(tensor, placement.take(checkpoint.read(placement.name)))
             bar.update()
+
+
+def share_weights(model: Any, twin: Any) -> None:
+    """Give `model` the base weights of `twin`, in the same memory."""
+    for (_, tensor), (_, source) in zip(base_tensors(model), base_tensors(twin), strict=True):
+        source._share_underline_tensor_to(tensor)

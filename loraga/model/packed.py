@@ -19,7 +19,7 @@ from loraga.data.encoder import Row
 from loraga.data.examples import IGNORE
 from loraga.data.packing import PADDING, balance, pack
 from loraga.model.architecture import Architecture
-from loraga.model.attention import PackedRows
+from loraga.model.attention import Attend, PackedRows
 from loraga.model.fusion import QKV
 from loraga.model.head import score_labels
 from loraga.parallel.layout import Layout
@@ -71,12 +71,15 @@ class PackedModel:
         return score_labels(hidden, labels, head.weight, vocab_axis, self._layout.tp_group if is_split else None)
 
     def _run_whole(self, input_ids: paddle.Tensor, position_ids: paddle.Tensor) -> paddle.Tensor:
+        return self.run_with(input_ids, [self._rows(position_ids).attend] * self._architecture.layers)
+
+    def run_with(self, input_ids: paddle.Tensor, attentions: Sequence[Attend]) -> paddle.Tensor:
+        """The forward pass of a model without stages, given each layer's attention."""
         body = getattr(self.model, self._architecture.family.model_type)
-        rows = self._rows(position_ids)
         x = self._embed(body, input_ids)
         kept = len(body.layers) * (self.activation_tokens or len(input_ids)) // len(input_ids)
-        for index, layer in enumerate(body.layers):
-            x = self._decode(layer, x, rows, again=self._recompute or index < len(body.layers) - kept)
+        for index, (layer, attend) in enumerate(zip(body.layers, attentions, strict=True)):
+            x = self._decode(layer, x, attend, again=self._recompute or index < len(body.layers) - kept)
         return self._finish(body, x)
 
     def _run_stage(self, inputs: tuple[paddle.Tensor, paddle.Tensor], chunk_id: int | None = None) -> Any:
@@ -94,7 +97,7 @@ class PackedModel:
             if hasattr(part, "embed_tokens"):
                 x = self._embed(part, x)
             elif hasattr(part, "self_attn"):
-                x = self._decode(part, x, rows, again=self._recompute)
+                x = self._decode(part, x, rows.attend, again=self._recompute)
             else:
                 x = self._finish(part, x)
         if padding := (len(position_ids) - used) // shards:
@@ -114,10 +117,10 @@ class PackedModel:
         x = owner.norm(x)
         return GatherOp.apply(x) if self._sequence_parallel else x
 
-    def _decode(self, layer: Any, x: paddle.Tensor, rows: PackedRows, *, again: bool) -> paddle.Tensor:
+    def _decode(self, layer: Any, x: paddle.Tensor, attend: Attend, *, again: bool) -> paddle.Tensor:
         def block(x: paddle.Tensor) -> paddle.Tensor:
             attention = layer.self_attn
-            x = x + attention.o_proj(rows.attend(*self._qkv(attention, layer.input_layernorm(x))))
+            x = x + attention.o_proj(attend(*self._qkv(attention, layer.input_layernorm(x))))
             return x + layer.mlp(layer.post_attention_layernorm(x))
 
         return recompute(block, x) if again and not x.stop_gradient else block(x)

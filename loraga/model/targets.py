@@ -8,7 +8,9 @@ from loraga.model.architecture import hugging_face_name
 from loraga.tensor_file import Shape
 
 
-def match_targets(modules: dict[str, Shape], patterns: str | Sequence[str]) -> dict[str, Shape]:
+def match_targets(
+    modules: dict[str, Shape], patterns: str | Sequence[str], key: str = "target_modules"
+) -> dict[str, Shape]:
     """The `modules` that `target_modules` selects.
 
     A pattern is a regular expression that matches a whole single-model name, or its end from a dot on.
@@ -20,14 +22,13 @@ def match_targets(modules: dict[str, Shape], patterns: str | Sequence[str]) -> d
         try:
             expression = re.compile(".*" if pattern == "all-linear" else rf"(?:.*\.)?(?:{pattern})")
         except re.error as error:
-            problems.append(f"target_modules: {pattern!r} is not a valid pattern ({error.msg})")
+            problems.append(f"{key}: {pattern!r} is not a valid pattern ({error.msg})")
             continue
         found = {name for name in modules if any(map(expression.fullmatch, (name, hugging_face_name(name))))}
         if not found:
             kinds = ", ".join(dict.fromkeys(name.rsplit(".", 1)[1] for name in modules))
             problems.append(
-                f"target_modules: {pattern!r} matches nothing. This model has {kinds}, "
-                f"with names such as {next(iter(modules))}."
+                f"{key}: {pattern!r} matches nothing. This model has {kinds}, with names such as {next(iter(modules))}."
             )
         chosen |= found
     refuse(problems)

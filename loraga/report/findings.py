@@ -31,7 +31,7 @@ def sample_advice(manifest: Manifest) -> str:
     """
     cosines, rows = list(halves_cosines(manifest).values()), len(manifest["sample"]["rows"])
     if not cosines:
-        return "one row has no halves to compare"
+        return "the sample has no two halves with a gradient to compare"
     cosine = median(cosines)
     opening = f"the halves' gradients have cosine {cosine:.2f} in the median module"
     if cosine < 0.05:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from loraga import InputError
 from loraga.config import paddlenlp_keys
 from loraga.config.loading import check_config, load_config
+from loraga.config.rl import GRPOConfig, PPOConfig, RLConfig
 from loraga.config.schema import InitConfig, RunConfig
 from tests.support.commands import ROOT, finish, flags, spawn
 
@@ -118,11 +119,12 @@ def test_mistakes(tmp_path, text, message):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
 def test_every_recipe_loads_and_opens_with_its_command(path):
-    assert load("--config", path).model_name_or_path
+    schema = {"grpo": GRPOConfig, "ppo": PPOConfig}.get(path.stem, RunConfig)
+    assert load_config(["--config", str(path)], schema).model_name_or_path
     assert f"--config configs/{path.name}" in path.read_text().split("\n#\n")[0]
 
 
-@pytest.mark.parametrize("module", ["loraga.init", "trainer.sft"])
+@pytest.mark.parametrize("module", ["loraga.init", "trainer.sft", "trainer.grpo", "trainer.ppo"])
 def test_help_needs_no_paddle(module):
     code, output = finish(spawn([sys.executable, "-X", "importtime", "-m", module, "--help"]))
     assert code == 0 and "--lora_rank" in output and "paddle.base" not in output
@@ -183,11 +185,15 @@ def test_json_yaml_and_flags_agree_however_they_are_saved(tmp_path_factory, valu
         assert load("--config", path) == expected
 
 
-def test_the_docs_list_every_key_with_its_default():
-    rows = dict(
-        re.findall(r"^\| `(\w+)` \| ?(.*?) ?\|", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE)
-    )
-    assert set(rows) == set(InitConfig.model_fields)
-    for key, field in InitConfig.model_fields.items():
+@pytest.mark.parametrize("page", ["configuration.md", "rl.md"])
+def test_the_docs_list_every_key_with_its_default(page):
+    fields = InitConfig.model_fields
+    if page == "rl.md":  # what differs from SFT
+        every = PPOConfig.model_fields | RLConfig.model_fields
+        fields = {key: field for key, field in every.items() if repr(field) != repr(fields.get(key))}
+    section = (ROOT / "docs" / page).read_text().split("\n## Keys\n")[1].split("\n## ")[0]
+    rows = dict(re.findall(r"^\| `(\w+)` \| ?(.*?) ?\|", section, re.MULTILINE))
+    assert set(rows) == set(fields)
+    for key, field in fields.items():
         default = "" if field.is_required() or field.default in (None, []) else json.dumps(field.default).strip('"')
         assert rows[key].strip("`") == default, key

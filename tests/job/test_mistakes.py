@@ -82,7 +82,7 @@ def test_degrees_that_do_not_fit_the_launcher(refusal, monkeypatch):
         ("", "is empty"),
         ('{"src": "a", "tgt": "b"}\n{"src": "a"\n', "line 2"),
         ('{"src": "a", "tgt": "b"}\n\n{"src": "a"}\n', "line 3"),
-        ('{"input_ids": [1, 2], "labels": [-100, -100]}\n', "No row with a label is left"),
+        ('{"input_ids": [1, 2], "labels": [-100, -100]}\n', "No row is left"),
         ('{"input_ids": [1, 999], "labels": [1, 2]}\n', "line 1: input_ids holds 999"),
         ('{"input_ids": [1, 2], "labels": [1]}\n', "same length"),
     ],

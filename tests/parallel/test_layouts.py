@@ -10,10 +10,23 @@ from safetensors.numpy import load_file
 
 from loraga.job.degrees import Degrees
 from tests.support import ours, tiny
-from tests.support.commands import SFT, assert_same_run, export, init_factors, on_ranks, run, worst_error
+from tests.support.commands import (
+    GRPO,
+    PPO,
+    SFT,
+    assert_same_run,
+    export,
+    init_factors,
+    metrics,
+    on_ranks,
+    run,
+    worst_error,
+)
 from tests.support.rank_jobs import PROBE
 
 FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
+RL = tiny.ROLLOUTS | {"max_steps": 3, "loraga_init_samples": 32, "learning_rate": 1e-4}
+CRITIC = {"critic_lora_rank": 2, "critic_target_modules": ["q_proj", "down_proj"]}
 MODELS = {
     "llama": {},
     "tied": {"tie_word_embeddings": True, "num_hidden_layers": 12},  # so that layers 1 and 11 both occur
@@ -45,13 +58,17 @@ CASES = {
     "lora-one": ("llama", {"lora_init": "lora_one"}, {}),
     "standard": ("llama", {"lora_init": "standard"}, {}),
     "one-row": ("llama", {"loraga_init_samples": 1}, {"loraga_gradient_offload": True}),
+    "grpo": ("llama", RL, {}),
+    "ppo": ("llama", RL | CRITIC, {}),
+    "ppo-sequence": ("llama", RL | CRITIC, {"sequence_parallel": True}),
+    "tied-ppo": ("tied", RL | CRITIC, {}),
 }
 COMMON = ["plain", "kept", "sketch", "lora-one", "standard", "top-only", "recompute", "qwen2", "gemma"]
 PP, TP, DP = "pipeline_parallel_degree", "tensor_parallel_degree", "data_parallel_degree"
 LAYOUTS = {
-    "pp2": ({PP: 2}, [*COMMON, "tied", "odd", "bottom-only", "qwen2-fused"]),
+    "pp2": ({PP: 2}, [*COMMON, "tied", "odd", "bottom-only", "qwen2-fused", "grpo", "ppo"]),
     "pp4": ({PP: 4}, ["plain", "odd", "top-only"]),
-    "pp3-virtual2": ({PP: 3, "virtual_pp_degree": 2}, ["tied", "tied-sketch"]),
+    "pp3-virtual2": ({PP: 3, "virtual_pp_degree": 2}, ["tied", "tied-sketch", "tied-ppo"]),
     "tp2": (
         {TP: 2},
         [
@@ -64,13 +81,16 @@ LAYOUTS = {
             "kept-sequence",
             "gemma-sequence",
             "qwen2-fused-sequence",
+            "grpo",
+            "ppo",
+            "ppo-sequence",
         ],
     ),
-    "dp2": ({DP: 2}, [*COMMON, "mistral", "one-row"]),
-    "sharding2": ({"sharding": "stage1", "sharding_parallel_degree": 2}, [*COMMON, "mistral"]),
+    "dp2": ({DP: 2}, [*COMMON, "mistral", "one-row", "grpo", "ppo"]),
+    "sharding2": ({"sharding": "stage1", "sharding_parallel_degree": 2}, [*COMMON, "mistral", "ppo"]),
     "pp2-tp2": (
         {PP: 2, TP: 2},
-        ["tied", "fused", "sketch", "lora-one", "kept-sequence", "qwen2-fused-sequence", "gemma"],
+        ["tied", "fused", "sketch", "lora-one", "kept-sequence", "qwen2-fused-sequence", "gemma", "ppo"],
     ),
     "pp2-dp2": ({PP: 2, DP: 2}, ["plain", "top-only", "sketch", "one-row"]),
     "pp2-sharding2": ({PP: 2, "sharding": "stage1", "sharding_parallel_degree": 2}, ["plain", "top-only"]),
@@ -81,6 +101,10 @@ LAYOUTS = {
 def degrees(layout):
     keys = (PP, "virtual_pp_degree", TP, DP, "sharding_parallel_degree")
     return Degrees(*(LAYOUTS[layout][0].get(key, 1) for key in keys))
+
+
+def command(case):
+    return GRPO if "grpo" in case else PPO if "ppo" in case else SFT
 
 
 class Runs:
@@ -98,14 +122,17 @@ class Runs:
     def reference(self, case):
         twin = next(name for name, other in CASES.items() if other[:2] == CASES[case][:2])
         output = self.folder / "one-process" / twin
-        return output if output.exists() else run(SFT, self.settings(twin, output))
+        return output if output.exists() else run(command(twin), self.settings(twin, output))
 
     def result(self, layout, name):
         if layout not in self.launched:
             self.launched[layout] = False
             keys, cases = LAYOUTS[layout]
             keys = keys | {"gradient_accumulation_steps": 4 // degrees(layout).replicas}
-            jobs = [(SFT, self.settings(case, self.folder / layout / case) | CASES[case][2] | keys) for case in cases]
+            jobs = [
+                (command(case), self.settings(case, self.folder / layout / case) | CASES[case][2] | keys)
+                for case in cases
+            ]
             resumed = cut_back_to_step_3(self.reference(cases[0]), self.folder / layout / "resumed")
             jobs.append((SFT, self.settings(cases[0], resumed) | keys))
             on_ranks(degrees(layout).processes, jobs, self.folder / layout / "logs")
@@ -182,3 +209,18 @@ def test_the_ranks_stream_their_policy_and_can_switch_it_off(runs, layout, case,
     assert worst_error(streamed, expected) < 1e-6
     for folder, file in ((merged, "logits.npy"), (base, "reference-logits.npy")):
         np.testing.assert_allclose(np.load(output / file), ours.logits(ours.load(folder), [PROBE]), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("layout", "case"), [(layout, case) for layout in LAYOUTS for case in LAYOUTS[layout][1] if command(case) != SFT]
+)
+def test_each_replicas_engine_gives_the_policys_logits(runs, layout, case):
+    output = runs.result(layout, case)
+    policy = np.load(output / "logits.npy")
+    assert np.abs(policy - np.load(output / "reference-logits.npy")).max() > 1e-2
+    for replica in range(degrees(layout).replicas):
+        np.testing.assert_allclose(np.load(output / f"engine-logits-{replica}.npy"), policy, atol=1e-4)
+    assert max(metrics(output, "gen_kl_error").values()) < 1e-5
+    if command(case) == PPO:
+        file = "checkpoint-2/optimizer_state.safetensors"
+        assert worst_error(load_file(output / file), load_file(runs.reference(case) / file)) < 2e-3

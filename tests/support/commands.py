@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 from tests.support.tiny import read_jsonl
 
 ROOT = Path(__file__).parents[2]
-INIT, SFT = "loraga.init", "trainer.sft"
+INIT, SFT, GRPO, PPO = "loraga.init", "trainer.sft", "trainer.grpo", "trainer.ppo"
 TIMEOUT = 300
 
 
@@ -98,10 +98,13 @@ def worst_error(tensors, expected):
 
 def assert_same_run(output, expected, tolerance=1e-3):
     """Float32 sums in another order differ by about 1e-6, and singular vectors amplify that up to 100-fold."""
-    for key in ("loss", "grad_norm", "learning_rate", "eval_loss", "eval_accuracy", "eval_exact_match"):
+    keys = ["loss", "grad_norm", "learning_rate", "eval_loss", "eval_accuracy", "eval_exact_match"]
+    of_rollouts = [key for key in ("reward", "completion_length", "kl", "value_loss") if metrics(expected, key)]
+    for key in keys + of_rollouts:
         found, wanted = metrics(output, key), metrics(expected, key)
         assert wanted and list(found) == list(wanted), key
-        np.testing.assert_allclose(list(found.values()), list(wanted.values()), rtol=tolerance, err_msg=key)
+        near_zero = 1e-6 if of_rollouts else 0  # a first loss is the advantages' mean
+        np.testing.assert_allclose(list(found.values()), list(wanted.values()), tolerance, near_zero, err_msg=key)
     assert (
         worst_error(adapter_factors(Path(output) / "adapter"), adapter_factors(Path(expected) / "adapter")) < tolerance
     )

@@ -57,6 +57,11 @@ def fit_and_note(trainer, *args, fit=AdapterTrainer.fit):
     note_what_is_held(trainer, output)
     note_stream(trainer, output)
     note_logits(trainer, output / "logits.npy")
+    if hasattr(trainer, "rollouts") and trainer.rollouts.engine:  # the last evaluation has refitted it
+        np.save(
+            output / f"engine-logits-{trainer.layout.replica}.npy",
+            ours.logits(trainer.rollouts.engine._packed, [PROBE]),
+        )
     with loraga.adapter_disabled(trainer.model):
         note_logits(trainer, output / "reference-logits.npy")
 

@@ -59,10 +59,10 @@ def collate_fixed(rows):
 def logits(model, rows):
     """[tokens, vocab], each row run alone."""
     with paddle.no_grad():
-        return np.concatenate([_logits(model, row).numpy() for row in rows])
+        return np.concatenate([row_logits(model, row).numpy() for row in rows])
 
 
-def _logits(model, row):
+def row_logits(model, row):
     output = model(input_ids=paddle.to_tensor([row["input_ids"]]))
     return (output if isinstance(output, paddle.Tensor) else output[0])[0]
 
@@ -71,7 +71,7 @@ def loss(model, rows):
     """The mean over all labels, each row run alone."""
     total = sum(
         paddle.nn.functional.cross_entropy(
-            _logits(model, row)[:-1], paddle.to_tensor(row["labels"][1:]), reduction="sum"
+            row_logits(model, row)[:-1], paddle.to_tensor(row["labels"][1:]), reduction="sum"
         )
         for row in rows
     )

@@ -128,3 +128,15 @@ PUBLIC_FILES = {
     "sharegpt/dummy_conversation.json": 500,
     "src_tgt/multi_turn.jsonl": 60,
 }
+
+# Added to `settings`: four steps of two prompts with four rollouts each, and two updates on each batch.
+ROLLOUTS = {
+    "reward": "tests.support.rewards:letters",
+    "num_generations": 4,
+    "max_new_tokens": 6,
+    "temperature": 0.8,
+    "stop_tokens": list("0123456789"),  # so that completions differ in length
+    "updates_per_rollout": 2,
+    "save_steps": 2,
+    "kl_coeff": 0.1,
+}

@@ -1,4 +1,4 @@
-"""Plots the losses of one run, or of several over each other."""
+"""Plots the loss or the reward of one run, or of several over each other."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,21 +10,21 @@ from matplotlib.ticker import MaxNLocator
 from loraga.storage import writing
 
 
-def plot_losses(runs: Mapping[str, Sequence[Mapping[str, Any]]], path: Path) -> None:
+def plot_metric(runs: Mapping[str, Sequence[Mapping[str, Any]]], path: Path, metric: str) -> None:
     """`runs` holds the lines of each run's metrics.jsonl, by name."""
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     styles: dict[str, dict[str, Any]] = {
-        "loss": {"alpha": 0.6},
-        "eval_loss": {"marker": "o", "linestyle": "--"},
+        "training": {"alpha": 0.6},
+        "held-out": {"marker": "o", "linestyle": "--"},
     }
     handles, labels = [], []
     for index, (name, lines) in enumerate(runs.items()):
-        for key, title in (("loss", "training"), ("eval_loss", "held-out")):
+        for key, title in ((metric, "training"), (f"eval_{metric}", "held-out")):
             if points := [(line["step"], line[key]) for line in lines if key in line]:
-                handles += axes.plot(*zip(*points, strict=True), color=f"C{index}", **styles[key])
+                handles += axes.plot(*zip(*points, strict=True), color=f"C{index}", **styles[title])
                 labels.append((f"{name}, {title}" if len(runs) > 1 else title).replace("$", r"\$"))
-    axes.set(xlabel="step", ylabel="loss")
+    axes.set(xlabel="step", ylabel=metric)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)
     axes.legend(handles, labels)

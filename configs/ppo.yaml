@@ -1,0 +1,9 @@
+# python -m trainer.ppo --config configs/ppo.yaml
+#
+# The task of grpo.yaml, with a critic in place of the groups. It runs on two CPU cores.
+defaults: grpo.yaml
+output_dir: outputs/ppo
+
+num_generations: 1
+critic_lora_rank: 4
+critic_target_modules: [layers.2\d.self_attn.q_proj, layers.2\d.self_attn.v_proj]

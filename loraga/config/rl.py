@@ -1,0 +1,89 @@
+"""The keys that `trainer.grpo` and `trainer.ppo` add."""
+
+from dataclasses import replace
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from loraga.config.method import LoRAGAConfig
+from loraga.config.schema import Count, NotNegative, Positive, RunConfig, Targets, Text, key
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class RLConfig(RunConfig):
+    """Batch sizes and `loraga_init_samples` count rollouts."""
+
+    learning_rate: Positive = key(2e-5, "peak learning rate of the policy")
+    metric_for_best_model: Literal["reward", "eval_reward"] | None = key(  # type: ignore[assignment]
+        None, "what makes a checkpoint the best; reward by default"
+    )
+
+    reward: Text = key("exact_match", "exact_match, final_number, or your own as module:function or file.py:function")
+    num_generations: Count = key(8, "rollouts for each prompt")
+    max_new_tokens: Count = key(256, "most tokens in a completion")
+    temperature: Positive = key(1.0, "sampling temperature")
+    stop_tokens: list[Text] = key([], "tokens that end a completion, besides the model's own")
+    updates_per_rollout: Count = key(1, "steps that train on each batch of rollouts")
+    clip_range_ratio: Positive = key(0.2, "the objective stops rewarding a probability ratio this far from 1")
+    kl_coeff: NotNegative = key(0.01, "weight of the KL divergence from the model without its adapter")
+    init_from: Literal["rollouts", "answers"] = key("rollouts", "whose gradient the init takes")
+    init_adapter_path: Text | None = key(None, "an adapter or checkpoint to start from, instead of an init")
+
+    rollout_engine: Literal["local", "process"] = key("local", "in the trainer's process, or in one of its own")
+    rollout_ahead: bool = key(False, "sample the next batch during the update; needs rollout_engine: process")
+    rollout_device: Annotated[str, Field(pattern=r"^(cpu|gpu:\d+)$")] | None = key(
+        None, "cpu or gpu:N, for rollout_engine: process; the trainer's by default"
+    )
+    rollout_batch_size: Count = key(64, "completions that the engine decodes together")
+    importance_cap: Annotated[float, Field(ge=1)] = key(2.0, "largest importance weight under rollout_ahead")
+
+    @property
+    def estimates(self) -> bool:
+        return super().estimates and self.init_adapter_path is None
+
+    def loraga_config(self) -> LoRAGAConfig:
+        config = super().loraga_config()
+        return replace(config, keep_base=True) if config.keep_base == "auto" else config
+
+    def conflicts(self) -> list[str]:
+        rules = [
+            (self.zero_padding, "zero_padding has no meaning for rollouts, which are always packed. Remove it."),
+            (
+                self.sharding in ("stage2", "stage3"),
+                f"sharding {self.sharding} is not supported for reinforcement learning. Use stage1.",
+            ),
+            (
+                self.rollout_engine == "local" and (self.rollout_ahead or self.rollout_device),
+                "rollout_ahead and rollout_device need rollout_engine: process",
+            ),
+            (
+                self.save_strategy == "steps" and self.save_steps % self.updates_per_rollout,
+                "save_steps must be a multiple of updates_per_rollout, since a checkpoint holds no rollouts",
+            ),
+            (
+                self.init_adapter_path and self.loraga_init_path,
+                "init_adapter_path and loraga_init_path both say where to start. Keep one.",
+            ),
+            (self.max_new_tokens >= self.max_length, "max_new_tokens must be below max_length, to leave a prompt room"),
+        ]
+        return super().conflicts() + [message for broken, message in rules if broken]
+
+
+class GRPOConfig(RLConfig):
+    num_generations: Annotated[int, Field(ge=2)] = key(8, "rollouts for each prompt, which are compared")
+
+
+class PPOConfig(RLConfig):
+    num_generations: Count = key(1, "rollouts for each prompt")
+    gae_gamma: Share = key(1.0, "discount for each token")
+    gae_lambda: Share = key(0.95, "GAE's lambda")
+    clip_range_value: Positive = key(0.2, "the value loss stops rewarding a change of a value beyond this")
+    critic_lora_rank: Count = key(8, "the critic's r")
+    critic_lora_alpha: Positive | None = key(None, "the critic's alpha; 2 x critic_lora_rank by default")
+    critic_target_modules: Targets = key("all-linear", "the critic's target_modules")
+    critic_learning_rate: Positive = key(5e-4, "peak learning rate of the critic and its value head")
+
+    @property
+    def critic_alpha(self) -> float:
+        return self.critic_lora_alpha or 2.0 * self.critic_lora_rank

@@ -1,0 +1,1 @@
+"""Sampling from a plain model that knows nothing of LoRA."""

@@ -1,0 +1,102 @@
+"""A rollout engine in this process: PaddleNLP's plain model, decoded with a KV cache."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+
+from loraga.errors import InputError, LoRAGAError, some
+from loraga.model.architecture import HEAD
+from loraga.model.build import build_model
+from loraga.model.packed import PackedModel
+from loraga.parallel.layout import Layout
+from loraga.rollout.cache import KVCache
+from loraga.rollout.interface import Completion, EngineModel, Request, Sampling, WeightStream
+from loraga.tensor_file import FLOAT_DTYPES
+
+
+class LocalEngine:
+    """It has no weights until its first refit."""
+
+    def __init__(self, held: EngineModel) -> None:
+        if held.dtype not in FLOAT_DTYPES:
+            raise InputError(f"a quantized rollout engine ({held.dtype}) is not supported")
+        self._architecture = held.architecture
+        fusions = {"fuse_attention_qkv": held.fuse_qkv, "fuse_attention_ffn": held.fuse_ffn}
+        self.model = build_model(held.architecture, Layout(), dtype=held.dtype, **fusions)
+        self.model.eval()
+        self._packed = PackedModel(self.model, held.architecture, Layout())
+        self._is_fitted = False
+
+    def refit(self, weights: WeightStream) -> None:
+        """The new tensors wait beside the old ones until all have arrived."""
+        parameters = self.model.state_dict()
+        arrived: dict[str, paddle.Tensor | None] = {}
+        for name, tensor in weights:
+            if name not in parameters or name in arrived:
+                raise LoRAGAError(
+                    f"a refit brought {name}{' twice' if name in arrived else ', which the engine lacks'}"
+                )
+            own = parameters[name]
+            if (tensor.shape, tensor.dtype) != (own.shape, own.dtype):
+                raise LoRAGAError(
+                    f"a refit brought {name} as {tensor.dtype} {tensor.shape}, but it is {own.dtype} {own.shape}"
+                )
+            arrived[name] = None if name == HEAD and self._architecture.tied else tensor.contiguous()
+        if missing := [name for name in parameters if name not in arrived]:
+            raise LoRAGAError(f"a refit lacked {some(missing)}")
+        for name, tensor in arrived.items():
+            if tensor is not None:
+                tensor._share_underline_tensor_to(parameters[name])
+        self._is_fitted = True
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        if not self._is_fitted:
+            raise LoRAGAError("the rollout engine has no weights yet: refit it first")
+        starts = range(0, len(requests), sampling.batch_size)
+        with paddle.no_grad():
+            return [done for i in starts for done in self._decode(requests[i : i + sampling.batch_size], sampling)]
+
+    def close(self) -> None:
+        """The weights go with the object."""
+
+    def _decode(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        # Requests with one prompt share its forward pass.
+        numbers: dict[tuple[int, ...], int] = {}
+        owners = [numbers.setdefault(request.prompt, len(numbers)) for request in requests]
+        lengths = [len(prompt) for prompt in numbers]
+        cache = KVCache(self._architecture, lengths, owners)
+        hidden = self._packed.run_with(paddle.to_tensor(np.concatenate(list(numbers))), cache.prefill())
+        hidden = paddle.gather(hidden, paddle.to_tensor(np.cumsum(lengths)[owners] - 1))
+
+        completions = [Completion([], []) for _ in requests]
+        generators = [np.random.default_rng(request.seed) for request in requests]
+        running = np.arange(len(requests))
+        for length in range(1, sampling.max_new_tokens + 1):
+            draws = np.array([generators[index].random() for index in running])
+            tokens, log_probs = self._choose(hidden, draws, sampling.temperature)
+            for index, token, log_prob in zip(running, tokens.tolist(), log_probs.tolist(), strict=True):
+                completions[index].tokens.append(token)
+                completions[index].log_probs.append(log_prob)
+            kept = np.flatnonzero(~np.isin(tokens, list(sampling.stop_ids)))
+            if not len(kept) or length == sampling.max_new_tokens:
+                break
+            running = running[kept]
+            hidden = self._packed.run_with(paddle.to_tensor(tokens[kept]), cache.advance(kept))
+        return completions
+
+    def _choose(self, hidden: paddle.Tensor, draws: np.ndarray, temperature: float) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's token, where its uniform draw falls in the cumulative distribution, and its log-probability."""
+        logits = paddle.matmul(hidden, self.model.lm_head.weight, transpose_y=self._architecture.tied)
+        probs = F.softmax(logits.astype("float32") / (temperature or 1))
+        if temperature:
+            cumulative = probs.astype("float64").cumsum(-1)
+            points = paddle.to_tensor(draws[:, None]) * cumulative[:, -1:]
+            tokens = paddle.searchsorted(cumulative, points, right=True).clip(max=probs.shape[1] - 1)
+        else:
+            tokens = probs.argmax(-1, keepdim=True)
+        log_probs = paddle.take_along_axis(probs, tokens, 1).log().numpy().ravel()
+        if not np.isfinite(log_probs).all():
+            raise LoRAGAError("the rollout engine's logits are NaN or infinite. Lower learning_rate.")
+        return tokens.numpy().ravel(), log_probs

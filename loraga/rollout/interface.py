@@ -1,0 +1,58 @@
+"""What a trainer needs from a rollout engine."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from loraga.model.architecture import Architecture
+
+if TYPE_CHECKING:
+    import paddle
+
+WeightStream = Iterable[tuple[str, "paddle.Tensor"]]
+
+
+@dataclass(frozen=True)
+class EngineModel:
+    """The model that an engine holds."""
+
+    architecture: Architecture
+    dtype: str = "float32"
+    fuse_qkv: bool = False
+    fuse_ffn: bool = False
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float  # 0 is greedy
+    stop_ids: frozenset[int]
+    batch_size: int = 64  # sequences that are decoded together
+
+
+@dataclass(frozen=True)
+class Request:
+    """Each request has its own seed, so that batching and layout don't change what it draws."""
+
+    prompt: tuple[int, ...]
+    seed: int
+
+
+@dataclass(frozen=True)
+class Completion:
+    tokens: list[int]  # with the token that stopped it, if one did
+    log_probs: list[float]  # at the sampling temperature
+
+
+class Engine(Protocol):
+    def refit(self, weights: WeightStream) -> None:
+        """Take every tensor of the model, under PaddleNLP's names. After an error, the earlier weights stand.
+
+        The engine may keep the tensors themselves, so nobody else may write to them.
+        """
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        """One completion for each request."""
+
+    def close(self) -> None:
+        """Free what the engine holds."""

@@ -1,0 +1,267 @@
+"""Whole GRPO and PPO runs in one process."""
+
+import shutil
+
+import numpy as np
+import paddle
+import pytest
+from paddlenlp.peft import LoRAModel
+from safetensors.numpy import load_file
+
+from loraga.rollout.engine import LocalEngine
+from loraga.rollout.process import ProcessEngine
+from tests.support import ours, stock, tiny
+from tests.support.commands import (
+    GRPO,
+    PPO,
+    SFT,
+    adapter_factors,
+    assert_same_run,
+    export,
+    init_factors,
+    manifest,
+    metrics,
+    run,
+    status,
+    worst_error,
+)
+from trainer.rl.loop import RLTrainer
+from trainer.rl.rollouts import Rollouts
+
+
+@pytest.fixture
+def settings(settings):
+    return settings | tiny.ROLLOUTS
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """Every batch of rollouts that the run trained or initialized on."""
+    seen = []
+
+    def noting(collect):
+        return lambda *args: seen.append(collect(*args)) or seen[-1]
+
+    for name in ("for_init", "for_step"):
+        monkeypatch.setattr(Rollouts, name, noting(getattr(Rollouts, name)))
+    return seen
+
+
+@pytest.fixture
+def trainers(monkeypatch):
+    seen = []
+    monkeypatch.setattr(RLTrainer, "fit", lambda self, last, fit=RLTrainer.fit: (seen.append(self), fit(self, last)))
+    return seen
+
+
+def stock_log_probs(model, batch):
+    """Of the sampled tokens, from stock PaddleNLP, a row at a time."""
+    parts = []
+    for row, tokens in zip(batch.rows, np.split(batch.tokens, np.cumsum(batch.lengths)[:-1]), strict=True):
+        logits = stock.row_logits(model, {"input_ids": row.input_ids.tolist()})[-len(tokens) :] / 0.8
+        parts.append(-paddle.nn.functional.cross_entropy(logits, paddle.to_tensor(tokens), reduction="none").flatten())
+    return paddle.concat(parts)
+
+
+def relative_rewards(batch):
+    groups = batch.rewards.reshape(-1, 4)
+    relative = (groups - groups.mean(1, keepdims=True)) / (groups.std(1, ddof=1, keepdims=True) + 1e-6)
+    return np.repeat(relative.ravel(), batch.lengths)
+
+
+def adapted(llama, folder):
+    model = LoRAModel.from_pretrained(stock.load(llama), str(folder))
+    model.eval()
+    return model
+
+
+def test_the_init_takes_the_top_directions_of_the_policy_gradient(settings, llama, batches):
+    output = run(GRPO, settings, loraga_init_samples=32, max_steps=1)
+    model = stock.load(llama)
+    (-stock_log_probs(model, batches[0]) * paddle.to_tensor(relative_rewards(batches[0]), "float32")).mean().backward()
+    factors, modules = init_factors(output), manifest(output)["modules"]
+    assert len(batches[0].rewards) == 32 and len(modules) == 28
+    for name, module in modules.items():
+        gradient = model.state_dict()[f"{name}.weight"].grad.numpy()
+        values, a = np.linalg.svd(gradient, compute_uv=False), factors[f"{name}.lora_A"]
+        np.testing.assert_allclose(module["singular_values"][:8], values[:8], rtol=5e-3)
+        assert np.sum((np.linalg.qr(a)[0].T @ gradient) ** 2) > 0.995 * np.sum(values[:4] ** 2)
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+def test_the_logged_figures_are_those_of_stock_paddlenlp(settings, llama, batches, ahead, capsys):
+    """Step 4 is the second update on its batch, so the ratio, the clip and the KL term all take part."""
+    keys = {"rollout_engine": "process", "rollout_ahead": True, "importance_cap": 1.1} if ahead else {}
+    output = run(GRPO, settings | keys, lr_scheduler_type="constant", max_steps=2)
+    run(GRPO, settings | keys, lr_scheduler_type="constant", max_steps=3, output_dir=output / "three")
+    run(GRPO, settings | keys, lr_scheduler_type="constant", max_steps=4, output_dir=output / "four")
+    batch, folders = batches[-1], (output / "adapter", output / "three" / "adapter")
+    models = (stock.load(llama), *(adapted(llama, folder) for folder in folders))
+    base, old, new = (stock_log_probs(model, batch).numpy().astype("float64") for model in models)
+    drawn_from = base if ahead else old
+    np.testing.assert_allclose(batch.engine_log_probs, drawn_from, atol=1e-4)
+
+    ratio, advantages = np.exp(new - old), relative_rewards(batch)
+    assert (np.abs(ratio - 1) > 0.2).any() and (np.abs(ratio - 1) < 0.2).any()
+    objective = np.minimum(ratio * advantages, ratio.clip(0.8, 1.2) * advantages)
+    kl = np.mean(np.exp(base - new) - (base - new) - 1)
+    expected = {
+        "loss": -np.mean(objective * np.minimum(np.exp(old - drawn_from), 1.1)) + 0.1 * kl,
+        "kl": kl,
+        "reward": batch.rewards.mean(),
+        "gen_kl_error": np.mean(np.exp(old - drawn_from) - (old - drawn_from) - 1),
+    }
+    assert {key: metrics(output / "four", key)[4] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-8)
+    assert ("gen_kl_error is" in capsys.readouterr().err) == ahead
+
+
+def test_ppos_first_step_follows_from_a_critic_that_says_zero(settings, batches):
+    output = run(PPO, settings, max_steps=2, gae_gamma=0.9, gae_lambda=0.5)
+    returns = np.concatenate(
+        [r * 0.45 ** np.arange(n)[::-1] for r, n in zip(batches[1].rewards, batches[1].lengths, strict=True)]
+    )
+    losses = metrics(output, "value_loss")
+    assert losses[1] == pytest.approx(0.5 * np.mean(returns**2), rel=1e-5) and losses[2] < losses[1]
+    assert metrics(output, "loss")[1] == pytest.approx(0, abs=1e-6)  # the advantages' mean
+
+
+@pytest.mark.parametrize(("module", "generations"), [(GRPO, 4), (PPO, 1)])
+def test_the_reward_rises_and_the_base_stays_bit_identical(settings, llama, trainers, module, generations):
+    keys = {"max_steps": 30, "updates_per_rollout": 1, "per_device_train_batch_size": 32, "save_steps": 30}
+    keys |= {"gradient_accumulation_steps": 1, "num_generations": generations, "kl_coeff": 0, "learning_rate": 5e-3}
+    keys |= {"critic_lora_rank": 2, "critic_target_modules": ["v_proj"]} if module == PPO else {}
+    output = run(module, settings | keys)
+    rewards = list(metrics(output, "reward").values())
+    assert np.mean(rewards[-4:]) > 1.5 * np.mean(rewards[:3])
+    assert len(rewards) == 30 and max(metrics(output, "gen_kl_error").values()) < 1e-5
+    assert list(metrics(output, "eval_reward")) == list(metrics(output, "eval_loss")) == [0, 30]
+    assert (output / "reward.png").exists()
+    live = trainers[0].run.packed.model.state_dict()
+    for name, original in ours.load(llama).model.state_dict().items():
+        assert live[name].numpy().tobytes() == original.numpy().tobytes(), name
+    if module == PPO:
+        name = "llama.layers.1.self_attn.v_proj"
+        assert (
+            trainers[0].critic.model.model.state_dict()[f"{name}.weight"]._is_shared_buffer_with(live[f"{name}.weight"])
+        )
+        stored = load_file(output / "checkpoint-30" / "optimizer_state.safetensors")
+        factors = {n: t for n, t in stored.items() if n.startswith("critic.") and n.endswith("lora_B")}
+        assert len(factors) == 4 and all(t.shape == (2, 32) and t.any() for t in factors.values())
+
+
+def test_a_stale_engine_is_caught(settings, monkeypatch, capsys):
+    refit = LocalEngine.refit
+    monkeypatch.setattr(LocalEngine, "refit", lambda self, weights: self._is_fitted or refit(self, weights))
+    errors = metrics(run(GRPO, settings), "gen_kl_error")
+    assert errors[1] < 1e-5 and errors[3] > 1e-3
+    assert "warning: gen_kl_error is" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("module", "keys"), [(GRPO, {"lora_dropout": 0.1}), (PPO, {"lora_init": "lora_one"})])
+def test_a_resumed_run_samples_from_its_checkpoint_and_ends_the_same(settings, tmp_path, batches, module, keys):
+    whole = run(module, settings | keys)
+    cut = shutil.copytree(whole, tmp_path / "cut", ignore=shutil.ignore_patterns("adapter", "checkpoint-4"))
+    count = len(batches)
+    run(module, settings | keys, output_dir=cut)
+    assert len(batches) == count + 1 and batches[-1].tokens.tolist() == batches[-2].tokens.tolist()
+    assert_same_run(cut, whole, 1e-6)
+    assert max(metrics(cut, "gen_kl_error").values()) < 1e-5
+
+
+def test_a_stored_init_is_reused_only_for_the_same_rollouts(settings, batches, capsys):
+    output = run(GRPO, settings, max_steps=1)
+    shutil.rmtree(output / "adapter")
+    assert status(GRPO, settings, max_steps=1, temperature=0.5) == 2
+    assert "temperature was 0.8 and is now 0.5" in capsys.readouterr().err
+    run(GRPO, settings, max_steps=1)
+    assert len(batches) == 3 and "Reusing the init" in capsys.readouterr().out
+
+
+def test_the_init_can_come_from_the_answers(settings, llama, data, tmp_path):
+    supervised = run(SFT, tiny.settings(llama, data, tmp_path / "sft"), max_steps=1)
+    assert worst_error(init_factors(run(GRPO, settings, init_from="answers")), init_factors(supervised)) < 1e-6
+
+
+@pytest.mark.parametrize("method", ["lora_ga", "standard"])
+def test_the_policy_can_start_from_an_adapter(settings, llama, data, tmp_path, capsys, method):
+    first = run(SFT, tiny.settings(llama, data, tmp_path / "sft"), lora_init=method)
+    settings |= {"init_adapter_path": first / "adapter", "learning_rate": 1e-7}
+    output = run(GRPO, settings)
+    assert metrics(output, "eval_loss")[0] == pytest.approx(metrics(first, "eval_loss")[4], rel=1e-5)
+    assert metrics(output, "kl")[1] > 1e-4 and max(metrics(output, "gen_kl_error").values()) < 1e-5
+    assert worst_error(adapter_factors(output / "adapter"), adapter_factors(first / "adapter")) < 1e-3
+    export(output / "adapter", "peft", tmp_path / "peft")
+    run(GRPO, settings, max_steps=6)  # resumes
+    for keys, cause in [
+        ({"init_adapter_path": first / "init" if method == "lora_ga" else None}, "belongs to another run"),
+        ({"lora_rank": 2, "output_dir": tmp_path / "new"}, "lora_rank was 4 and is now 2"),
+        ({"output_dir": first, "overwrite_output_dir": True}, "lies in output_dir"),
+    ]:
+        assert status(GRPO, settings | keys, max_steps=8) == 2 and cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("module", "generations"), [(GRPO, 4), (PPO, 1)])
+def test_equal_rewards_give_no_init(settings, tmp_path, capsys, module, generations):
+    assert status(module, settings, reward="tests.support.rewards:constant", num_generations=generations) == 2
+    error = capsys.readouterr().err
+    assert "have the reward 0.1, so there is no policy gradient" in error and "init_from: answers" in error
+    assert not (tmp_path / "out" / "init").exists()
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("raise", "KeyError: 'a planted fault'"), ("nan", "nan"), ("none", "None"), ("text", "'1'")]
+)
+def test_a_failing_reward_names_the_row_and_leaves_the_checkpoints(settings, tmp_path, capsys, fault, cause):
+    rows = [{"src": f"row {index}", "tgt": fault if index == 4 else "fine"} for index in range(8)]
+    settings |= {"dataset_name_or_path": tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "lora_init": "standard"}
+    assert status(GRPO, settings, reward="tests.support.rewards:failing", max_steps=8) == 2
+    error = capsys.readouterr().err
+    assert cause in error and "rows.jsonl, line 5" in error and "Traceback" not in error
+    assert (tmp_path / "out" / "checkpoint-2").exists()
+    run(GRPO, settings, max_steps=8)
+    assert "Resuming from" in capsys.readouterr().out
+
+
+def test_the_death_of_the_engines_process_ends_the_run(settings, tmp_path, monkeypatch, capsys):
+    calls, sample = [], ProcessEngine.sample
+
+    def dying(engine, *arguments):
+        calls.append(None)
+        if len(calls) == 3:  # while the trainer is busy with the batch before
+            engine.process.kill()
+        return sample(engine, *arguments)
+
+    monkeypatch.setattr(ProcessEngine, "sample", dying)
+    assert status(GRPO, settings, rollout_engine="process", rollout_ahead=True, do_eval=False) == 1
+    assert "the rollout engine's process was killed by SIGKILL" in capsys.readouterr().err
+    assert (tmp_path / "out" / "checkpoint-2").exists()
+
+
+def test_prompts_need_no_answers_and_long_ones_are_dropped(settings, tmp_path, batches, capsys):
+    rows = [{"prompt": "ab"}, {"prompt": "c" * 40}, {"messages": [{"role": "user", "content": "de"}]}]
+    path = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    output = run(GRPO, settings, dataset_name_or_path=path, eval_dataset_name_or_path=path, src_length=20)
+    assert "1 of 3 rows were dropped, as src_length" in capsys.readouterr().err
+    assert {row.size - length for row, length in zip(batches[1].rows, batches[1].lengths, strict=True)} == {1}
+    assert metrics(output, "eval_reward") and not metrics(output, "eval_loss")
+
+
+@pytest.mark.parametrize(
+    ("module", "keys", "cause"),
+    [
+        (GRPO, {"num_generations": 1}, "num_generations is 1"),
+        (GRPO, {"num_generations": 3}, "multiple of num_generations 3"),
+        (GRPO, {"save_steps": 3}, "multiple of updates_per_rollout"),
+        (GRPO, {"rollout_ahead": True}, "need rollout_engine: process"),
+        (GRPO, {"stop_tokens": ["ab"]}, "'ab' is 2 tokens"),
+        (GRPO, {"reward": "final_number"}, "the answer holds no number"),
+        (GRPO, {"gae_lambda": 0.5}, "gae_lambda is a key of trainer.ppo only"),
+        (GRPO, {"weight_quantize_algo": "nf4"}, "quantized base"),
+        (PPO, {"rollout_quant_type": "weight_only_int8"}, "quantized rollout engine"),
+        (PPO, {"critic_target_modules": ["qproj"]}, "critic_target_modules: 'qproj' matches nothing"),
+        (SFT, {}, "reward is a key of trainer.grpo and trainer.ppo only"),
+    ],
+)
+def test_mistakes_are_refused_before_the_run_starts(settings, monkeypatch, capsys, module, keys, cause):
+    monkeypatch.setattr("loraga.job.run.started", lambda *args, **kwargs: pytest.fail("the run started"))
+    assert status(module, settings | keys) == 2 and cause in capsys.readouterr().err

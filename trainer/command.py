@@ -1,0 +1,65 @@
+"""What the training commands check and say, whatever they train on."""
+
+from collections.abc import Iterable
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from loraga import console
+from loraga.errors import InputError
+
+if TYPE_CHECKING:
+    from loraga.job.estimate import PackedLoRAGATrainer
+    from loraga.job.plan import Plan
+    from loraga.job.run import Run
+    from trainer.base import AdapterTrainer
+    from trainer.checkpoints import Checkpoints
+
+
+def check_training(plan: "Plan") -> None:
+    config = plan.config
+    if not plan.evaluates:
+        needs = {
+            "do_eval": config.do_eval,
+            "do_train: false": not config.do_train,
+            "load_best_model_at_end": config.load_best_model_at_end,
+        }
+        if wanted := [key for key, on in needs.items() if on]:
+            raise InputError(
+                f"{wanted[0]} needs evaluation: set do_eval, and eval_dataset_name_or_path or a dev.* file"
+            )
+    for logger, package in (("tensorboard", "tensorboardX"), ("wandb", "wandb")):
+        if logger in config.report_to and find_spec(package) is None:
+            raise InputError(f"report_to: {logger} needs `pip install {package}`")
+    plan.request.find_stored(plan.output_dir / "init", overwrite=config.overwrite_output_dir)
+
+
+def training_arguments(plan: "Plan") -> dict[str, object]:
+    return {"report_to": plan.config.report_to} | ({} if plan.evaluates else {"evaluation_strategy": "no"})
+
+
+def warn_all(notes: Iterable[str]) -> None:
+    for note in notes:
+        console.warn(note)
+
+
+def start_adapter(run: "Run", checkpoints: "Checkpoints", estimator: "PackedLoRAGATrainer") -> None:
+    """Apply the start that the resumed checkpoint holds, the stored init, or a new one."""
+    from loraga.report.summary import describe_init
+
+    if checkpoints.resume:
+        run.start_from(checkpoints.resume.init())
+    elif (init := estimator.initialize()).path:
+        console.say(describe_init(init) if "estimate" in run.phases else f"Reusing the init in {init.path}.")
+
+
+def say_result(trainer: "AdapterTrainer", checkpoints: "Checkpoints", last_step: int, seconds: float) -> None:
+    if not trainer.config.do_train:
+        return
+    console.say(f"Adapter in {checkpoints.adapter_folder}, after {last_step} steps and {seconds:.0f} s")
+    held = trainer.best["step"] if trainer.config.load_best_model_at_end and trainer.best else last_step
+    if held != last_step:
+        console.say(f"  it holds step {held}, the best one")
+    key = f"eval_{trainer.headline}"
+    values = {line["step"]: line[key] for line in trainer.metrics.lines if key in line}
+    if 0 in values and held in values:
+        console.say(f"  held-out {trainer.headline}  {values[0]:.4f} before, {values[held]:.4f} after")

@@ -1,0 +1,124 @@
+"""One training loop for GRPO and PPO. They differ only in where the advantages come from."""
+
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+
+from loraga import console
+from loraga.adapter.merged import adapter_disabled
+from loraga.config.rl import PPOConfig, RLConfig
+from loraga.job.run import Run
+from loraga.parallel.passes import Batch
+from trainer.base import AdapterTrainer
+from trainer.checkpoints import Checkpoints
+from trainer.rl.critic import Critic
+from trainer.rl.experience import TokenValues, take, token_places
+from trainer.rl.objectives import group_advantages, kl_estimate, mean_kl, policy_loss
+from trainer.rl.plan import RLPlan
+from trainer.rl.rollouts import Rollouts
+from trainer.supervised import answer_metrics
+
+_MISMATCH = 1e-3  # the gen_kl_error that is worth a warning
+_EVAL_PROMPTS = 1024  # in one order to the engines
+
+
+class RLTrainer(AdapterTrainer):
+    config: RLConfig
+    headline = "reward"
+
+    def __init__(self, run: Run, checkpoints: Checkpoints, plan: RLPlan, rollouts: Rollouts) -> None:
+        eval_digest = plan.eval_prompts.rows.digest if plan.eval_prompts else None
+        super().__init__(run, checkpoints, plan.steps.per_epoch, eval_digest=eval_digest)
+        self._plan, self.rollouts = plan, rollouts
+        self.critic = None
+        if isinstance(plan.config, PPOConfig) and plan.config.do_train:
+            self.critic = Critic(run, plan.config, plan.critic_targets, self.autocast_smart_context_manager)
+            self.critic_parameters = self.critic.parameters
+        self._warned_of = _MISMATCH / 10
+
+    def epoch_batches(self, epoch: int) -> Iterator[tuple[list[Batch], int]]:
+        """Only placeholders: the stock loop also draws the batches that a resumed run skips."""
+        for _ in range(self._plan.steps.per_epoch):
+            yield [{}] * self.args.gradient_accumulation_steps, 0
+
+    def training_step(self, model: Any, inputs: Batch, step_control: int = 0) -> paddle.Tensor:
+        if step_control == 0:
+            self._step_start = time.perf_counter()
+            if self.state.global_step % self.config.updates_per_rollout == 0:
+                self._take_rollouts()
+            if self.critic:
+                self.step_metrics["value_loss"] = self.critic.backward(self._batches, self.scaled)
+            self._log_probs = TokenValues(len(self._experience), self.layout)
+        loss = super().training_step(model, self._batches[step_control] | {"count": len(self._experience)})
+        if step_control == len(self._batches) - 1:
+            log_probs = self._log_probs.whole()
+            self._old = log_probs if self._old is None else self._old
+            self.step_metrics["kl"] = mean_kl(self._reference - log_probs)
+            self._check_engine(mean_kl(self._old - self._experience.engine_log_probs))
+        return loss
+
+    def _take_rollouts(self) -> None:
+        experience = self._experience = self.rollouts.for_step(self.state.global_step)
+        self.step_metrics |= {
+            "reward": float(experience.rewards.mean()),
+            "completion_length": float(np.mean(experience.lengths)),
+            "refit_seconds": round(self.rollouts.refit_seconds, 3),
+        }
+        self._batches = self.run.packed.batches(experience.rows, self.args.gradient_accumulation_steps)
+        with adapter_disabled(self.model):
+            self._reference = self._measure_log_probs()
+        # Without dropout, the first update's own forward pass gives the log-probabilities before any update.
+        self._old = self._measure_log_probs() if self.config.lora_dropout else None
+        if self.critic:
+            self._advantages = self.critic.advantages(experience, self._batches)
+        else:
+            self._advantages = group_advantages(experience.rewards, experience.lengths, self.config.num_generations)
+
+    def _measure_log_probs(self) -> np.ndarray:
+        self.model.eval()
+        measure = partial(self._experience.log_probs, self.run.packed)
+        return TokenValues(len(self._experience), self.layout).measured(self.passes, self._batches, measure)
+
+    def summed_loss(self, output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
+        config, experience, places = self.config, self._experience, token_places(labels)
+        log_probs = self._log_probs.note(labels, experience.log_probs(self.run.packed, output, labels))
+        old = log_probs.detach() if self._old is None else take(self._old, places)
+        loss = policy_loss(log_probs, old, take(self._advantages, places), config.clip_range_ratio)
+        if config.rollout_ahead:  # the tokens were drawn from an earlier policy
+            loss = loss * (old - take(experience.engine_log_probs, places)).exp().clip(max=config.importance_cap)
+        return (loss + config.kl_coeff * kl_estimate(take(self._reference, places) - log_probs)).sum()
+
+    def _check_engine(self, error: float) -> None:
+        self.step_metrics["gen_kl_error"] = error
+        if error > 10 * self._warned_of:
+            self._warned_of = error
+            cause = (
+                "rollout_ahead lags by a batch, and importance weights correct for that only in part"
+                if self.config.rollout_ahead
+                else "the engine's weights are stale, or it computes in another precision"
+            )
+            console.warn(
+                f"gen_kl_error is {error:.2g} at step {self.state.global_step + 1}, above {_MISMATCH:g}, so the "
+                f"rollouts don't come from the policy being trained: {cause}."
+            )
+
+    def log(self, logs: dict[str, Any], **kwargs: Any) -> None:
+        if "loss" in logs:
+            self.step_metrics["step_seconds"] = round(time.perf_counter() - self._step_start, 3)
+        super().log(logs, **kwargs)
+
+    def measure(self) -> dict[str, float]:
+        prompts = self._plan.eval_prompts
+        assert prompts is not None
+        total = 0.0
+        with console.progress("Evaluating", len(prompts), "row", hidden=self.config.disable_tqdm) as bar:
+            for start in range(0, len(prompts), _EVAL_PROMPTS):
+                part = [prompts[index] for index in range(start, min(start + _EVAL_PROMPTS, len(prompts)))]
+                total += self.rollouts.greedy(part, self.state.global_step).rewards.sum()
+                bar.update(len(part))
+        answers = self._plan.eval_rows
+        return {"eval_reward": float(total / len(prompts))} | (answer_metrics(self, answers) if answers else {})

@@ -1,0 +1,119 @@
+"""What a reinforcement-learning run knows, and checks, before any weights load."""
+
+import hashlib
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from loraga.adapter.files import Adapter, Init
+from loraga.adapter.request import misfits
+from loraga.config.rl import PPOConfig, RLConfig
+from loraga.data.dataset import DataFile
+from loraga.data.prompts import Prompts
+from loraga.data.rows import Rows
+from loraga.data.sample import Sample, draw_order
+from loraga.errors import InputError, refuse
+from loraga.export.sources import open_adapter
+from loraga.job.plan import Plan
+from loraga.model.targets import match_targets
+from loraga.rollout.interface import EngineModel, Sampling
+from loraga.tensor_file import Shape
+from trainer.rl.rewards import Reward
+from trainer.steps import Steps
+
+_ROLLOUT_KEYS = ("reward", "max_new_tokens", "temperature", "stop_tokens")
+# Settings that change the result, but that a run may change when it resumes.
+ADJUSTABLE = (
+    *_ROLLOUT_KEYS,
+    *("clip_range_ratio", "kl_coeff", "rollout_ahead", "importance_cap"),
+    *("gae_gamma", "gae_lambda", "clip_range_value", "critic_learning_rate"),
+)
+
+
+class RLPlan(Plan):
+    config: RLConfig
+    needs_answers = False
+
+    def __init__(self, config: RLConfig) -> None:
+        self.notes: list[str] = []
+        self.reward = Reward(config.reward)
+        super().__init__(config)
+        model = self.model
+        self.steps = Steps(
+            self.prompts.rows, config, model.degrees.replicas, config.num_generations, config.updates_per_rollout
+        )
+        self.eval_prompts: Prompts | None = None
+        self.eval_rows: Rows | None = None  # the held-out rows that have an answer
+        if self.eval_file and self.evaluates:
+            data = self.read(self.eval_file)
+            prompts = self.eval_prompts = self._prompts(data)
+            if any(prompts[index].answer for index in range(len(prompts))):
+                self.eval_rows, _ = data.tokenize(hide_progress=config.disable_tqdm)
+        self.engine_model = EngineModel(model.architecture, model.weight_dtype, model.fuse_qkv, model.fuse_ffn)
+        self.sampling = Sampling(config.max_new_tokens, config.temperature, self._stop_ids(), config.rollout_batch_size)
+        self.critic_targets: dict[str, Shape] = {}
+        if isinstance(config, PPOConfig):
+            modules = model.architecture.linear_modules(fuse_qkv=model.fuse_qkv, fuse_ffn=model.fuse_ffn)
+            self.critic_targets = match_targets(modules, config.critic_target_modules, "critic_target_modules")
+        self.adapter = self._open_adapter(Path(config.init_adapter_path)) if config.init_adapter_path else None
+        if config.estimates and config.init_from == "rollouts":
+            keys = ("init_from", "num_generations", *_ROLLOUT_KEYS)
+            self.request = replace(self.request, origin={key: getattr(config, key) for key in keys})
+
+    @cached_property
+    def prompts(self) -> Prompts:
+        return self._prompts(self.train_data)
+
+    def _prompts(self, data: DataFile) -> Prompts:
+        config = self.config
+        limit = min(config.src_length, config.max_length - config.max_new_tokens)
+        prompts, notes = data.prompts(limit, hide_progress=config.disable_tqdm)
+        self.notes += notes
+        for index in range(len(prompts)):
+            self.reward.check(prompts[index])
+        return prompts
+
+    def _sample(self, size: int) -> Sample | None:
+        """For an init from rollouts, their prompts."""
+        config = self.config
+        if not config.estimates or config.init_from == "answers":
+            return super()._sample(size)
+        indices = draw_order(len(self.prompts), config.seed)[: -(-size // config.num_generations)].tolist()
+        return Sample(indices, [self.prompts.rows[index] for index in indices])
+
+    def _stop_ids(self) -> frozenset[int]:
+        tokenizer = self.encoder.tokenizer
+        encoded = {text: tokenizer.encode(text) for text in self.config.stop_tokens}
+        refuse(
+            [f"stop_tokens: {text!r} is {len(ids)} tokens, not one" for text, ids in encoded.items() if len(ids) != 1]
+        )
+        return tokenizer.stop_ids(self.model.architecture.config).union(*encoded.values())
+
+    def _open_adapter(self, path: Path) -> Adapter:
+        folder, request = path.expanduser(), self.request
+        if folder.resolve().is_relative_to(self.output_dir.resolve()):
+            raise InputError("init_adapter_path lies in output_dir, where this run would replace it. Use a new one.")
+        adapter = open_adapter(folder, None, "init_adapter_path")
+        spec = adapter.spec
+        if spec.base_fingerprint is None:
+            self.notes.append(f"{folder} has no fingerprint of its base, so only the shapes were checked")
+            spec = replace(spec, base_fingerprint=request.spec.base_fingerprint)
+        refuse(
+            misfits(Init(spec, adapter.factors), request.spec, request.modules),
+            f"the adapter in {folder} doesn't fit this run",
+        )
+        digest = hashlib.sha256(b"".join(adapter.factors[name].tobytes() for name in sorted(adapter.factors)))
+        spec = replace(request.spec, method=spec.method)
+        self.request = replace(request, spec=spec, origin={"init_adapter_digest": digest.hexdigest()[:16]})
+        return replace(adapter, spec=spec)
+
+    def order(self) -> dict[str, object]:
+        """What a run must share with its checkpoint."""
+        config = self.config
+        order = self.steps.order() | {key: getattr(config, key) for key in ("num_generations", "updates_per_rollout")}
+        order["the algorithm"] = "PPO" if isinstance(config, PPOConfig) else "GRPO"
+        if isinstance(config, PPOConfig):
+            order["critic_lora_rank"], order["critic_lora_alpha"] = config.critic_lora_rank, config.critic_alpha
+            digest = hashlib.sha256(" ".join(self.critic_targets).encode())
+            order["the digest of critic_target_modules"] = digest.hexdigest()[:16]
+        return order

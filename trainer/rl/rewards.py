@@ -1,0 +1,79 @@
+"""Scores a completion: by exact match, by its final number, or by the user's function."""
+
+import math
+import re
+import runpy
+import sys
+from collections.abc import Callable
+from decimal import Decimal
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from loraga.data.prompts import Prompt
+from loraga.errors import InputError
+
+# A minus sign counts unless it follows a word or a number, as in "5-3".
+_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)", re.ASCII)
+
+
+def last_number(text: str) -> Decimal | None:
+    """The first number after the last ####, as GSM8K marks its answers, or else the last number."""
+    before, mark, after = text.replace("\u2212", "-").rpartition("####")
+    numbers = (_NUMBER.findall(after)[:1] or _NUMBER.findall(before)) if mark else _NUMBER.findall(after)
+    return Decimal(re.sub("[,$]", "", numbers[-1])) if numbers else None
+
+
+def exact_match(*, prompt: str, completion: str, answer: str) -> float:
+    return float(completion.strip() == answer.strip())
+
+
+def final_number(*, prompt: str, completion: str, answer: str) -> float:
+    return float(last_number(completion) == last_number(answer))
+
+
+_BUILT_IN = {function.__name__: function for function in (exact_match, final_number)}
+
+
+class Reward:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._function: Callable[..., Any] = _BUILT_IN.get(name) or _imported(name)
+
+    def check(self, prompt: Prompt) -> None:
+        """Refuse a row that a built-in reward can't score."""
+        if self._name in _BUILT_IN and prompt.answer is None:
+            raise InputError(f"{prompt.place} has no answer, which the reward {self._name} needs. Check tgt_field.")
+        if self._function is final_number and last_number(prompt.answer or "") is None:
+            raise InputError(f"{prompt.place}: the answer holds no number, which the reward {self._name} needs")
+
+    def __call__(self, prompt: Prompt, completion: str) -> float:
+        where = f"for {prompt.place} and the completion {completion[:200]!r}"
+        try:
+            value = self._function(prompt=prompt.text, completion=completion, answer=prompt.answer)
+        except (Exception, SystemExit) as error:
+            raise InputError(f"the reward {self._name} raised {type(error).__name__}: {error}, {where}") from error
+        try:
+            is_finite = math.isfinite(value)
+        except (TypeError, ValueError, OverflowError):
+            is_finite = False
+        if not is_finite:
+            raise InputError(f"the reward {self._name} gave {value!r:.80}, not a finite number, {where}")
+        return float(value)
+
+
+def _imported(name: str) -> Callable[..., Any]:
+    """The function that `module:function`, `module.function` or `file.py:function` names."""
+    source, _, attribute = name.rpartition(":" if ":" in name else ".")
+    if not source:
+        raise InputError(f"reward is {name!r}, but must be {', '.join(_BUILT_IN)}, module:function or file.py:function")
+    # Console scripts and launched ranks don't look in the working folder, where `python -m` does.
+    sys.path.append(str(Path(source).expanduser().resolve().parent if source.endswith(".py") else Path.cwd()))
+    try:
+        is_file = source.endswith(".py")
+        names = runpy.run_path(str(Path(source).expanduser())) if is_file else vars(import_module(source))
+    except Exception as error:  # the user's code can raise anything
+        raise InputError(f"reward: could not load {source}: {type(error).__name__}: {error}") from error
+    if not callable(function := names.get(attribute)):
+        raise InputError(f"reward: {source} has no function {attribute}")
+    return function

@@ -1,0 +1,111 @@
+"""Refits the engines and collects scored rollouts. Each data replica has one engine, on its first process."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
+
+import numpy as np
+import paddle
+
+from loraga import seeding
+from loraga.adapter.merged import merged_weights
+from loraga.data.prompts import Prompt
+from loraga.job.run import Run
+from loraga.rollout.engine import LocalEngine
+from loraga.rollout.interface import Completion, Engine, Request, Sampling
+from loraga.rollout.process import ProcessEngine
+from trainer.rl.experience import Experience
+from trainer.rl.plan import RLPlan
+
+
+@dataclass(frozen=True)
+class _Order:
+    """A prompt for each rollout, this replica's part of them, and that part's completions."""
+
+    prompts: list[Prompt]
+    own: list[Prompt]
+    completions: Future[list[Completion]]
+
+
+class Rollouts:
+    """Call its methods on every rank."""
+
+    def __init__(self, run: Run, plan: RLPlan) -> None:
+        self._run, self._plan, self._config, self._layout = run, plan, plan.config, run.layout
+        self.engine: Engine | None = None
+        self.refit_seconds = 0.0
+        self._fitted_step: int | None = None
+        self._ahead: _Order | None = None
+        self._waiter = ThreadPoolExecutor(1)
+        with self._layout.together():
+            if self._layout.stage == 0 and self._layout.tp_rank == 0:
+                if self._config.rollout_engine == "local":
+                    self.engine = LocalEngine(plan.engine_model)
+                else:
+                    self.engine = ProcessEngine(plan.engine_model, self._config.rollout_device or paddle.get_device())
+
+    def close(self) -> None:
+        if self.engine:
+            self.engine.close()
+        self._waiter.shutdown()
+
+    def for_init(self, prompts: Sequence[Prompt]) -> Experience:
+        """From the base model."""
+        self._refit(step=-1)
+        return self._collect(self._order(prompts, self._config.num_generations, self._plan.sampling, "init"))
+
+    def for_step(self, step: int) -> Experience:
+        """From the policy after `step` updates or, under `rollout_ahead`, from that of the batch before."""
+        order, self._ahead = self._ahead or self._order_for(step, weights_of=step), None
+        experience = self._collect(order)
+        following = step + self._config.updates_per_rollout
+        if self._config.rollout_ahead and following < self._plan.steps.total:
+            self._ahead = self._order_for(following, weights_of=step)
+        return experience
+
+    def greedy(self, prompts: Sequence[Prompt], step: int) -> Experience:
+        self._refit(step)
+        return self._collect(self._order(prompts, 1, replace(self._plan.sampling, temperature=0.0), "greedy"))
+
+    def _order_for(self, step: int, *, weights_of: int) -> _Order:
+        self._refit(weights_of)
+        prompts = [self._plan.prompts[index] for index in self._plan.steps.indices(step)]
+        return self._order(prompts, self._config.num_generations, self._plan.sampling, step)
+
+    def _refit(self, step: int) -> None:
+        """Give the engines the present weights, which are those of `step`, unless they have them."""
+        if self._ahead:
+            wait([self._ahead.completions])
+        if self._fitted_step == step:
+            return
+        start, weights = time.perf_counter(), merged_weights(self._run.model)
+        if self.engine:
+            self.engine.refit(weights)
+        else:
+            deque(weights, maxlen=0)  # every rank takes part in the stream
+        self._fitted_step, self.refit_seconds = step, time.perf_counter() - start
+
+    def _order(self, prompts: Sequence[Prompt], copies: int, sampling: Sampling, purpose: object) -> _Order:
+        repeated = [prompt for prompt in prompts for _ in range(copies)]
+        seeds = seeding.generator(self._config.seed, "rollouts", purpose).integers(2**63, size=len(repeated))
+        own = np.array_split(np.arange(len(repeated)), self._layout.replicas)[self._layout.replica]
+        requests = [Request(repeated[index].tokens, int(seeds[index])) for index in own]
+        completions: Future[list[Completion]] = Future()
+        with self._layout.together():
+            if self.engine and self._config.rollout_ahead:
+                completions = self._waiter.submit(self.engine.sample, requests, sampling)
+            else:
+                completions.set_result(self.engine.sample(requests, sampling) if self.engine else [])
+        return _Order(repeated, [repeated[index] for index in own] if self.engine else [], completions)
+
+    def _collect(self, order: _Order) -> Experience:
+        plan, scored = self._plan, []
+        with self._layout.together():
+            for prompt, completion in zip(order.own, order.completions.result(), strict=True):
+                words = [token for token in completion.tokens if token not in plan.sampling.stop_ids]
+                scored.append((completion, plan.reward(prompt, plan.encoder.tokenizer.decode(words))))
+        parts = sorted(self._layout.gather((self._layout.replica, scored)), key=lambda part: part[0])
+        completions, rewards = zip(*(pair for _, part in parts for pair in part), strict=True)
+        return Experience([prompt.tokens for prompt in order.prompts], completions, rewards, self._config.temperature)

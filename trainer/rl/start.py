@@ -1,0 +1,65 @@
+"""Where a policy starts: from the policy gradient of a first batch of rollouts, or from an adapter."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+
+from loraga.adapter.files import Adapter, Init
+from loraga.adapter.live import set_factors
+from loraga.adapter.request import InitRequest
+from loraga.data.sample import Sample
+from loraga.errors import InputError
+from loraga.job.estimate import PackedLoRAGATrainer
+from loraga.job.run import Run
+from trainer.rl.experience import take, token_places
+from trainer.rl.objectives import group_advantages
+from trainer.rl.plan import RLPlan
+from trainer.rl.rollouts import Rollouts
+
+
+def continue_adapter(run: Run, adapter: Adapter) -> None:
+    run.start_from(Init(adapter.spec, adapter.start or adapter.factors))
+    set_factors(run.model, adapter.factors)
+
+
+@dataclass(frozen=True)
+class _RolloutSample(Sample):
+    """It goes by its prompts' digest, so that a later run knows a stored init without sampling again."""
+
+    prompts: Sample
+
+    def record(self) -> dict[str, Any]:
+        return super().record() | {"digest": self.prompts.record()["digest"]}
+
+
+class PolicyGradientTrainer(PackedLoRAGATrainer):
+    """The loss is the token mean of −advantage × log-probability. No critic is trained yet."""
+
+    def __init__(self, run: Run, plan: RLPlan, rollouts: Rollouts) -> None:
+        super().__init__(run)
+        self._plan, self._rollouts = plan, rollouts
+
+    def _create(self, request: InitRequest, folder: Path) -> Init:
+        if (prompts := request.sample) is None:
+            return super()._create(request, folder)
+        copies = self._plan.config.num_generations
+        with self._phases.measure("rollouts"):
+            experience = self._experience = self._rollouts.for_init([self._plan.prompts[i] for i in prompts.indices])
+        rewards = experience.rewards
+        self._advantages = group_advantages(rewards, experience.lengths, copies if copies > 1 else len(rewards))
+        if not self._advantages.any():
+            alike = f"all {len(rewards)} rollouts have the reward {rewards[0]:g}"
+            raise InputError(
+                f"{'the rollouts of each prompt have equal rewards' if np.ptp(rewards) else alike}, so there is no "
+                "policy gradient to start from. Raise loraga_init_samples or temperature, give partial rewards, "
+                "or set init_from: answers."
+            )
+        sample = _RolloutSample(np.repeat(prompts.indices, copies).tolist(), experience.rows, prompts)
+        return super()._create(replace(request, sample=sample), folder)
+
+    def _summed_loss(self, hidden: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
+        log_probs = self._experience.log_probs(self._run.packed, hidden, labels)
+        return -(take(self._advantages, token_places(labels)) * log_probs).sum()
