@@ -1,6 +1,6 @@
 # python -m trainer.grpo --config configs/grpo.yaml
 #
-# SmolLM2-135M learns from rewards alone to pick the right number out of its prompt. It runs on two CPU cores.
+# SmolLM2-135M learns from rewards alone to give a spelt-out number as a digit. It runs on two CPU cores.
 # tools/make_example_data.py wrote the rows in configs/counts/.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 dataset_name_or_path: configs/counts
@@ -11,5 +11,5 @@ max_new_tokens: 3
 temperature: 0.7
 num_generations: 4
 per_device_train_batch_size: 32
-max_steps: 20
-learning_rate: 1e-4
+max_steps: 16
+learning_rate: 5e-5

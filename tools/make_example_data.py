@@ -3,7 +3,7 @@
     python tools/make_example_data.py outputs/example-data
     python tools/make_example_data.py configs/counts --task counts
 
-`orders` are sentences to be rewritten as one-line records. `counts` ask for one of two numbers in the prompt.
+`orders` are sentences to be rewritten as one-line records. `counts` ask for a spelt-out number as a digit.
 """
 
 import argparse
@@ -21,7 +21,7 @@ SENTENCES = [
     "Our customer in {city}, {name}, has ordered {count} {item}.",
     "Can we get {count} {item} over to {city}? They are for {name}.",
 ]
-THINGS = ["cats", "dogs", "cups", "pens", "books", "hats", "keys", "cars"]
+NUMBERS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
 
 def order(rng: random.Random) -> dict[str, str]:
@@ -31,9 +31,8 @@ def order(rng: random.Random) -> dict[str, str]:
 
 
 def count(rng: random.Random) -> dict[str, str]:
-    things, numbers, asked = rng.sample(THINGS, 2), rng.sample(range(2, 10), 2), rng.randrange(2)
-    listed = ", ".join(f"{number} {thing}" for number, thing in zip(numbers, things, strict=True))
-    return {"src": f"{listed}. Number of {things[asked]}:", "tgt": f" {numbers[asked]}"}
+    name, item, number = rng.choice(NAMES), rng.choice(ITEMS), rng.randrange(2, 10)
+    return {"src": f"{name} has {NUMBERS[number]} {item}. Number of {item}:", "tgt": f" {number}"}
 
 
 # name: what draws a row, the column in which no two rows agree, and the training and held-out row counts

@@ -24,7 +24,7 @@ from loraga.parallel.placement import Placement
 from loraga.report.curves import plot_metric
 from trainer.checkpoints import Checkpoints
 from trainer.metrics import MetricsLog
-from trainer.optimizer import AdamState, GlobalNormClip
+from trainer.optimizer import AdamState, GlobalNormClip, settle_expert_gradients
 
 
 class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
@@ -130,8 +130,10 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
                 lambda output, labels: self.scaled(self._share(output, labels, inputs["count"])),
                 backward=True,
             )
+        if self.run.plan.model.architecture.experts:
+            settle_expert_gradients(self._trained, self.layout)
         if self.layout.world_size > 1 and not self.args.use_hybrid_parallel:
-            fused_allreduce_gradients(self.optimizer_grouped_parameters, None)
+            fused_allreduce_gradients([p for placement, p in self._trained if not placement.private], None)
         (loss,) = self.layout.sum_over_world([float(sum(self._loss_shares)) if self.layout.tp_rank == 0 else 0.0])
         self._pending, self._loss_shares = [], []
         if not math.isfinite(loss) and not self.do_grad_scaling:
@@ -157,7 +159,8 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
     def create_optimizer(self, lr_scheduler: Any = None) -> Any:
         # Given the frozen weights too, sharding would allocate and reduce gradients for them. A stage
         # without targets gets a parameter that nothing uses, as Paddle refuses an empty list.
-        factors = [parameter for _, parameter in self._trained_parameters()]
+        self._trained = factor_parameters(self.model) + self.critic_parameters
+        factors = [parameter for _, parameter in self._trained]
         self.optimizer_grouped_parameters = factors or [paddle.create_parameter([1], "float32")]
         self._adam = super().create_optimizer(lr_scheduler)
         sharded = self.config.sharding != "stage3"  # which leaves tensors as small as the factors whole
@@ -166,11 +169,8 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
         self._adam._grad_clip = self._clip
         return self._adam
 
-    def _trained_parameters(self) -> list[tuple[Placement, Any]]:
-        return factor_parameters(self.model) + self.critic_parameters
-
     def _adam_state(self) -> AdamState:
-        return AdamState(self._adam, self.optimizer, self._trained_parameters(), self.layout)
+        return AdamState(self._adam, self.optimizer, self._trained, self.layout)
 
     # Logging
 
@@ -211,7 +211,9 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
         extra = {"best": self.best, "scheduler_step": self.lr_scheduler.last_epoch}
         if self.do_grad_scaling:
             extra["loss_scale"] = float(self.scaler._scale)
-        critic = [(placement, p.numpy()) for placement, p in self.critic_parameters if self.layout.replica == 0]
+        critic = [
+            (placement, p.numpy()) for placement, p in self.critic_parameters if self.layout.has_first_copy(placement)
+        ]
         pieces = self._adam_state().pieces() + critic
         self._checkpoints.save(self.run, self.state.global_step, extra, pieces, asdict(self.state))
 

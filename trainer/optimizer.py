@@ -29,14 +29,15 @@ class GlobalNormClip(paddle.nn.clip.ClipGradBase):
         self._critic = {parameter.name for parameter in critic}
         self._threshold = threshold
         self._layout = layout
-        self._counts = layout.dp_rank == 0 and (sharded or layout.sharding_rank == 0)
+        self._is_first_copy = layout.dp_rank == 0 and (sharded or layout.sharding_rank == 0)
 
     @paddle.no_grad()
     def _dygraph_clip(self, params_grads: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
         present = [(parameter, gradient) for parameter, gradient in params_grads if gradient is not None]
         squares: tuple[list[paddle.Tensor], ...] = ([], [])
         for parameter, gradient in present:
-            if self._counts and (parameter.is_distributed or self._layout.tp_rank == 0):
+            is_counted = self._is_first_copy or getattr(parameter, "no_sync", False)
+            if is_counted and (parameter.is_distributed or self._layout.tp_rank == 0):
                 squares[parameter.name in self._critic].append((gradient * gradient).sum())
         local = [float(paddle.stack(part).astype("float64").sum()) if part else 0.0 for part in squares]
         norms = [math.sqrt(total) for total in self._layout.sum_over_world(local)]
@@ -47,6 +48,16 @@ class GlobalNormClip(paddle.nn.clip.ClipGradBase):
             return params_grads
         scales = [self._threshold / max(norm, self._threshold) for norm in norms]
         return [(parameter, gradient * scales[parameter.name in self._critic]) for parameter, gradient in present]
+
+
+@paddle.no_grad()
+def settle_expert_gradients(parameters: list[tuple[Placement, Any]], layout: Layout) -> None:
+    """Before the replicas average their gradients."""
+    for placement, parameter in parameters:
+        if parameter._grad_ivar() is None:  # AdamW would skip it on some replicas or steps, and not on others
+            parameter.grad = paddle.zeros_like(parameter)
+        elif placement.private:  # it already holds every replica's part, and is left out of the average
+            parameter._grad_ivar().scale_(1 / layout.replicas)
 
 
 class AdamState:
@@ -72,12 +83,16 @@ class AdamState:
             for kind in (*_MOMENTS, *_POWERS):
                 split = (placement.shape, placement.axis, placement.indices) if kind in _MOMENTS else ((1,), None, None)
                 yield (
-                    Placement(f"{placement.name}.{kind}", *split),
+                    Placement(f"{placement.name}.{kind}", *split, placement.private),
                     self._adam._get_accumulator(kind, parameter),
                 )
 
     def pieces(self) -> list[tuple[Placement, np.ndarray]]:
-        return [(placement, tensor.numpy()) for placement, tensor in self._accumulators() if self._is_first_copy]
+        return [
+            (placement, tensor.numpy())
+            for placement, tensor in self._accumulators()
+            if self._is_first_copy or placement.private
+        ]
 
     def restore(self, whole: Tensors) -> None:
         for placement, tensor in self._accumulators():

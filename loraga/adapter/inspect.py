@@ -1,6 +1,5 @@
 """Describes a live `LoRAModel` in the terms that stored inits use."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +9,12 @@ import paddle
 from loraga.adapter.files import Spec
 from loraga.adapter.layers import applied_init
 from loraga.errors import InputError, refuse
-from loraga.model.architecture import HEAD
 from loraga.model.checkpoint import Checkpoint
+from loraga.model.experts import expert_blocks
 from loraga.model.fingerprint import checkpoint_fingerprint, digest, sample_bits, sample_positions
 from loraga.model.fusion import fused_parts
 from loraga.model.hub import portable_name
+from loraga.model.names import HEAD, layer_index
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import base_tensors, find_targets, lora_model_of, unwrap
 from loraga.tensor_file import Shape
@@ -46,12 +46,7 @@ def describe_model(model: Any, method: str, layout: Layout) -> tuple[Spec, dict[
         float(lora.lora_alpha),
         lora.rslora,
     )
-    return spec, dict(sorted(modules.items(), key=lambda item: _layer_index(item[0])))
-
-
-def _layer_index(name: str) -> int:
-    index = re.search(r"\.(\d+)\.", name)
-    return int(index[1]) if index else -1
+    return spec, dict(sorted(modules.items(), key=lambda item: layer_index(item[0]) or 0))
 
 
 def _check_supported(model: Any, layout: Layout) -> None:
@@ -69,6 +64,10 @@ def _check_supported(model: Any, layout: Layout) -> None:
         problems.append("the adapter is merged into the base weights. Call unmerge() first.")
     if any(hasattr(parameter, "fw_storage") for parameter in lora_model.parameters()):
         problems.append("sharding stage 3 has already split the weights. Initialize before the model is wrapped.")
+    if any(getattr(parameter, "no_sync", False) for parameter in lora_model.parameters()):
+        problems.append("experts that are spread over data replicas need the commands, with use_expert_parallel")
+    if getattr(lora_model.config, "sequence_parallel", False) and any(expert_blocks(lora_model)):
+        problems.append("sequence_parallel is not supported for a mixture of experts")
     kv_heads = getattr(lora_model.config, "num_key_value_heads", None)
     if kv_heads and kv_heads % layout.tp_degree:
         problems.append(f"tensor_parallel_degree {layout.tp_degree} doesn't divide num_key_value_heads {kv_heads}")

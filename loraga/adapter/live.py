@@ -11,6 +11,7 @@ from loraga.adapter.layers import applied_init, cancel_start, mark_applied
 from loraga.adapter.request import misfits
 from loraga.compat.layers import fix_fused_split, set_parameter
 from loraga.errors import InputError, refuse, some
+from loraga.model.experts import repair_stock_routing
 from loraga.parallel.assemble import assemble
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import FACTORS, Placement, find_targets, lora_model_of, unwrap
@@ -30,6 +31,7 @@ def apply_init(model: Any, path: str | Path, *, keep_base: KeepBase = "auto") ->
         init = Init.load(path)
     spec, modules = describe_model(model, init.spec.method, layout)
     refuse(misfits(init, spec, modules), f"the init in {init.path} doesn't fit this model")
+    repair_stock_routing(model)
     apply(model, init, keep_base, layout)
     return init
 
@@ -108,7 +110,9 @@ def collect_adapter(model: Any, layout: Layout, result: Path) -> Adapter:
     """The model's present adapter, on its way to the folder `result`. Only the first process's has tensors."""
     init, parameters = applied_init(model), factor_parameters(model)
     assert init is not None
-    pieces = [(placement, p.astype("float32").numpy()) for placement, p in parameters if layout.replica == 0]
+    pieces = [
+        (placement, p.astype("float32").numpy()) for placement, p in parameters if layout.has_first_copy(placement)
+    ]
     factors = assemble(pieces, layout, result)
     if init.spec.method != "lora_ga":
         return Adapter(init.spec, factors, None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import paddle
@@ -12,8 +12,8 @@ from loraga.adapter.layers import update_factors
 from loraga.compat.layers import full_precision
 from loraga.compat.patching import overridden
 from loraga.errors import InputError
-from loraga.model.architecture import HEAD, hugging_face_name, is_transposed
 from loraga.model.fusion import fused_parts
+from loraga.model.names import HEAD, hugging_face_name, is_transposed
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import Placement, base_tensors, find_targets, unwrap
 from loraga.tensor_file import FLOAT_DTYPES
@@ -51,25 +51,36 @@ def merged_weights(
     return stream if naming == "paddlenlp" else _renamed(stream, unwrap(model).config)
 
 
+class _Home(NamedTuple):
+    stage: int
+    dp_rank: int
+    dtype: str
+
+
 def _whole_tensors(model: Any, dtype: str | None) -> Iterator[tuple[str, paddle.Tensor]]:
     layout = Layout.current()
     held = {placement.name: (placement, tensor) for placement, tensor in base_tensors(model)}
     layers = {target.weight.name: target.layer for target in find_targets(model)}
-    own = [(p, layout.stage, dtype or str(tensor.dtype).removeprefix("paddle.")) for p, tensor in held.values()]
-    # For each name: its stage, its dtype, and the placement on each of that stage's tensor shards.
-    catalog: dict[str, tuple[int, str, list[Placement]]] = {}
-    for entries in layout.gather(own if layout.replica == 0 else []):
-        for placement, stage, kind in entries:
-            catalog.setdefault(placement.name, (stage, kind, []))[2].append(placement)
+    own = [
+        (placement, _Home(layout.stage, layout.dp_rank, dtype or str(tensor.dtype).removeprefix("paddle.")))
+        for placement, tensor in held.values()
+        if layout.has_first_copy(placement)
+    ]
+    catalog: dict[str, tuple[_Home, list[Placement]]] = {}  # with the placement on each tensor shard
+    for entries in layout.gather(own):
+        for placement, home in entries:
+            catalog.setdefault(placement.name, (home, []))[1].append(placement)
 
-    for name, (stage, kind, placements) in catalog.items():
+    for name, (home, placements) in catalog.items():
         with paddle.no_grad(), full_precision():  # not around the yield, where the caller's code runs
-            if stage == layout.stage:
-                tensor = _joined(_merged(held[name][1], layers.get(name), kind), placements, layout)
+            if home.stage == layout.stage and name in held:
+                tensor = _joined(_merged(held[name][1], layers.get(name), home.dtype), placements, layout)
             else:
-                tensor = paddle.empty(placements[0].shape, kind)
+                tensor = paddle.empty(placements[0].shape, home.dtype)
+            if home.stage == layout.stage and placements[0].private:
+                dist.broadcast(tensor, layout.dp_group.ranks[home.dp_rank], layout.dp_group)
             if layout.pp_group is not None:
-                dist.broadcast(tensor, layout.pp_group.ranks[stage], layout.pp_group)
+                dist.broadcast(tensor, layout.pp_group.ranks[home.stage], layout.pp_group)
         yield name, tensor
         del tensor
 

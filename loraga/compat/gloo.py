@@ -109,6 +109,22 @@ class _Groups:
             ctypes.memmove(tensor.data_ptr(), (ctypes.c_char * size).from_buffer(payload), size)
         return _Done()
 
+    def all_to_all(
+        self, group: Any, output: paddle.Tensor, tensor: paddle.Tensor, received: list[int], sent: list[int]
+    ) -> _Done:
+        channel, ranks = 2 * self._ids[group] + 1, self._ranks(group)
+        parts = [part.tobytes() for part in np.split(tensor.numpy(), np.cumsum(sent)[:-1])]
+        others = [index for index in range(len(ranks)) if index != group.rank()]
+        for index in others:
+            self._mailbox.send(ranks[index], channel, parts[index])
+        for index in others:
+            parts[index] = self._mailbox.receive(ranks[index], channel)
+        payload = b"".join(parts)
+        if len(payload) != int(output.size) * output.element_size():
+            raise LoRAGAError(f"an all-to-all expected {received} rows but was sent {len(payload)} bytes")
+        ctypes.memmove(output.data_ptr(), payload, len(payload))
+        return _Done()
+
 
 def install() -> None:
     groups = _Groups()
@@ -122,7 +138,8 @@ def install() -> None:
 
     _Gloo.all_reduce = _small_sums_in_meeting(_Gloo.all_reduce, groups)
 
-    # Gloo has no average and no reduce-scatter.
+    # Gloo has no all-to-all, no average and no reduce-scatter.
+    _Gloo.all_to_all_single = lambda group, *args: groups.all_to_all(group, *args[:4])
     _Gloo.all_reduce = _with_average(_Gloo.all_reduce)
     _Gloo.reduce = _with_average(_Gloo.reduce)
     _Gloo.reduce_scatter_tensor = _reduce_scatter

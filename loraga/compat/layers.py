@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,13 @@ def stage_boundaries(stage_layers: list[list[int]]) -> AbstractContextManager[No
 
     starts = [1 + layers[0] for layers in stage_layers[1:]]  # the embedding is item 0
     return overridden(SegmentLayers, do_segment=lambda segments: [0, *starts, segments.num_items])
+
+
+def with_every_expert() -> AbstractContextManager[None]:
+    """Under fleet, Qwen2-MoE spreads its experts over the data replicas without being asked to."""
+    from paddlenlp.transformers import moe_layer
+
+    return overridden(moe_layer, dist=SimpleNamespace(fleet=moe_layer.dist.fleet, get_world_size=lambda: 1))
 
 
 def full_precision() -> AbstractContextManager[Any]:

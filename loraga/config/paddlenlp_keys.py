@@ -34,7 +34,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
         ignore_save_lr_and_optim lokr lokr_path lora_path lora_use_mixer metrics_output_path
         minimum_eval_times neftune no_cuda offload_optim offload_recompute_inputs pissa prefix_path
         prefix_tuning reft save_generation_output save_on_each_node save_to_aistudio skip_data_intervals
-        task_name to_static use_expert_parallel use_long_sequence_strategies use_mora use_pose_convert
+        task_name to_static use_long_sequence_strategies use_mora use_pose_convert
         use_ssa vera weight_double_quant weight_quantize_algo decay_steps greedy_zero_padding
         quant_type rollout_quant_type
         """.split(),  # noqa: SIM905

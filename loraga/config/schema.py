@@ -124,6 +124,7 @@ class RunConfig(TrainerKeys):
     tensor_parallel_degree: Count = key(1, "tensor shards")
     sequence_parallel: bool = key(False, "split the tokens between tensor shards too")
     data_parallel_degree: Count | None = key(None, "data replicas; what the launcher's processes leave by default")
+    use_expert_parallel: bool = key(False, "each data replica holds only its share of the experts")
     sharding: Literal["stage1", "stage2", "stage3"] | None = key(None, "optimizer sharding")
     sharding_parallel_degree: Count | None = key(None, "replicas that share one optimizer state")
 

@@ -18,11 +18,13 @@ from loraga.parallel.placement import Target
 class Tap:
     """A forward hook on one target."""
 
-    def __init__(self, target: Target, gradient: Gradient, loss_scale: float = 1.0) -> None:
+    def __init__(self, target: Target, gradient: Gradient, loss_scale: float = 1.0, *, padded: bool = False) -> None:
+        """Where the layer may see padding, only tokens with a gradient are counted."""
         self.target = target
         self.gradient = gradient
         self.tokens = 0
         self._loss_scale = loss_scale
+        self._padded = padded
 
     def __call__(self, layer: Any, inputs: tuple[paddle.Tensor, ...], output: paddle.Tensor) -> paddle.Tensor:
         if not paddle.is_grad_enabled():  # the first of recompute's two passes
@@ -41,7 +43,7 @@ class Tap:
                 x = all_gather(x)
             elif len(dy) < len(x):
                 dy = all_gather(dy)
-            self.tokens += len(x)
+            self.tokens += int((dy != 0).any(1).sum()) if self._padded else len(x)
             x, dy = x.astype("float32"), dy.astype("float32")
             self.gradient.add(x, dy if self._loss_scale == 1 else dy / self._loss_scale)
 

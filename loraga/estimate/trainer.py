@@ -25,6 +25,8 @@ from loraga.estimate.solve import solve_module
 from loraga.estimate.stock_batches import StockBatches
 from loraga.estimate.taps import Tap, random_state_kept, tapped
 from loraga.factors import methods
+from loraga.model.experts import repair_stock_routing
+from loraga.model.names import expert_index
 from loraga.parallel.assemble import assemble
 from loraga.parallel.layout import Layout
 from loraga.parallel.passes import Batch, Passes
@@ -37,6 +39,8 @@ class LoRAGATrainer(Trainer):
     It takes `Trainer`'s arguments and the batches that a `Trainer` would, so the collator's labels are
     already shifted. The loss is the cross-entropy summed over the sample's labels, over their count.
     """
+
+    _routes_padding = True  # as a model's own forward pass does
 
     def __init__(self, *args: Any, loraga_config: LoRAGAConfig | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -60,6 +64,7 @@ class LoRAGATrainer(Trainer):
             with self._layout.together():
                 init = self._stored(request, folder)
                 keeps_base(self.model, (init or request).spec.method, keep_base)
+            repair_stock_routing(self.model)
             init = init or self._create(request, folder)
             apply(self.model, init, keep_base, self._layout)
         if init.spec.method == "lora_ga":
@@ -121,6 +126,7 @@ class LoRAGATrainer(Trainer):
                 loss_scale = max(1.0, loss_scale / 16)
                 console.say(f"The gradient overflowed. Estimating again with loss scale {loss_scale:g}.")
         taps, halves, findings = estimate
+        tokens = findings.pop("tokens")
 
         pieces, modules = [], {}
         hidden = self.args.disable_tqdm
@@ -128,11 +134,12 @@ class LoRAGATrainer(Trainer):
             while taps:  # each gradient is freed once it is solved
                 tap = taps.pop(0)
                 name = tap.target.name
-                pair, modules[name] = solve_module(name, tap.gradient, halves.pop(0), request)
-                if layout.leads_stage:
+                pair, module = solve_module(name, tap.gradient, halves.pop(0), request)
+                if layout.tp_rank == 0 and layout.has_first_copy(tap.target.weight):
+                    modules[name] = module | {"tokens": tokens[name]}
                     pieces += [(Placement(f"{name}.{w}", f.shape), f) for w, f in zip(FACTORS, pair, strict=True)]
                 bar.update()
-        for others in layout.gather(modules if layout.leads_stage else {}):
+        for others in layout.gather(modules):
             modules |= others
         _check_ranks(modules)
 
@@ -153,7 +160,10 @@ class LoRAGATrainer(Trainer):
         assert request.sample is not None
         layout, label_count, middle = self._layout, request.sample.label_count, len(request.sample.rows) // 2
         matrices = TestMatrices(request.seed)
-        taps = [Tap(target, self._gradient(target, matrices), loss_scale) for target in find_targets(self.model)]
+        taps = []
+        for target in find_targets(self.model):
+            padded = self._routes_padding and expert_index(target.name) is not None
+            taps.append(Tap(target, self._gradient(target, matrices), loss_scale, padded=padded))
         with layout.together():
             first, second = (self._batches(request.sample, part) for part in (slice(middle), slice(middle, None)))
         losses = []
@@ -171,10 +181,11 @@ class LoRAGATrainer(Trainer):
 
         tokens: Counter[str] = Counter()
         broken: set[str] = set()
-        for report in layout.gather([(tap.target.name, tap.tokens, tap.gradient.is_finite()) for tap in taps]):
+        own = [(tap.target.name, tap.tokens if layout.tp_rank == 0 else 0, tap.gradient.is_finite()) for tap in taps]
+        for report in layout.gather(own):
             tokens.update({name: count for name, count, _ in report})
             broken.update(name for name, _, finite in report if not finite)
-        if idle := [name for name in request.modules if not tokens[name]]:
+        if idle := [name for name in request.modules if not tokens[name] and expert_index(name) is None]:
             raise InputError(
                 f"no gradient reached {some(idle)}: the loss never calls them. Leave them out of target_modules."
             )
@@ -186,7 +197,7 @@ class LoRAGATrainer(Trainer):
         (mean,) = layout.sum_over_world([float(sum(losses)) if layout.tp_rank == 0 else 0.0])
         kept = [*halves, *(tensor for tap in taps for tensor in tap.gradient.state)]
         state = matrices.byte_count + 4 * sum(int(tensor.size) for tensor in kept)
-        return taps, halves, {"loss": mean, "state": {"gradient_bytes": state}}
+        return taps, halves, {"loss": mean, "tokens": tokens, "state": {"gradient_bytes": state}}
 
     def _gradient(self, target: Target, matrices: TestMatrices) -> Gradient:
         config, weight = self.loraga_config, target.weight
@@ -198,6 +209,8 @@ class LoRAGATrainer(Trainer):
 
 
 def _check_ranks(modules: dict[str, dict[str, Any]]) -> None:
+    """An expert may go short of tokens, which the summary reports. Any other module should not."""
+    modules = {name: module for name, module in modules.items() if expert_index(name) is None}
     zero = [name for name, module in modules.items() if not np.any(module["singular_values"])]
     refuse([f"the gradient of {some(zero)} is zero. Leave them out of target_modules."] if zero else [])
     if short := [name for name, module in modules.items() if module["completed_directions"]]:

@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from loraga import console
-from loraga.adapter.files import Adapter, module_shapes, write_lora_folder
+from loraga.adapter.files import Adapter, Tensors, module_shapes, write_lora_folder
 from loraga.export.sources import tokenizer_folder
 from loraga.export.update import Rounding, Update, merged_blocks, unfused
-from loraga.model.architecture import hugging_face_name, is_transposed
+from loraga.model.architecture import Architecture
 from loraga.model.checkpoint import Checkpoint
 from loraga.model.fusion import GATE_UP, QKV
+from loraga.model.names import hugging_face_name, is_transposed
 from loraga.storage import read_json, write_json, writing
 from loraga.tensor_file import Shape, TensorFiles, stream_tensors, write_tensors
 
@@ -39,6 +40,12 @@ Contents = dict[str, tuple[Shape, np.dtype]]
 
 def write_peft(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> None:
     factors, lora_rank, lora_alpha = unfused(adapter, base).plain()
+    rslora = adapter.spec.rslora
+    if base.architecture.experts:
+        # For Transformers 5, PEFT stacks the experts' factors and joins gate and up. It needs all of them for
+        # that, and doubles both rank and alpha, which keeps the scale only without rsLoRA.
+        factors = _zeros_for_the_rest(factors, base.architecture, lora_rank)
+        lora_alpha, rslora = adapter.spec.scaling * lora_rank, False
     tensors = {
         f"base_model.model.{hugging_face_name(n)}.weight": f.T.astype(dtype or _FLOAT32) for n, f in factors.items()
     }
@@ -51,13 +58,27 @@ def write_peft(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype
         "base_model_name_or_path": adapter.spec.base_name,
         "r": lora_rank,
         "lora_alpha": int(lora_alpha) if float(lora_alpha).is_integer() else lora_alpha,
-        "use_rslora": adapter.spec.rslora,
+        "use_rslora": rslora,
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
-        "target_modules": sorted(kinds if len(modules) == len(kinds) * base.architecture.layers else modules),
+        "target_modules": sorted(kinds if len(modules) == len(_modules_of(kinds, base.architecture)) else modules),
     }
     write_json(folder / "adapter_config.json", config)
+
+
+def _modules_of(kinds: set[str], architecture: Architecture) -> dict[str, Shape]:
+    modules = architecture.linear_modules(fuse_qkv=False, fuse_ffn=False)
+    return {name: shape for name, shape in modules.items() if name.rsplit(".", 1)[1] in kinds}
+
+
+def _zeros_for_the_rest(factors: Tensors, architecture: Architecture, lora_rank: int) -> dict[str, np.ndarray]:
+    """`factors`, with zeros for the other modules of the same kinds."""
+    kinds, joined = {name.split(".")[-2] for name in factors}, set(architecture.family.mlp[:2])
+    zeros = {}
+    for name, (rows, columns) in _modules_of(kinds | joined if kinds & joined else kinds, architecture).items():
+        zeros[f"{name}.lora_A"], zeros[f"{name}.lora_B"] = np.zeros((rows, lora_rank)), np.zeros((lora_rank, columns))
+    return zeros | dict(factors)
 
 
 def write_paddlenlp(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> None:

@@ -10,7 +10,8 @@ from loraga.adapter.files import ADAPTER_INDEX, LORA_CONFIG, Adapter, Init, Spec
 from loraga.adapter.request import misfits
 from loraga.errors import InputError, refuse
 from loraga.model.checkpoint import read_pdparams
-from loraga.model.fusion import GATE_UP, is_split_by_rows
+from loraga.model.fusion import GATE_UP
+from loraga.model.names import is_split_by_rows
 from loraga.storage import read_json
 from loraga.tensor_file import TensorFiles
 

@@ -19,6 +19,7 @@ class Degrees:
     tp: int
     dp: int
     sharding: int
+    spread_experts: bool = False  # over the data replicas
 
     @classmethod
     def from_config(cls, config: RunConfig) -> "Degrees":
@@ -28,7 +29,14 @@ class Degrees:
         spare = max(1, (launched_processes() or 1) // (pp * tp * (dp or 1) * (sharding or 1)))
         if config.sharding and sharding is None:
             sharding, spare = spare, 1
-        return cls(pp, config.virtual_pp_degree, tp, dp or spare, sharding or 1)
+        return cls(
+            pp,
+            config.virtual_pp_degree,
+            tp,
+            dp or spare,
+            sharding or 1,
+            config.use_expert_parallel and (dp or spare) > 1,
+        )
 
     @property
     def replicas(self) -> int:
@@ -43,7 +51,7 @@ class Degrees:
             "PP": self.pp,
             "virtual": self.virtual,
             "TP": self.tp,
-            "DP": self.dp,
+            "expert parallel" if self.spread_experts else "DP": self.dp,
             "sharding": self.sharding,
         }
         return " x ".join(f"{name} {degree}" for name, degree in named.items() if degree > 1) or "one process"
@@ -53,8 +61,9 @@ class Degrees:
         split = {
             "num_attention_heads": model.heads,
             "num_key_value_heads": model.kv_heads,
-            "intermediate_size": model.ffn_size,
         }
+        widths = (family.experts.ffn_size, family.experts.shared_ffn_size) if family.experts else ("intermediate_size",)
+        split |= {key: model.config[key] for key in widths if key}
         if family.model_type == "mistral" or (family.gemma and self.pp > 1):
             split["vocab_size"] = model.vocab_size  # the other classes can leave the vocabulary whole
         undivided = [f"{key} {size}" for key, size in split.items() if size % self.tp]
@@ -94,6 +103,27 @@ class Degrees:
             (
                 config.sequence_parallel and self.tp > 1 and not family.sequence_parallel,
                 f"sequence_parallel is not supported for {family.model_type}",
+            ),
+            (
+                config.use_expert_parallel and not model.experts,
+                f"use_expert_parallel needs a mixture of experts, which {family.model_type} is not",
+            ),
+            (
+                self.spread_experts and model.experts and model.experts.count % self.dp,
+                f"with use_expert_parallel, data_parallel_degree {self.dp} must divide the model's "
+                f"{model.experts and model.experts.count} experts",
+            ),
+            (
+                config.use_expert_parallel and self.sharding > 1,
+                "use_expert_parallel can't be combined with sharding. Use data_parallel_degree.",
+            ),
+            (
+                self.spread_experts and self.pp > 1 and config.fp16 and device != "cpu",
+                "PaddleNLP can't run use_expert_parallel in a pipeline under fp16. Use bf16.",
+            ),
+            (
+                high_sharding and model.experts,
+                f"sharding {config.sharding} would wait for the gradients of idle experts. Use stage1.",
             ),
             (
                 high_sharding and device == "cpu",

@@ -7,13 +7,12 @@ from loraga.config.schema import RunConfig
 from loraga.console import byte_size
 from loraga.estimate.sizes import Block, state_bytes
 from loraga.job.plan import ModelPlan
-from loraga.model.architecture import HEAD
-from loraga.model.fusion import is_split_by_rows
+from loraga.model.names import HEAD, expert_index, is_router, is_split_by_rows, layer_index
 
 
 @dataclass(frozen=True)
 class StageMemory:
-    """The bytes in each process of one stage."""
+    """The bytes in each process of one stage. Under expert parallelism, in those of its first replica."""
 
     layers: list[int]
     modules: list[str]
@@ -27,10 +26,11 @@ def stage_memory(plan: ModelPlan) -> list[StageMemory]:
     shapes = model.shapes(fuse_qkv=plan.fuse_qkv, fuse_ffn=plan.fuse_ffn)
     vocabulary = math.prod(shapes[model.embedding]) // (1 if model.vocab_size % degrees.tp else degrees.tp)
     sketch_width = config.loraga_config().sketch_columns(config.lora_rank)
+    held_experts = model.experts.count // (degrees.dp if degrees.spread_experts else 1) if model.experts else 1
     stages = []
     for stage, layers in enumerate(model.stage_layers(degrees.pp, degrees.virtual)):
-        own = [name for name in shapes if ".layers." in name and int(name.split(".")[2]) in layers]
-        count = sum(math.prod(shapes[name]) // (1 if "layernorm" in name else degrees.tp) for name in own)
+        own = {name for name in shapes if layer_index(name) in layers and (expert_index(name) or 0) < held_experts}
+        count = sum(math.prod(shapes[n]) // (1 if "layernorm" in n or is_router(n) else degrees.tp) for n in own)
         count += vocabulary * (stage == 0)
         if stage == degrees.pp - 1:  # a tied head is a copy, unless the embedding is here too
             count += model.hidden_size + vocabulary * (HEAD in shapes or stage > 0)

@@ -24,6 +24,8 @@ class KeepsFactorsInFloat32:
 class PackedLoRAGATrainer(KeepsFactorsInFloat32, LoRAGATrainer):
     """Takes the plan's sample and runs it packed. With `afresh`, it replaces a stored init."""
 
+    _routes_padding = False
+
     def __init__(self, run: Run, *, afresh: bool = False) -> None:
         super().__init__(model=run.model, args=run.args, loraga_config=run.plan.request.config)
         self._run = run

@@ -79,6 +79,7 @@ def _training_arguments(plan: Plan, extra: dict[str, Any]) -> TrainingArguments:
         "sequence_parallel": config.sequence_parallel and degrees.tp > 1,
         "sharding": config.sharding or "stage1" if degrees.sharding > 1 else "",
         "sharding_parallel_degree": degrees.sharding,
+        "use_expert_parallel": degrees.spread_experts,
         # Positions travel between stages with the activations, and their count need not divide by TP.
         "pipeline_parallel_config": "disable_partial_send_recv",
     }
@@ -106,6 +107,7 @@ class Run:
             plan.architecture,
             self.layout,
             dtype=plan.weight_dtype,
+            spread_experts=plan.degrees.spread_experts,
             fuse_attention_qkv=plan.fuse_qkv,
             fuse_attention_ffn=plan.fuse_ffn,
             sequence_parallel=self.args.sequence_parallel,

@@ -10,10 +10,10 @@ import numpy as np
 from loraga.errors import InputError, refuse
 from loraga.model.families import FAMILIES, Family
 from loraga.model.fusion import fused_name
+from loraga.model.names import HEAD, is_router
 from loraga.storage import read_json
 from loraga.tensor_file import Shape
 
-HEAD = "lm_head.weight"
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 # Settings that change the function, each with the only value (besides null) that is implemented.
@@ -22,7 +22,11 @@ _FIXED: dict[str, Any] = {
     "attention_bias": False,
     "attention_dropout": 0,
     "attn_logit_softcapping": None,
+    "decoder_sparse_step": 1,
     "final_logit_softcapping": None,
+    "mlp_only_layers": [],
+    "qkv_bias": True,
+    "router_jitter_noise": 0,
     "mlp_bias": False,
     "partial_rotary_factor": 1,
     "rope_interleaved": False,
@@ -31,6 +35,18 @@ _FIXED: dict[str, Any] = {
     "use_long_sequence_strategies": False,
     "use_sliding_window": False,
 }
+
+
+@dataclass(frozen=True)
+class Experts:
+    """The block that stands for the MLP in each layer of a mixture of experts."""
+
+    block: str
+    count: int
+    top_k: int
+    ffn_size: int
+    shared_ffn_size: int | None
+    normalize: bool  # whether the chosen experts' weights are scaled to a sum of 1
 
 
 @dataclass(frozen=True)
@@ -50,6 +66,7 @@ class Architecture:
     rope_theta: float
     llama3_rope: dict[str, float] | None
     sliding_window: int | None
+    experts: Experts | None
     config: dict[str, Any]  # as it stands in the file
 
     @classmethod
@@ -57,22 +74,31 @@ class Architecture:
         path = folder / "config.json"
         if not path.is_file():
             raise InputError(f"{folder} is not a model folder: it has no config.json")
-        config = read_json(path)
-        family = FAMILIES.get(str(config.get("model_type")))
+        stored = read_json(path)
+        family = FAMILIES.get(str(stored.get("model_type")))
         if family is None:
             raise InputError(
-                f"{path}: model_type {config.get('model_type')!r} is not supported. "
+                f"{path}: model_type {stored.get('model_type')!r} is not supported. "
                 f"The supported ones are {', '.join(FAMILIES)}."
             )
+        config, keys = family.defaults | stored, family.experts
         sizes = [
             *_SIZES,
+            *(keys.sizes if keys else ()),
             *(key for key in ("num_key_value_heads", "head_dim") if config.get(key) is not None),
         ]
         bad = [key for key in sizes if type(config.get(key)) is not int or config[key] < 1]
         refuse([f"{key} must be a whole number above 0" for key in bad], str(path))
         rope = _rope(config)
         heads = config["num_attention_heads"]
-        default_head_dim = 256 if family.gemma else config["hidden_size"] // heads
+        experts = keys and Experts(
+            block=keys.block,
+            count=config[keys.count],
+            top_k=config["num_experts_per_tok"],
+            ffn_size=config[keys.ffn_size],
+            shared_ffn_size=config[keys.shared_ffn_size] if keys.shared_ffn_size else None,
+            normalize=bool(config["norm_topk_prob"]) if "norm_topk_prob" in family.defaults else True,
+        )
         is_llama3 = rope["rope_type"] == "llama3" and all(key in rope for key in _LLAMA3_KEYS)
         architecture = cls(
             family=family,
@@ -82,13 +108,14 @@ class Architecture:
             layers=config["num_hidden_layers"],
             heads=heads,
             kv_heads=config.get("num_key_value_heads") or heads,
-            head_dim=config.get("head_dim") or default_head_dim,
+            head_dim=config.get("head_dim") or config["hidden_size"] // heads,
             norm_eps=config.get("rms_norm_eps", 1e-6),
-            tied=config.get("tie_word_embeddings", family.gemma),
+            tied=config.get("tie_word_embeddings", False),
             rope_theta=float(rope["rope_theta"]),
             llama3_rope={key: rope[key] for key in _LLAMA3_KEYS} if is_llama3 else None,
-            sliding_window=config.get("sliding_window", 4096) or None if family.sliding_window else None,
-            config=config,
+            sliding_window=config.get("sliding_window") or None if family.sliding_window else None,
+            experts=experts,
+            config=stored,
         )
         refuse(architecture._unsupported(rope), str(path))
         return architecture
@@ -107,6 +134,8 @@ class Architecture:
             found["head_dim"] = self.head_dim
         if self.heads % self.kv_heads:
             found["num_key_value_heads"] = self.kv_heads
+        if self.experts and self.experts.top_k > self.experts.count:
+            found["num_experts_per_tok"] = self.experts.top_k
         if self.tied and not family.tied_head:
             found["tie_word_embeddings"] = True
         if other_layers := set(config.get("layer_types") or []) - {"full_attention"}:
@@ -132,8 +161,7 @@ class Architecture:
                 layer[f"self_attn.{part}_proj.bias"] = (size,)
         layer["self_attn.o_proj.weight"] = (q_size, hidden)
         layer["post_attention_layernorm.weight"] = (hidden,)
-        layer["mlp.gate_proj.weight"] = layer["mlp.up_proj.weight"] = (hidden, self.ffn_size)
-        layer["mlp.down_proj.weight"] = (self.ffn_size, hidden)
+        layer |= self._feed_forward_shapes()
 
         shapes: dict[str, Shape] = {self.embedding: (self.vocab_size, hidden)}
         for index in range(self.layers):
@@ -145,12 +173,27 @@ class Architecture:
             shapes[HEAD] = (hidden, self.vocab_size)
         return shapes
 
+    def _feed_forward_shapes(self) -> dict[str, Shape]:
+        def mlp(name: str, size: int) -> dict[str, Shape]:
+            shapes = ((self.hidden_size, size), (self.hidden_size, size), (size, self.hidden_size))
+            return {f"{name}.{part}.weight": shape for part, shape in zip(self.family.mlp, shapes, strict=True)}
+
+        if (experts := self.experts) is None:
+            return mlp("mlp", self.ffn_size)
+        shapes: dict[str, Shape] = {f"{experts.block}.gate.weight": (self.hidden_size, experts.count)}
+        for index in range(experts.count):
+            shapes |= mlp(f"{experts.block}.experts.{index}", experts.ffn_size)
+        if experts.shared_ffn_size:
+            shapes |= mlp(f"{experts.block}.shared_expert", experts.shared_ffn_size)
+            shapes[f"{experts.block}.shared_expert_gate.weight"] = (self.hidden_size, 1)
+        return shapes
+
     def linear_modules(self, *, fuse_qkv: bool, fuse_ffn: bool) -> dict[str, Shape]:
         """The modules that can take an adapter."""
         return {
             name.removesuffix(".weight"): shape
             for name, shape in self.shapes(fuse_qkv=fuse_qkv, fuse_ffn=fuse_ffn).items()
-            if ".layers." in name and len(shape) == 2
+            if ".layers." in name and len(shape) == 2 and not is_router(name)
         }
 
     def stage_layers(self, stages: int, virtual: int = 1) -> list[list[int]]:
@@ -183,6 +226,7 @@ class Architecture:
         copied = (
             "model_type",
             *_SIZES,
+            *(self.family.experts.sizes if self.family.experts else ()),
             "max_position_embeddings",
             "bos_token_id",
             "eos_token_id",
@@ -197,6 +241,8 @@ class Architecture:
             "tie_word_embeddings": self.tied,
             "rope_theta": self.rope_theta,
         }
+        if self.experts:
+            config["norm_topk_prob"] = self.experts.normalize
         if self.llama3_rope:
             config["rope_scaling"] = {"rope_type": "llama3", **self.llama3_rope}
         if self.family.sliding_window:
@@ -211,12 +257,3 @@ def _rope(config: dict[str, Any]) -> dict[str, Any]:
     rope |= config.get("rope_scaling") or {}
     rope.setdefault("rope_type", rope.get("type", "default"))
     return rope
-
-
-def hugging_face_name(name: str) -> str:
-    return name if name == HEAD else "model." + name.split(".", 1)[1]
-
-
-def is_transposed(name: str, shape: Shape) -> bool:
-    """Whether Transformers stores the tensor the other way round."""
-    return len(shape) == 2 and not name.endswith("embed_tokens.weight")

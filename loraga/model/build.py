@@ -11,15 +11,18 @@ from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.transformers.model_utils import dtype_guard
 
 from loraga import console
-from loraga.compat.layers import set_parameter, stage_boundaries, without_weights
+from loraga.compat.layers import set_parameter, stage_boundaries, with_every_expert, without_weights
 from loraga.model.architecture import Architecture
 from loraga.model.checkpoint import Checkpoint
+from loraga.model.experts import keep_own_experts
 from loraga.model.kernels import use_fast_layers
 from loraga.parallel.layout import Layout
-from loraga.parallel.placement import base_tensors
+from loraga.parallel.placement import base_tensors, find_targets
 
 
-def build_model(architecture: Architecture, layout: Layout, *, dtype: str = "float32", **settings: Any) -> Any:
+def build_model(
+    architecture: Architecture, layout: Layout, *, dtype: str = "float32", spread_experts: bool = False, **settings: Any
+) -> Any:
     """This process's part of the model, without values. `settings` go into its config.
 
     Each of PaddleNLP's layers keeps its own rotary tables, of up to 134 MB. They get one row here,
@@ -41,8 +44,10 @@ def build_model(architecture: Architecture, layout: Layout, *, dtype: str = "flo
     split = (
         nullcontext() if config.virtual_pp_degree > 1 else stage_boundaries(architecture.stage_layers(layout.stages))
     )
-    with without_weights(model_class), dtype_guard(dtype), split:
+    with without_weights(model_class), dtype_guard(dtype), split, with_every_expert():
         model = model_class(config)
+    if spread_experts:
+        keep_own_experts(model, layout)
     model.config.max_position_embeddings = longest
     use_fast_layers(model, architecture)
     return model
@@ -62,7 +67,10 @@ def add_lora(model: Any, targets: Collection[str], **options: Any) -> LoRAModel:
         target_modules="|".join(local) or None, dtype="float32", tensor_parallel_degree=degree, **options
     )
     with paddle.LazyGuard():
-        return LoRAModel(model, config)
+        lora_model = LoRAModel(model, config)
+    for target in find_targets(lora_model):
+        target.layer.lora_A.no_sync = target.layer.lora_B.no_sync = target.weight.private
+    return lora_model
 
 
 def load_weights(model: Any, checkpoint: Checkpoint, *, hide_progress: bool = False) -> None:

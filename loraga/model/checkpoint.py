@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from loraga.errors import InputError, refuse, some
-from loraga.model.architecture import HEAD, Architecture, hugging_face_name, is_transposed
+from loraga.model.architecture import Architecture
 from loraga.model.fusion import GATE_UP, QKV, fused_name, fused_parts
+from loraga.model.names import HEAD, hugging_face_name, is_transposed
 from loraga.storage import read_json
 from loraga.tensor_file import BFLOAT16, TensorFiles
 

@@ -39,8 +39,3 @@ def other_forms(module: str) -> list[str]:
     parent, _, kind = module.rpartition(".")
     kinds = PARTS.get(kind) or [fused for fused, parts in PARTS.items() if kind in parts]
     return [f"{parent}.{other}" for other in kinds]
-
-
-def is_split_by_rows(module: str) -> bool:
-    """Whether tensor parallelism splits the module's inputs, for code that has no live model to ask."""
-    return module.endswith(("o_proj", "down_proj"))

@@ -12,6 +12,7 @@ import paddle.nn.functional as F
 
 from loraga.compat.layers import full_precision
 from loraga.model.architecture import Architecture
+from loraga.model.families import Family
 from loraga.model.fusion import GATE_UP
 
 
@@ -20,8 +21,8 @@ def use_fast_layers(model: Any, architecture: Architecture) -> None:
     for layer in model.sublayers():
         if hasattr(layer, "variance_epsilon"):
             layer.forward = partial(_norm, layer, architecture.norm_eps, gemma)
-        elif "down_proj" in layer._sub_layers:
-            layer.forward = partial(_mlp, layer, gemma)
+        elif architecture.family.mlp[2] in layer._sub_layers:
+            layer.forward = partial(_mlp, layer, architecture.family)
 
 
 def _norm(layer: Any, eps: float, gemma: bool, x: paddle.Tensor) -> paddle.Tensor:
@@ -31,13 +32,14 @@ def _norm(layer: Any, eps: float, gemma: bool, x: paddle.Tensor) -> paddle.Tenso
         return normed.astype(layer.weight.dtype)
 
 
-def _mlp(layer: Any, gemma: bool, x: paddle.Tensor) -> paddle.Tensor:
+def _mlp(layer: Any, family: Family, x: paddle.Tensor) -> paddle.Tensor:
+    gate_proj, up_proj, down_proj = map(layer._sub_layers.get, family.mlp)
     if GATE_UP in layer._sub_layers:
         gate, up = paddle.split(getattr(layer, GATE_UP)(x), 2, axis=-1)
     else:
-        gate, up = layer.gate_proj(x), layer.up_proj(x)
+        gate, up = gate_proj(x), up_proj(x)
     # Gemma was trained with the tanh form of GELU. PaddleNLP's layer has the exact one.
-    return layer.down_proj(F.gelu(gate, approximate=True) * up if gemma else _SwiGLU.apply(gate, up))
+    return down_proj(F.gelu(gate, approximate=True) * up if family.gemma else _SwiGLU.apply(gate, up))
 
 
 def release(ctx: Any) -> Any:

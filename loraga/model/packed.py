@@ -20,6 +20,7 @@ from loraga.data.examples import IGNORE
 from loraga.data.packing import PADDING, balance, pack
 from loraga.model.architecture import Architecture
 from loraga.model.attention import Attend, PackedRows
+from loraga.model.experts import mix
 from loraga.model.fusion import QKV
 from loraga.model.head import score_labels
 from loraga.parallel.layout import Layout
@@ -38,6 +39,8 @@ class PackedModel:
         self._flash = flash
         self._sequence_parallel = bool(model.config.sequence_parallel)
         self._recompute = bool(model.config.recompute)
+        is_spread = any(getattr(parameter, "no_sync", False) for parameter in model.parameters())
+        self._expert_owners = layout.dp_group if is_spread else None
         if is_pipeline(model):
             model.forward = self._run_stage
             model._prepare_pipeline_inputs_func = _stage_inputs
@@ -71,22 +74,28 @@ class PackedModel:
         return score_labels(hidden, labels, head.weight, vocab_axis, self._layout.tp_group if is_split else None)
 
     def _run_whole(self, input_ids: paddle.Tensor, position_ids: paddle.Tensor) -> paddle.Tensor:
-        return self.run_with(input_ids, [self._rows(position_ids).attend] * self._architecture.layers)
+        attentions = [self._rows(position_ids).attend] * self._architecture.layers
+        return self.run_with(input_ids, attentions, padding=int((position_ids == PADDING).sum()))
 
-    def run_with(self, input_ids: paddle.Tensor, attentions: Sequence[Attend]) -> paddle.Tensor:
+    def run_with(self, input_ids: paddle.Tensor, attentions: Sequence[Attend], padding: int = 0) -> paddle.Tensor:
         """The forward pass of a model without stages, given each layer's attention."""
         body = getattr(self.model, self._architecture.family.model_type)
         x = self._embed(body, input_ids)
-        kept = len(body.layers) * (self.activation_tokens or len(input_ids)) // len(input_ids)
+        # Replicas that exchange tokens must recompute the same layers, whatever their batches' sizes.
+        budget = self.activation_tokens if self._expert_owners is None else None
+        kept = len(body.layers) * (budget or len(input_ids)) // len(input_ids)
         for index, (layer, attend) in enumerate(zip(body.layers, attentions, strict=True)):
-            x = self._decode(layer, x, attend, again=self._recompute or index < len(body.layers) - kept)
+            x = self._decode(
+                layer, x, attend, len(input_ids) - padding, again=self._recompute or index < len(body.layers) - kept
+            )
         return self._finish(body, x)
 
     def _run_stage(self, inputs: tuple[paddle.Tensor, paddle.Tensor], chunk_id: int | None = None) -> Any:
         x, position_ids = inputs
         # Stages exchange tensors of one length, but compute only on the part that holds rows.
         shards = self._layout.tp_degree if self._sequence_parallel else 1
-        used = max(1, int((position_ids != PADDING).sum()))
+        real = int((position_ids != PADDING).sum())
+        used = max(1, real)
         used += -used % shards
         x = x[: used * len(x) // len(position_ids)]
         rows = self._rows(position_ids[:used])
@@ -97,7 +106,7 @@ class PackedModel:
             if hasattr(part, "embed_tokens"):
                 x = self._embed(part, x)
             elif hasattr(part, "self_attn"):
-                x = self._decode(part, x, rows.attend, again=self._recompute)
+                x = self._decode(part, x, rows.attend, real, again=self._recompute)
             else:
                 x = self._finish(part, x)
         if padding := (len(position_ids) - used) // shards:
@@ -117,13 +126,19 @@ class PackedModel:
         x = owner.norm(x)
         return GatherOp.apply(x) if self._sequence_parallel else x
 
-    def _decode(self, layer: Any, x: paddle.Tensor, attend: Attend, *, again: bool) -> paddle.Tensor:
+    def _decode(self, layer: Any, x: paddle.Tensor, attend: Attend, real: int, *, again: bool) -> paddle.Tensor:
         def block(x: paddle.Tensor) -> paddle.Tensor:
             attention = layer.self_attn
             x = x + attention.o_proj(attend(*self._qkv(attention, layer.input_layernorm(x))))
-            return x + layer.mlp(layer.post_attention_layernorm(x))
+            return x + self._feed_forward(layer, layer.post_attention_layernorm(x), real)
 
         return recompute(block, x) if again and not x.stop_gradient else block(x)
+
+    def _feed_forward(self, layer: Any, x: paddle.Tensor, real: int) -> paddle.Tensor:
+        if (experts := self._architecture.experts) is None:
+            return layer.mlp(x)
+        block = getattr(layer, experts.block)
+        return mix(block, x, real, experts.top_k, normalize=experts.normalize, owners=self._expert_owners)
 
     def _qkv(self, attention: Any, x: paddle.Tensor) -> list[paddle.Tensor]:
         if QKV not in attention._sub_layers:

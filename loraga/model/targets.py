@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from loraga.errors import refuse
-from loraga.model.architecture import hugging_face_name
+from loraga.model.names import hugging_face_name
 from loraga.tensor_file import Shape
 
 

@@ -12,6 +12,7 @@ import paddle.distributed as dist
 from paddle.distributed import fleet
 
 from loraga.errors import InputError, LoRAGAError
+from loraga.parallel.placement import Placement
 from loraga.storage import write_text, writing
 
 T = TypeVar("T")
@@ -68,14 +69,13 @@ class Layout:
     def is_first(self) -> bool:
         return self.process_rank == 0
 
-    @property
-    def leads_stage(self) -> bool:
-        """True on exactly one process of each stage."""
-        return self.tp_rank == 0 and self.replica == 0
+    def has_first_copy(self, placement: Placement) -> bool:
+        """True on exactly one of the data replicas that hold the tensor."""
+        return placement.private or self.replica == 0
 
-    def sum_over_stage(self, tensor: paddle.Tensor, *, shards: bool = True) -> paddle.Tensor:
-        """Sum `tensor` over this stage's data replicas and, with `shards`, its tensor shards."""
-        for group in (self.tp_group if shards else None, self.sharding_group, self.dp_group):
+    def sum_over_stage(self, tensor: paddle.Tensor, *, shards: bool, replicas: bool) -> paddle.Tensor:
+        """Sum `tensor` over this stage's tensor shards, its data replicas, or both."""
+        for group in [self.tp_group] * shards + [self.sharding_group, self.dp_group] * replicas:
             if group is not None:
                 tensor = tensor.contiguous()
                 dist.all_reduce(tensor, group=group)

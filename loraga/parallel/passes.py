@@ -11,6 +11,7 @@ from paddle.distributed import fleet
 from loraga.compat.layers import frozen_pipeline_overrides, needing_gradient
 from loraga.compat.patching import overridden
 from loraga.data.examples import IGNORE
+from loraga.data.packing import PADDING
 
 Batch = dict[str, Any]  # the model's keyword arguments, and "labels"
 Loss = Callable[[paddle.Tensor, paddle.Tensor], paddle.Tensor]  # (the model's output, labels) -> scalar
@@ -58,6 +59,8 @@ class Passes:
             stages = schedule.num_stages
             least = stages if schedule.accumulate_steps < 2 * stages else 2 * stages
             blank = batches[0] | {"labels": paddle.full_like(batches[0]["labels"], IGNORE)}
+            if blank["labels"].ndim == 1:  # packed rows, where padding costs nothing and reaches no expert
+                blank["position_ids"] = paddle.full_like(blank["position_ids"], PADDING)
             batches = batches + [blank] * (max(least, real + -real % stages) - real)
 
         def feed() -> Iterator[Any]:

@@ -17,6 +17,7 @@ class Placement:
     shape: Shape
     axis: int | None = None
     indices: np.ndarray | None = None
+    private: bool = False  # an expert's tensor that no other data replica holds
 
     def held(self, axis: int) -> np.ndarray:
         return self.indices if self.indices is not None and axis == self.axis else np.arange(self.shape[axis])
@@ -39,7 +40,7 @@ class Target:
         long_axis = 0 if which == "lora_A" else 1
         shape[1 - long_axis] = self.layer.r
         split = (long_axis, self.weight.indices) if self.weight.axis == long_axis else (None, None)
-        return Placement(f"{self.name}.{which}", tuple(shape), *split)
+        return Placement(f"{self.name}.{which}", tuple(shape), *split, self.weight.private)
 
 
 FACTORS = ("lora_A", "lora_B")
@@ -70,16 +71,16 @@ def base_tensors(model: Any) -> list[tuple[Placement, Any]]:
     for name, tensor in model.state_dict().items():
         if ".lora_" in name:
             continue
-        shape = list(tensor.shape)
+        shape, private = list(tensor.shape), bool(getattr(tensor, "no_sync", False))
         action = actions.get(name) or actions.get(name.partition(".")[2])
         if action is None:
             if degree > 1 and getattr(tensor, "is_distributed", False):
                 raise InputError(f"{name} is split, but {type(model).__name__} has no tensor-parallel mapping for it")
-            tensors.append((Placement(name, tuple(shape)), tensor))
+            tensors.append((Placement(name, tuple(shape), private=private), tensor))
             continue
         axis = len(shape) - 1 if action.keywords.get("is_column", True) else 0
         shape[axis] *= degree
-        tensors.append((Placement(name, tuple(shape), axis, action(np.arange(shape[axis]))), tensor))
+        tensors.append((Placement(name, tuple(shape), axis, action(np.arange(shape[axis])), private), tensor))
     return tensors
 
 

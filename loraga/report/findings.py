@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
+
+from loraga.model.names import expert_index, layer_index
 
 Manifest = Mapping[str, Any]
 
@@ -15,9 +17,26 @@ def captured_shares(manifest: Manifest, lora_rank: int | None = None) -> dict[st
     """Each module's share of gradient energy in the directions that the method takes at `lora_rank`."""
     directions = directions_per_rank(manifest) * (lora_rank or manifest["settings"]["lora_rank"])
     return {
-        name: sum(value**2 for value in module["singular_values"][:directions]) / (module["squared_norm"] or 1)
+        name: sum(value**2 for value in module["singular_values"][:directions]) / module["squared_norm"]
         for name, module in manifest["modules"].items()
+        if module["squared_norm"]  # an expert that no token reached has nothing to capture
     }
+
+
+class Expert(NamedTuple):
+    tokens: int
+    completed: bool  # whether seeded directions fill up any of its modules
+
+
+def experts(manifest: Manifest) -> dict[tuple[int, int], Expert]:
+    """The routed experts that have an adapter, by layer and number."""
+    found: dict[tuple[int, int], Expert] = {}
+    for name, module in manifest["modules"].items():
+        if (number := expert_index(name)) is not None:
+            place = (layer_index(name) or 0, number)
+            completed = module["completed_directions"] > 0 or (place in found and found[place].completed)
+            found[place] = Expert(module["tokens"], completed)
+    return found
 
 
 def halves_cosines(manifest: Manifest) -> dict[str, float]:

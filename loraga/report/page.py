@@ -1,7 +1,6 @@
 """`init/report.html`: one file, with no scripts and nothing to fetch."""
 
 import math
-import re
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import jinja2
 
 from loraga.console import byte_size
+from loraga.model.names import expert_index, layer_index
 from loraga.report import findings
 from loraga.report.findings import Manifest
 
@@ -26,12 +26,12 @@ def render_report(manifest: Manifest) -> str:
     shares = findings.captured_shares(manifest)
     ranks = []
     for rank in sorted({max(1, lora_rank // 4), max(1, lora_rank // 2), lora_rank, 3 * lora_rank // 2, 2 * lora_rank}):
-        at_rank = findings.captured_shares(manifest, rank).values()
+        at_rank = findings.captured_shares(manifest, rank).values() or [0.0]
         parameters = rank * sum(sum(module["shape"]) for module in manifest["modules"].values())
         ranks.append({"rank": rank, "median": median(at_rank), "worst": min(at_rank), "parameters": parameters})
     return template.render(
         manifest=manifest,
-        median_share=median(shares.values()),
+        median_share=median(shares.values() or [0.0]),
         advice=findings.sample_advice(manifest),
         shares=_heat_map(shares),
         cosines=_heat_map(findings.halves_cosines(manifest)),
@@ -39,14 +39,15 @@ def render_report(manifest: Manifest) -> str:
         decades=_DECADES,
         directions=lora_rank * findings.directions_per_rank(manifest),
         ranks=ranks,
+        experts=findings.experts(manifest),
         completed=[name for name, module in manifest["modules"].items() if module["completed_directions"]],
     )
 
 
 def _place(name: str) -> tuple[int, str]:
     """A module's layer and kind."""
-    layer = re.search(r"\.(\d+)\.", name)
-    return int(layer[1]) if layer else 0, name.rsplit(".", 1)[-1]
+    owner = "experts' " if expert_index(name) is not None else "shared " if ".shared_expert." in name else ""
+    return layer_index(name) or 0, owner + name.rsplit(".", 1)[-1]
 
 
 def _heat_map(values: dict[str, float]) -> dict[str, Any]:

@@ -4,13 +4,14 @@ from statistics import median
 
 from loraga.adapter.files import Init
 from loraga.console import byte_size
-from loraga.report.findings import captured_shares, sample_advice
+from loraga.errors import some
+from loraga.report.findings import captured_shares, experts, sample_advice
 from loraga.report.page import REPORT
 
 
 def describe_init(init: Init) -> str:
     sample, processes = init.manifest["sample"], init.manifest["processes"]
-    shares = captured_shares(init.manifest).values()
+    shares = captured_shares(init.manifest).values() or [0.0]
     seconds = {phase: max(p["phases"][phase]["seconds"] for p in processes) for phase in processes[0]["phases"]}
     peaks: dict[int, int] = {}
     for process in processes:
@@ -22,7 +23,21 @@ def describe_init(init: Init) -> str:
             f"  noise     {sample_advice(init.manifest)}",
             f"  captured  {median(shares):.0%} of the gradient's energy in the median module "
             f"({min(shares):.0%} to {max(shares):.0%})",
+            *_describe_experts(init),
             f"  time      {', '.join(f'{phase} {value:.1f} s' for phase, value in seconds.items())}",
             f"  memory    {', '.join(map(byte_size, peaks.values()))} at the peak{', by stage' * (len(peaks) > 1)}",
         ]
     )
+
+
+def _describe_experts(init: Init) -> list[str]:
+    found = experts(init.manifest)
+    if not found:
+        return []
+    tokens = [expert.tokens for expert in found.values()]
+    lines = [
+        f"  experts   {len(found)} saw {min(tokens)} to {max(tokens)} tokens each, {median(tokens):g} in the median"
+    ]
+    if short := [f"{layer}.{number} ({e.tokens} tokens)" for (layer, number), e in found.items() if e.completed]:
+        lines.append(f"            seeded directions complete {len(short)}, by layer and number: {some(short)}")
+    return lines

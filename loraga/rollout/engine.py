@@ -7,8 +7,8 @@ import paddle
 import paddle.nn.functional as F
 
 from loraga.errors import InputError, LoRAGAError, some
-from loraga.model.architecture import HEAD
 from loraga.model.build import build_model
+from loraga.model.names import HEAD
 from loraga.model.packed import PackedModel
 from loraga.parallel.layout import Layout
 from loraga.rollout.cache import KVCache

@@ -56,6 +56,7 @@ class ProcessEngine:
     def close(self) -> None:
         self.process.kill()
         self.process.communicate()
+        self._log.close()
 
     def _send(self, message: object) -> None:
         try:

@@ -6,14 +6,17 @@ from loraga.config.loading import check_config
 from loraga.config.schema import RunConfig
 from loraga.job.dry_run import stage_memory
 from loraga.job.plan import ModelPlan
-from tests.support import stock
+from tests.support import stock, tiny
 from tests.support.commands import INIT, manifest, run, status
 
 
+@pytest.mark.parametrize("model_type", ["llama", "qwen2_moe"])
 @pytest.mark.parametrize("estimator", ["exact", "sketch"])
-def test_predicts_what_a_run_holds(settings, llama, estimator):
+def test_predicts_what_a_run_holds(settings, tmp_path, estimator, model_type):
+    model = tiny.write_model(tmp_path / "model", model_type)
+    settings["model_name_or_path"] = str(model)
     (stage,) = stage_memory(ModelPlan.make(check_config(settings, RunConfig), "cpu"))
-    assert stage.weights == sum(weight.nbytes for weight in stock.weights(stock.load(llama)).values())
+    assert stage.weights == sum(weight.nbytes for weight in stock.weights(stock.load(model)).values())
     (process,) = manifest(run(INIT, settings, loraga_estimator=estimator))["processes"]
     assert process["gradient_bytes"] == getattr(stage, estimator)
 

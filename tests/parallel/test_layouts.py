@@ -17,6 +17,7 @@ from tests.support.commands import (
     assert_same_run,
     export,
     init_factors,
+    manifest,
     metrics,
     on_ranks,
     run,
@@ -27,6 +28,8 @@ from tests.support.rank_jobs import PROBE
 FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
 RL = tiny.ROLLOUTS | {"max_steps": 3, "loraga_init_samples": 32, "learning_rate": 1e-4}
 CRITIC = {"critic_lora_rank": 2, "critic_target_modules": ["q_proj", "down_proj"]}
+SPREAD = {"use_expert_parallel": True}
+IDLE = {"loraga_init_samples": 1, "seed": 3, "max_steps": 3}  # a short row, so experts go short of tokens
 MODELS = {
     "llama": {},
     "tied": {"tie_word_embeddings": True, "num_hidden_layers": 12},  # so that layers 1 and 11 both occur
@@ -34,6 +37,9 @@ MODELS = {
     "qwen2": {"model_type": "qwen2"},
     "gemma": {"model_type": "gemma"},
     "mistral": {"model_type": "mistral", "sliding_window": 12},
+    "qwen2-moe": {"model_type": "qwen2_moe"},
+    "deep-moe": {"model_type": "qwen2_moe", "num_hidden_layers": 6, "num_experts": 3},
+    "mixtral": {"model_type": "mixtral"},
 }
 # name: (model, settings that change the result, settings that must not)
 CASES = {
@@ -58,6 +64,15 @@ CASES = {
     "lora-one": ("llama", {"lora_init": "lora_one"}, {}),
     "standard": ("llama", {"lora_init": "standard"}, {}),
     "one-row": ("llama", {"loraga_init_samples": 1}, {"loraga_gradient_offload": True}),
+    "moe": ("qwen2-moe", {}, {}),
+    "deep-moe": ("deep-moe", {"target_modules": "up_proj"}, {}),
+    "mixtral": ("mixtral", {}, {}),
+    "idle-moe": ("qwen2-moe", IDLE, {}),
+    "spread": ("qwen2-moe", {}, SPREAD),
+    "spread-mixtral": ("mixtral", {"loraga_estimator": "sketch"}, SPREAD | {"recompute": True}),
+    "spread-idle": ("qwen2-moe", IDLE, SPREAD),
+    "spread-one": ("qwen2-moe", {"target_modules": "layers.0.mlp.experts.5.up_proj"}, SPREAD),
+    "spread-ppo": ("qwen2-moe", RL | CRITIC, SPREAD),
     "grpo": ("llama", RL, {}),
     "ppo": ("llama", RL | CRITIC, {}),
     "ppo-sequence": ("llama", RL | CRITIC, {"sequence_parallel": True}),
@@ -66,9 +81,9 @@ CASES = {
 COMMON = ["plain", "kept", "sketch", "lora-one", "standard", "top-only", "recompute", "qwen2", "gemma"]
 PP, TP, DP = "pipeline_parallel_degree", "tensor_parallel_degree", "data_parallel_degree"
 LAYOUTS = {
-    "pp2": ({PP: 2}, [*COMMON, "tied", "odd", "bottom-only", "qwen2-fused", "grpo", "ppo"]),
+    "pp2": ({PP: 2}, [*COMMON, "tied", "odd", "bottom-only", "qwen2-fused", "grpo", "ppo", "moe", "idle-moe"]),
     "pp4": ({PP: 4}, ["plain", "odd", "top-only"]),
-    "pp3-virtual2": ({PP: 3, "virtual_pp_degree": 2}, ["tied", "tied-sketch", "tied-ppo"]),
+    "pp3-virtual2": ({PP: 3, "virtual_pp_degree": 2}, ["tied", "tied-sketch", "tied-ppo", "deep-moe"]),
     "tp2": (
         {TP: 2},
         [
@@ -84,17 +99,20 @@ LAYOUTS = {
             "grpo",
             "ppo",
             "ppo-sequence",
+            "idle-moe",
+            "mixtral",
         ],
     ),
-    "dp2": ({DP: 2}, [*COMMON, "mistral", "one-row", "grpo", "ppo"]),
-    "sharding2": ({"sharding": "stage1", "sharding_parallel_degree": 2}, [*COMMON, "mistral", "ppo"]),
+    "dp2": ({DP: 2}, [*COMMON, "mistral", "one-row", "grpo", "ppo", "idle-moe", "mixtral"]),
+    "experts2": ({DP: 2} | SPREAD, ["spread", "spread-mixtral", "spread-idle", "spread-one", "spread-ppo"]),
+    "sharding2": ({"sharding": "stage1", "sharding_parallel_degree": 2}, [*COMMON, "mistral", "ppo", "idle-moe"]),
     "pp2-tp2": (
         {PP: 2, TP: 2},
         ["tied", "fused", "sketch", "lora-one", "kept-sequence", "qwen2-fused-sequence", "gemma", "ppo"],
     ),
-    "pp2-dp2": ({PP: 2, DP: 2}, ["plain", "top-only", "sketch", "one-row"]),
+    "pp2-dp2": ({PP: 2, DP: 2}, ["plain", "top-only", "sketch", "one-row", "idle-moe", "spread"]),
     "pp2-sharding2": ({PP: 2, "sharding": "stage1", "sharding_parallel_degree": 2}, ["plain", "top-only"]),
-    "tp2-dp2": ({TP: 2, DP: 2}, ["plain", "sketch"]),
+    "tp2-dp2": ({TP: 2, DP: 2}, ["plain", "sketch", "spread-idle"]),
 }
 
 
@@ -156,6 +174,11 @@ def test_gives_the_one_process_result(runs, layout, case):
     output, expected = runs.result(layout, case), runs.reference(case)
     if case != "standard":
         assert worst_error(init_factors(output), init_factors(expected)) < 1e-3
+        tokens = [
+            {n: m["tokens"] for n, m in manifest(folder)["modules"].items() if ".experts." in n}
+            for folder in (output, expected)
+        ]
+        assert tokens[0] == tokens[1]
     assert_same_run(output, expected)
 
     ranks = [json.loads(path.read_text()) for path in sorted(output.glob("held-*.json"))]
@@ -163,6 +186,8 @@ def test_gives_the_one_process_result(runs, layout, case):
     for name in {name for held in ranks for name in held if ".lora_" in name}:
         copies = [held[name] for held in ranks if name in held]
         assert len({copy["digest"] for copy in copies}) == (degrees(layout).tp if copies[0]["split"] else 1), name
+        holders = 1 if "spread" in case and ".experts." in name else degrees(layout).replicas
+        assert len(copies) == holders * degrees(layout).tp, name
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import traceback
+from collections import Counter
 
 import numpy as np
 import torch
@@ -39,6 +40,20 @@ def load(folder, adapter=None):
 def logits(folder, rows, output, adapter=None):
     model = load(folder, adapter)
     np.save(output, np.concatenate([model(torch.tensor([row["input_ids"]])).logits[0].numpy() for row in rows]))
+
+
+def gradients(folder, rows, output):
+    """Saves each linear layer's gradient of the mean loss, and returns how many tokens each one saw."""
+    model, tokens = load(folder), Counter()
+    linears = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    for name, module in linears.items():
+        module.register_forward_hook(lambda _, x, y, name=name: tokens.update({name: y.numel() // y.shape[-1]}))
+    count = sum(label != -100 for row in rows for label in row["labels"][1:])
+    for row in rows:
+        scores = model(torch.tensor([row["input_ids"][:-1]])).logits[0]
+        (torch.nn.functional.cross_entropy(scores, torch.tensor(row["labels"][1:]), reduction="sum") / count).backward()
+    np.savez(output, **{name: module.weight.grad.numpy() for name, module in linears.items()})
+    return tokens
 
 
 @torch.no_grad()

@@ -35,6 +35,9 @@ MODELS = {
     "gemma-untied": ("gemma", {"head_dim": 16, "tie_word_embeddings": False}),
     "mistral": ("mistral", {"sliding_window": None}),
     "mistral-window": ("mistral", {"sliding_window": 7}),
+    "qwen2-moe": ("qwen2_moe", tiny.EXPERTS["qwen2_moe"]),
+    "qwen2-moe-normalized": ("qwen2_moe", tiny.EXPERTS["qwen2_moe"] | {"norm_topk_prob": True}),
+    "mixtral": ("mixtral", tiny.EXPERTS["mixtral"] | {"sliding_window": 7}),
 }
 
 

@@ -37,7 +37,7 @@ def test_shows_the_true_shares_escapes_names_and_stands_alone(settings, data, tm
 
 @pytest.mark.parametrize(
     ("cosine", "advice"),
-    [(0.9, "enough rows"), (0.5, "about 136 rows"), (0.01, "mostly noise"), (None, "one row")],
+    [(0.9, "enough rows"), (0.5, "about 136 rows"), (0.01, "mostly noise"), (None, "no two halves")],
 )
 def test_advice(cosine, advice):
     assert advice in sample_advice({"sample": {"rows": [0] * 64}, "modules": {"m": {"halves_cosine": cosine}}})

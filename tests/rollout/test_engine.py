@@ -40,6 +40,7 @@ def log_softmax(logits):
         ({"model_type": "qwen2"}, True),
         ({"model_type": "gemma"}, False),
         ({"model_type": "mistral", "sliding_window": 5}, False),
+        ({"model_type": "qwen2_moe"}, False),
     ],
     ids=str,
 )

@@ -34,7 +34,7 @@ def note_logits(trainer, path):
     layout, plan = trainer.layout, trainer.run.plan
 
     def keep(hidden, labels):
-        if layout.leads_stage and int(labels.max()) >= 0:
+        if layout.tp_rank == layout.replica == 0 and int(labels.max()) >= 0:
             head = plan.checkpoint.read("lm_head.weight").astype("float32")
             np.save(path, hidden.numpy()[:16] @ (head.T if plan.model.architecture.tied else head))
         return paddle.zeros([])

@@ -9,12 +9,22 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCAB = 264
 SHARED_DATA = Path(__file__).parents[3] / "shared" / "data"
+EXPERTS = {
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 48, "num_hidden_layers": 2},
+    "qwen2_moe": {
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 40,
+        "shared_expert_intermediate_size": 72,
+        "num_hidden_layers": 2,
+    },
+}
 
 
 def write_model(folder, model_type="llama", *, seed=0, dtype="float32", shards=1, **overrides):
     config = {
         "model_type": model_type,
-        "architectures": [f"{model_type.capitalize()}ForCausalLM"],
+        "architectures": [f"{model_type.title().replace('_', '')}ForCausalLM"],
         "vocab_size": VOCAB,
         "hidden_size": 64,
         "intermediate_size": 176,
@@ -29,6 +39,7 @@ def write_model(folder, model_type="llama", *, seed=0, dtype="float32", shards=1
         "eos_token_id": 1,
         "torch_dtype": np.dtype(dtype).name,
         **({"head_dim": 24} if model_type == "gemma" else {}),
+        **EXPERTS.get(model_type, {}),
         **overrides,
     }
     rng = np.random.default_rng(seed)
@@ -42,6 +53,25 @@ def write_model(folder, model_type="llama", *, seed=0, dtype="float32", shards=1
     def norm():
         return rng.normal(0 if model_type == "gemma" else 1, 0.1, hidden)
 
+    def mlp(name, size, parts=("gate_proj", "up_proj", "down_proj")):
+        shapes = [(size, hidden), (size, hidden), (hidden, size)]
+        return {f"{name}.{part}.weight": matrix(*shape) for part, shape in zip(parts, shapes, strict=True)}
+
+    def feed_forward():
+        if model_type == "mixtral":
+            block = {"block_sparse_moe.gate.weight": 3 * matrix(config["num_local_experts"], hidden)}
+            for number in range(config["num_local_experts"]):
+                block |= mlp(f"block_sparse_moe.experts.{number}", ffn, ("w1", "w3", "w2"))
+        elif model_type == "qwen2_moe":
+            block = {"mlp.gate.weight": 3 * matrix(config["num_experts"], hidden)}
+            block["mlp.shared_expert_gate.weight"] = matrix(1, hidden)
+            block |= mlp("mlp.shared_expert", config["shared_expert_intermediate_size"])
+            for number in range(config["num_experts"]):
+                block |= mlp(f"mlp.experts.{number}", config["moe_intermediate_size"])
+        else:
+            block = mlp("mlp", ffn)
+        return block
+
     tensors = {"model.embed_tokens.weight": matrix(vocab, hidden), "model.norm.weight": norm()}
     if not config["tie_word_embeddings"]:
         tensors["lm_head.weight"] = matrix(vocab, hidden)
@@ -49,11 +79,10 @@ def write_model(folder, model_type="llama", *, seed=0, dtype="float32", shards=1
         layer = {"input_layernorm.weight": norm(), "post_attention_layernorm.weight": norm()}
         for name, rows in (("q", q), ("k", kv), ("v", kv)):
             layer[f"self_attn.{name}_proj.weight"] = matrix(rows, hidden)
-            if model_type == "qwen2":
+            if model_type.startswith("qwen2"):
                 layer[f"self_attn.{name}_proj.bias"] = rng.normal(0, 0.2, rows)
         layer["self_attn.o_proj.weight"] = matrix(hidden, q)
-        layer["mlp.gate_proj.weight"], layer["mlp.up_proj.weight"] = matrix(ffn, hidden), matrix(ffn, hidden)
-        layer["mlp.down_proj.weight"] = matrix(hidden, ffn)
+        layer |= feed_forward()
         tensors |= {f"model.layers.{index}.{name}": tensor for name, tensor in layer.items()}
 
     folder.mkdir(parents=True, exist_ok=True)

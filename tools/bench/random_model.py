@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from loraga import seeding
-from loraga.model.architecture import Architecture, hugging_face_name, is_transposed
+from loraga.model.architecture import Architecture
+from loraga.model.names import hugging_face_name, is_transposed
 from loraga.storage import write_json
 from loraga.tensor_file import BFLOAT16, stream_tensors
 

@@ -128,7 +128,13 @@ def test_ppos_first_step_follows_from_a_critic_that_says_zero(settings, batches)
 @pytest.mark.parametrize(("module", "generations"), [(GRPO, 4), (PPO, 1)])
 def test_the_reward_rises_and_the_base_stays_bit_identical(settings, llama, trainers, module, generations):
     keys = {"max_steps": 30, "updates_per_rollout": 1, "per_device_train_batch_size": 32, "save_steps": 30}
-    keys |= {"gradient_accumulation_steps": 1, "num_generations": generations, "kl_coeff": 0, "learning_rate": 5e-3}
+    keys |= {
+        "gradient_accumulation_steps": 1,
+        "num_generations": generations,
+        "kl_coeff": 0,
+        "temperature": 0.3,
+        "learning_rate": 5e-3,
+    }
     keys |= {"critic_lora_rank": 2, "critic_target_modules": ["v_proj"]} if module == PPO else {}
     output = run(module, settings | keys)
     rewards = list(metrics(output, "reward").values())
