@@ -11,5 +11,5 @@ max_new_tokens: 3
 temperature: 0.7
 num_generations: 4
 per_device_train_batch_size: 32
-max_steps: 16
+max_steps: 12
 learning_rate: 5e-5

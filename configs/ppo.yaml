@@ -5,5 +5,6 @@ defaults: grpo.yaml
 output_dir: outputs/ppo
 
 num_generations: 1
+critic_learning_rate: 5e-3
 critic_lora_rank: 4
 critic_target_modules: [layers.2\d.self_attn.q_proj, layers.2\d.self_attn.v_proj]

@@ -14,12 +14,12 @@ from typing import Any
 
 from loraga.console import byte_size
 from tools.bench import common
-from tools.bench.random_model import write_random_llama, write_random_rows
+from tools.bench.random_model import write_random_model, write_random_rows
 
 
 def merge(args: argparse.Namespace, folder: Path) -> None:
     """A random bfloat16 Llama in 16 shards. The idle process is the same command, showing its help."""
-    model = write_random_llama(folder / "model", 1024, 2816, layers=16, shards=16)
+    model = write_random_model(folder / "model", 1024, 2816, layers=16, shards=16)
     values = {
         "model_name_or_path": str(model),
         "dataset_name_or_path": str(write_random_rows(folder / "rows.jsonl")),

@@ -1,10 +1,11 @@
-"""How the init scales: with the rows, with pipeline stages, and in the bytes that ranks send.
+"""How the init scales: with the rows, pipeline stages and experts, and in the bytes that ranks send.
 
-python -m tools.benchmark_scaling --data gsm8k/train.jsonl rows stages traffic
+python -m tools.benchmark_scaling --data gsm8k/train.jsonl rows stages traffic experts
 """
 
 import argparse
 import json
+import math
 import os
 import sys
 import tempfile
@@ -13,7 +14,7 @@ from statistics import median
 
 from loraga.console import byte_size
 from tools.bench import common
-from tools.bench.random_model import write_random_llama, write_random_rows
+from tools.bench.random_model import write_random_model, write_random_rows
 
 
 def rows(args: argparse.Namespace, folder: Path) -> None:
@@ -42,7 +43,7 @@ def traffic(args: argparse.Namespace, folder: Path) -> None:
     """Loopback bytes during the SVD, for one random Llama layer at three widths. Keep the host quiet."""
     os.environ["LORAGA_CACHE"] = str(folder)  # these models should not stay in the user's cache
     data = write_random_rows(folder / "rows.jsonl")
-    models = {width: write_random_llama(folder / str(width), width, 3 * width, layers=1) for width in (256, 512, 1024)}
+    models = {width: write_random_model(folder / str(width), width, 3 * width, layers=1) for width in (256, 512, 1024)}
     print("| Layout | Estimator | Width | Sum of in + out | Gradient | Sent | Products |\n" + "| --- " * 7 + "|")
     for key in ("tensor_parallel_degree", "data_parallel_degree"):
         jobs = [
@@ -77,8 +78,35 @@ def traffic(args: argparse.Namespace, folder: Path) -> None:
             )
 
 
+def experts(args: argparse.Namespace, folder: Path) -> None:
+    """Two random Qwen2-MoE layers of width 1024, in which each token takes four experts of width 704."""
+    os.environ["LORAGA_CACHE"] = str(folder)
+    data = write_random_rows(folder / "rows.jsonl", args.rows)
+    sizes = {"moe_intermediate_size": 704, "shared_expert_intermediate_size": 2816, "num_experts_per_tok": 4}
+    print("| Experts | Their parameters | Estimator | Time | Of it, estimate and SVD | Gradient state | Peak memory |")
+    print("| --- " * 7 + "|")
+    for count in (8, 64):
+        model = write_random_model(
+            folder / f"experts{count}", 1024, 2816, layers=2, model_type="qwen2_moe", num_experts=count, **sizes
+        )
+        values = common.settings(args, folder) | {"model_name_or_path": str(model), "dataset_name_or_path": str(data)}
+        values |= {"src_field": None, "tgt_field": None}
+        common.prepare(values, folder / "sample.jsonl")
+        for estimator in ("exact", "sketch"):
+            cost = common.measure(common.command("loraga.init", values | {"loraga_estimator": estimator}), args.threads)
+            manifest = common.manifest(folder)
+            (process,) = manifest["processes"]
+            parameters = sum(math.prod(m["shape"]) for name, m in manifest["modules"].items() if ".experts." in name)
+            work = sum(process["phases"][phase]["seconds"] for phase in ("estimate", "svd"))
+            print(
+                f"| {count} | {parameters / 1e6:.0f} M | {estimator} | {cost.seconds:.1f} s | {work:.1f} s "
+                f"| {byte_size(process['gradient_bytes'])} | {byte_size(cost.peak_bytes)} |",
+                flush=True,
+            )
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (rows, stages, traffic)}
+    parts = {part.__name__: part for part in (rows, stages, traffic, experts)}
     parser = common.parser(__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--repeats", type=int, default=3, help="for stages")

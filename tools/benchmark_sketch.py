@@ -13,7 +13,7 @@ from statistics import mean
 
 from loraga.console import byte_size
 from tools.bench import common
-from tools.bench.random_model import write_random_llama, write_random_rows
+from tools.bench.random_model import write_random_model, write_random_rows
 from tools.benchmark_init import captured_energy
 from trainer.metrics import read_metrics
 
@@ -45,7 +45,7 @@ def training(args: argparse.Namespace, folder: Path) -> None:
 
 def memory(args: argparse.Namespace, folder: Path) -> None:
     """Three random layers of Llama 2 7B's shape."""
-    model = write_random_llama(folder / "model", 4096, 11008, layers=3)
+    model = write_random_model(folder / "model", 4096, 11008, layers=3)
     data = write_random_rows(folder / "rows.jsonl")
     values = {
         "model_name_or_path": str(model),

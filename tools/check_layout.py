@@ -18,7 +18,7 @@ from loraga.config.loading import load_config
 from loraga.config.schema import RunConfig
 from loraga.job.degrees import Degrees
 from tools.bench.common import command
-from tools.bench.random_model import write_random_llama, write_random_rows
+from tools.bench.random_model import write_random_model, write_random_rows
 from trainer.metrics import read_metrics
 
 TOLERANCE = 1e-3
@@ -33,7 +33,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         values = {
-            "model_name_or_path": str(write_random_llama(folder / "model", 512, 1024, layers=6)),
+            "model_name_or_path": str(write_random_model(folder / "model", 512, 1024, layers=6)),
             "dataset_name_or_path": str(write_random_rows(folder / "rows.jsonl", 32, 24)),
             "per_device_train_batch_size": 2,
             "max_steps": 3,

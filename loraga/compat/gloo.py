@@ -118,7 +118,7 @@ class _Groups:
         for index in others:
             self._mailbox.send(ranks[index], channel, parts[index])
         for index in others:
-            parts[index] = self._mailbox.receive(ranks[index], channel)
+            parts[index] = bytes(self._mailbox.receive(ranks[index], channel))
         payload = b"".join(parts)
         if len(payload) != int(output.size) * output.element_size():
             raise LoRAGAError(f"an all-to-all expected {received} rows but was sent {len(payload)} bytes")

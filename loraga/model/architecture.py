@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from loraga.errors import InputError, refuse
-from loraga.model.families import FAMILIES, Family
+from loraga.model.families import FAMILIES, ExpertKeys, Family
 from loraga.model.fusion import fused_name
 from loraga.model.names import HEAD, is_router
 from loraga.storage import read_json
@@ -47,6 +47,17 @@ class Experts:
     ffn_size: int
     shared_ffn_size: int | None
     normalize: bool  # whether the chosen experts' weights are scaled to a sum of 1
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], keys: ExpertKeys) -> "Experts":
+        return cls(
+            block=keys.block,
+            count=config[keys.count],
+            top_k=config["num_experts_per_tok"],
+            ffn_size=config[keys.ffn_size],
+            shared_ffn_size=config[keys.shared_ffn_size] if keys.shared_ffn_size else None,
+            normalize=bool(config.get(keys.normalize)) if keys.normalize else True,
+        )
 
 
 @dataclass(frozen=True)
@@ -91,14 +102,6 @@ class Architecture:
         refuse([f"{key} must be a whole number above 0" for key in bad], str(path))
         rope = _rope(config)
         heads = config["num_attention_heads"]
-        experts = keys and Experts(
-            block=keys.block,
-            count=config[keys.count],
-            top_k=config["num_experts_per_tok"],
-            ffn_size=config[keys.ffn_size],
-            shared_ffn_size=config[keys.shared_ffn_size] if keys.shared_ffn_size else None,
-            normalize=bool(config["norm_topk_prob"]) if "norm_topk_prob" in family.defaults else True,
-        )
         is_llama3 = rope["rope_type"] == "llama3" and all(key in rope for key in _LLAMA3_KEYS)
         architecture = cls(
             family=family,
@@ -114,7 +117,7 @@ class Architecture:
             rope_theta=float(rope["rope_theta"]),
             llama3_rope={key: rope[key] for key in _LLAMA3_KEYS} if is_llama3 else None,
             sliding_window=config.get("sliding_window") or None if family.sliding_window else None,
-            experts=experts,
+            experts=Experts.from_config(config, keys) if keys else None,
             config=stored,
         )
         refuse(architecture._unsupported(rope), str(path))
@@ -227,6 +230,7 @@ class Architecture:
             "model_type",
             *_SIZES,
             *(self.family.experts.sizes if self.family.experts else ()),
+            "norm_topk_prob",
             "max_position_embeddings",
             "bos_token_id",
             "eos_token_id",
@@ -241,8 +245,6 @@ class Architecture:
             "tie_word_embeddings": self.tied,
             "rope_theta": self.rope_theta,
         }
-        if self.experts:
-            config["norm_topk_prob"] = self.experts.normalize
         if self.llama3_rope:
             config["rope_scaling"] = {"rope_type": "llama3", **self.llama3_rope}
         if self.family.sliding_window:

@@ -12,6 +12,7 @@ class ExpertKeys:
     count: str
     ffn_size: str
     shared_ffn_size: str | None = None
+    normalize: str | None = None  # without this switch, the chosen experts' weights always sum to 1
 
     @property
     def sizes(self) -> list[str]:
@@ -58,8 +59,9 @@ FAMILIES = {
             sequence_parallel=False,
             tied_head=False,
             qkv_bias=True,
-            experts=ExpertKeys("mlp", "num_experts", "moe_intermediate_size", "shared_expert_intermediate_size"),
-            defaults={"norm_topk_prob": False},
+            experts=ExpertKeys(
+                "mlp", "num_experts", "moe_intermediate_size", "shared_expert_intermediate_size", "norm_topk_prob"
+            ),
         ),
         Family(
             "mixtral",

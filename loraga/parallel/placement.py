@@ -39,8 +39,8 @@ class Target:
         shape = list(self.weight.shape)
         long_axis = 0 if which == "lora_A" else 1
         shape[1 - long_axis] = self.layer.r
-        split = (long_axis, self.weight.indices) if self.weight.axis == long_axis else (None, None)
-        return Placement(f"{self.name}.{which}", tuple(shape), *split, self.weight.private)
+        axis, indices = (long_axis, self.weight.indices) if self.weight.axis == long_axis else (None, None)
+        return Placement(f"{self.name}.{which}", tuple(shape), axis, indices, self.weight.private)
 
 
 FACTORS = ("lora_A", "lora_B")

@@ -124,6 +124,7 @@ def serve(descriptor: int) -> None:
                 pass
 
     calls: dict[str, Any] = {"refit": refit, "sample": engine.sample}
+    answer: tuple[Any, str | None]
     while True:
         name, *arguments = connection.recv()
         try:

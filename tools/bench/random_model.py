@@ -1,4 +1,4 @@
-"""Random Llama checkpoints of any size, written a tensor at a time."""
+"""Random checkpoints of any size, written a tensor at a time."""
 
 import json
 from pathlib import Path
@@ -14,11 +14,11 @@ from loraga.tensor_file import BFLOAT16, stream_tensors
 VOCAB = 512
 
 
-def write_random_llama(folder: Path, width: int, ffn: int, *, layers: int, shards: int = 1) -> Path:
-    """In Hugging Face's format and bfloat16."""
+def write_random_model(folder: Path, width: int, ffn: int, *, layers: int, shards: int = 1, **config: object) -> Path:
+    """A Llama, unless `config` says otherwise, in Hugging Face's format and bfloat16."""
     folder.mkdir(parents=True)
     sizes = {"hidden_size": width, "intermediate_size": ffn, "num_hidden_layers": layers, "vocab_size": VOCAB}
-    write_json(folder / "config.json", {"model_type": "llama", "num_attention_heads": width // 128, **sizes})
+    write_json(folder / "config.json", {"model_type": "llama", "num_attention_heads": width // 128, **sizes, **config})
     shapes = {
         hugging_face_name(name): shape[::-1] if is_transposed(name, shape) else shape
         for name, shape in Architecture.from_folder(folder).shapes().items()

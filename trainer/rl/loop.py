@@ -39,6 +39,7 @@ class RLTrainer(AdapterTrainer):
             self.critic = Critic(run, plan.config, plan.critic_targets, self.autocast_smart_context_manager)
             self.critic_parameters = self.critic.parameters
         self._warned_of = _MISMATCH / 10
+        self._old: np.ndarray | None = None  # the log-probabilities before the batch's first update
 
     def epoch_batches(self, epoch: int) -> Iterator[tuple[list[Batch], int]]:
         """Only placeholders: the stock loop also draws the batches that a resumed run skips."""
@@ -71,7 +72,7 @@ class RLTrainer(AdapterTrainer):
         self._batches = self.run.packed.batches(experience.rows, self.args.gradient_accumulation_steps)
         with adapter_disabled(self.model):
             self._reference = self._measure_log_probs()
-        # Without dropout, the first update's own forward pass gives the log-probabilities before any update.
+        # Without dropout, the first update's own forward pass gives them.
         self._old = self._measure_log_probs() if self.config.lora_dropout else None
         if self.critic:
             self._advantages = self.critic.advantages(experience, self._batches)
