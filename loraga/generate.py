@@ -62,7 +62,7 @@ def _generate(args: argparse.Namespace) -> None:
     engine.refit((name, merged(name)) for name in engine.model.state_dict())
     sampling = Sampling(args.max_new_tokens, args.temperature, tokenizer.stop_ids(base.architecture.config))
     (completion,) = engine.sample([Request(tuple(prompt), args.seed)], sampling)
-    print(tokenizer.decode([token for token in completion.tokens if token not in sampling.stop_ids]))
+    print(tokenizer.decode(completion.tokens, sampling.stop_ids))
 
 
 if __name__ == "__main__":

@@ -15,9 +15,8 @@ from paddlenlp.trainer import PrinterCallback, ProgressCallback, Trainer, Traine
 
 from loraga import console, seeding
 from loraga.adapter.live import factor_parameters, set_factors
-from loraga.compat.layers import set_parameter
+from loraga.compat.layers import KeepsFactorsInFloat32, set_parameter
 from loraga.errors import LoRAGAError
-from loraga.job.estimate import KeepsFactorsInFloat32
 from loraga.job.run import Run
 from loraga.parallel.passes import Batch, Passes
 from loraga.parallel.placement import Placement
@@ -43,6 +42,7 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
         self.evaluates = eval_digest is not None
         self.step_metrics: dict[str, Any] = {}
         self.critic_parameters: list[tuple[Placement, Any]] = []  # trained and checkpointed beside the adapter
+        self.saved_step: int | None = None  # of the last checkpoint that this trainer wrote
         self._checkpoints = checkpoints
         self._steps_per_epoch = steps_per_epoch
         self._pending: list[Batch] = []
@@ -216,6 +216,7 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
         ]
         pieces = self._adam_state().pieces() + critic
         self._checkpoints.save(self.run, self.state.global_step, extra, pieces, asdict(self.state))
+        self.saved_step = self.state.global_step
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if resume := self._checkpoints.resume:

@@ -52,9 +52,7 @@ class Saved:
         return TensorFiles(self.folder / OPTIMIZER)
 
     def init(self) -> Init:
-        """The start that the factors belong to. Only LoRA-GA's matters once training has begun."""
-        adapter = self.adapter
-        return Init(adapter.spec, adapter.start or adapter.factors, adapter.record["init"])
+        return self.adapter.as_init(self.adapter.record["init"])
 
 
 class Checkpoints:

@@ -10,7 +10,7 @@ import paddle
 from loraga.adapter.files import Tensors
 from loraga.errors import LoRAGAError
 from loraga.parallel.layout import Layout
-from loraga.parallel.placement import Placement
+from loraga.parallel.placement import Placement, is_private
 
 _MOMENTS = ("moment1", "moment2")
 _POWERS = ("beta1_pow_acc", "beta2_pow_acc")
@@ -36,7 +36,7 @@ class GlobalNormClip(paddle.nn.clip.ClipGradBase):
         present = [(parameter, gradient) for parameter, gradient in params_grads if gradient is not None]
         squares: tuple[list[paddle.Tensor], ...] = ([], [])
         for parameter, gradient in present:
-            is_counted = self._is_first_copy or getattr(parameter, "no_sync", False)
+            is_counted = self._is_first_copy or is_private(parameter)
             if is_counted and (parameter.is_distributed or self._layout.tp_rank == 0):
                 squares[parameter.name in self._critic].append((gradient * gradient).sum())
         local = [float(paddle.stack(part).astype("float64").sum()) if part else 0.0 for part in squares]

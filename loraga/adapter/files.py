@@ -149,6 +149,10 @@ class Adapter:
             start[name] = second if is_a else -second
         return cls(spec, factors, start, record)
 
+    def as_init(self, manifest: dict[str, Any]) -> Init:
+        """The start that the factors belong to. Only LoRA-GA's matters once training has begun."""
+        return Init(self.spec, self.start or self.factors, manifest)
+
     def plain(self) -> tuple[dict[str, np.ndarray], int, float]:
         """The factors, rank and alpha of the ordinary LoRA adapter that has the same effect.
 

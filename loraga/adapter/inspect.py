@@ -16,7 +16,7 @@ from loraga.model.fusion import fused_parts
 from loraga.model.hub import portable_name
 from loraga.model.names import HEAD, layer_index
 from loraga.parallel.layout import Layout
-from loraga.parallel.placement import base_tensors, find_targets, lora_model_of, unwrap
+from loraga.parallel.placement import base_tensors, find_targets, is_private, lora_model_of, unwrap
 from loraga.tensor_file import Shape
 
 _CONFLICTS = ("pissa", "use_mora", "lora_use_mixer", "loraga", "do_qat")
@@ -64,7 +64,7 @@ def _check_supported(model: Any, layout: Layout) -> None:
         problems.append("the adapter is merged into the base weights. Call unmerge() first.")
     if any(hasattr(parameter, "fw_storage") for parameter in lora_model.parameters()):
         problems.append("sharding stage 3 has already split the weights. Initialize before the model is wrapped.")
-    if any(getattr(parameter, "no_sync", False) for parameter in lora_model.parameters()):
+    if any(map(is_private, lora_model.parameters())):
         problems.append("experts that are spread over data replicas need the commands, with use_expert_parallel")
     if getattr(lora_model.config, "sequence_parallel", False) and any(expert_blocks(lora_model)):
         problems.append("sequence_parallel is not supported for a mixture of experts")

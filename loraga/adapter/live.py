@@ -9,9 +9,9 @@ from loraga.adapter.files import LORA_CONFIG, RECORD, Adapter, Init, Tensors
 from loraga.adapter.inspect import describe_model
 from loraga.adapter.layers import applied_init, cancel_start, mark_applied
 from loraga.adapter.request import misfits
-from loraga.compat.layers import fix_fused_split, set_parameter
+from loraga.compat.layers import dtype_name, fix_fused_split, set_parameter
+from loraga.compat.routing import repair_stock_routing
 from loraga.errors import InputError, refuse, some
-from loraga.model.experts import repair_stock_routing
 from loraga.parallel.assemble import assemble
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import FACTORS, Placement, find_targets, lora_model_of, unwrap
@@ -117,7 +117,7 @@ def collect_adapter(model: Any, layout: Layout, result: Path) -> Adapter:
     if init.spec.method != "lora_ga":
         return Adapter(init.spec, factors, None)
     # Factors of 16 bits started from the rounded init, and that is what the layers cancel.
-    dtype = FLOAT_DTYPES[next(filter(None, layout.gather(_name(parameters[0][1].dtype) if parameters else None)))]
+    dtype = FLOAT_DTYPES[next(filter(None, layout.gather(dtype_name(parameters[0][1]) if parameters else None)))]
     return Adapter(init.spec, factors, {name: init.factors[name].astype(dtype).astype(np.float32) for name in factors})
 
 
@@ -127,8 +127,4 @@ def write_adapter(adapter: Adapter, model: Any, folder: Path) -> None:
 
 def _weight_dtype(model: Any) -> str:
     """The dtype of the largest tensor, since mixed precision may leave norms in float32."""
-    return _name(max(unwrap(model).parameters(), key=lambda parameter: np.prod(parameter.shape)).dtype)
-
-
-def _name(dtype: Any) -> str:
-    return str(dtype).removeprefix("paddle.")
+    return dtype_name(max(unwrap(model).parameters(), key=lambda parameter: np.prod(parameter.shape)))

@@ -9,7 +9,7 @@ import paddle
 import paddle.distributed as dist
 
 from loraga.adapter.layers import update_factors
-from loraga.compat.layers import full_precision
+from loraga.compat.layers import dtype_name, full_precision
 from loraga.compat.patching import overridden
 from loraga.errors import InputError
 from loraga.model.fusion import fused_parts
@@ -62,7 +62,7 @@ def _whole_tensors(model: Any, dtype: str | None) -> Iterator[tuple[str, paddle.
     held = {placement.name: (placement, tensor) for placement, tensor in base_tensors(model)}
     layers = {target.weight.name: target.layer for target in find_targets(model)}
     own = [
-        (placement, _Home(layout.stage, layout.dp_rank, dtype or str(tensor.dtype).removeprefix("paddle.")))
+        (placement, _Home(layout.stage, layout.dp_rank, dtype or dtype_name(tensor)))
         for placement, tensor in held.values()
         if layout.has_first_copy(placement)
     ]

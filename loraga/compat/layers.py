@@ -45,6 +45,10 @@ def full_precision() -> AbstractContextManager[Any]:
     return paddle.amp.auto_cast(False) if is_on else nullcontext()
 
 
+def dtype_name(tensor: paddle.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("paddle.")
+
+
 def to_tensor(array: np.ndarray, dtype: Any) -> paddle.Tensor:
     """A copy of `array` on the current device. Paddle doesn't know NumPy's bfloat16."""
     if array.dtype == BFLOAT16 and dtype == paddle.bfloat16:
@@ -101,3 +105,21 @@ def frozen_pipeline_overrides(pipe: Any) -> dict[str, Any]:
 
     # For tied embeddings, each step would allocate a gradient of zeros and all-reduce it.
     return {"forward": forward_with_graph, "allreduce_shared_weight_gradients": do_nothing}
+
+
+class KeepsFactorsInFloat32:
+    """For a `Trainer`: O2 would cast the factors to 16 bits with the rest of the model."""
+
+    def _decorate_exclude_layers(self, model: Any) -> list[Any]:
+        return [layer for layer in model.sublayers() if "lora_A" in layer._parameters]
+
+
+def release(ctx: Any) -> Any:
+    """What the forward pass kept. Paddle would hold a `PyLayer`'s saved tensors as long as the loss lives."""
+    kept, ctx.kept = ctx.kept, None
+    return kept
+
+
+def wanted(ctx: Any, *gradients: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+    """A `PyLayer` must return None for each input that `ctx.frozen` marks."""
+    return tuple(None if frozen else gradient for frozen, gradient in zip(ctx.frozen, gradients, strict=True))

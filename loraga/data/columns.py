@@ -16,6 +16,8 @@ _FORMATS: list[tuple[dict[str, str], int]] = [
     ({"src": "instruction", "tgt": "response", "input": "input", "passage": "context", "system": "system"}, 2),
     ({"src": "prompt", "tgt": "completion", "system": "system"}, 2),
     ({"src": "prompt", "tgt": "response", "system": "system"}, 2),
+    ({"src": "prompt", "tgt": "answer", "system": "system"}, 2),
+    ({"src": "problem", "tgt": "answer", "system": "system"}, 2),
     ({"src": "question", "tgt": "answer", "system": "system"}, 2),
     ({"src": "input", "tgt": "output", "system": "system"}, 2),
     ({"src": "text", "tgt": "category"}, 2),
@@ -59,9 +61,14 @@ class Fields:
         named = self.src and self.tgt
         return [name for name in names if _plain(name) in _PROMPT_PARTS and name not in used and not named]
 
+    def unread_answers(self, names: Sequence[str]) -> list[str]:
+        """In a row that has a prompt but no known answer, the columns that might hold one."""
+        roles = _roles(self, tuple(names))
+        return [name for name in names if name not in roles.values()] if "src" in roles and "tgt" not in roles else []
+
     def used_columns(self, names: list[str]) -> list[str]:
         used = list(_roles(self, tuple(names)).values())
-        return used and used + self.unread_prompt_parts(names)
+        return used and list(dict.fromkeys(used + self.unread_prompt_parts(names) + self.unread_answers(names)))
 
 
 @lru_cache(maxsize=64)

@@ -56,6 +56,7 @@ class DataFile:
         self._vocab_size = vocab_size
         self._examples = Spool()
         self._unread: set[str] = set()
+        self._unread_answers: set[str] = set()
         for place, record in read_records(path, fields.used_columns):
             if all(value in (None, "") for value in record.values()):  # an empty row
                 continue
@@ -66,6 +67,7 @@ class DataFile:
             for name in fields.unread_prompt_parts(list(record)):
                 if record[name]:
                     self._unread.add(name)
+            self._unread_answers.update(() if fields.needs_answer else fields.unread_answers(list(record)))
             self._examples.append(json.dumps([place, example]).encode())
         if not len(self):
             raise InputError(f"{path} is empty: it has no rows")
@@ -97,6 +99,8 @@ class DataFile:
         ]
         if not kept:
             raise InputError("; ".join(lines) + ". No row is left.")
+        if others := sorted(self._unread_answers):
+            lines.append(f"{self.path}: rows have no answer. If one of {some(others)} is it, set tgt_field.")
         advice = "Join it to the prompt's column, or set src_field and tgt_field to confirm."
         return lines + [
             f"{self.path}: the column {name!r} is not part of the prompt. {advice}" for name in self._unread

@@ -66,8 +66,9 @@ class Encoder:
         """The tokens before the row's last answer, the user's last turn, and that answer if it has one."""
         if "messages" not in example:
             ids, labels = example["input_ids"], example["labels"]
-            start = next((index for index, label in enumerate(labels) if label != IGNORE), len(ids))
-            return ids[:start], self.tokenizer.decode(ids[:start]), self.tokenizer.decode(ids[start:]) or None
+            learned = np.array([IGNORE, *labels, IGNORE]) != IGNORE
+            *_, start, end = [len(ids), len(ids), *np.flatnonzero(np.diff(learned)).tolist()]  # the last run of labels
+            return ids[:start], self.tokenizer.decode(ids[:start]), self.tokenizer.decode(ids[start:end]) or None
         messages, answer = example["messages"], None
         if messages and messages[-1]["role"] == "assistant":
             messages, answer = messages[:-1], messages[-1]["content"]

@@ -1,6 +1,6 @@
 """A model folder's tokenizer."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -53,7 +53,8 @@ class Tokenizer:
         encoded = self._backend.encode(text, add_special_tokens=special_tokens)
         return encoded.ids if isinstance(encoded, tokenizers.Encoding) else encoded["input_ids"]
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], leaving_out: Container[int] = ()) -> str:
+        ids = [token for token in ids if token not in leaving_out]
         if not isinstance(self._backend, tokenizers.Tokenizer):  # a model's vocabulary may be padded beyond it
             ids = [token for token in ids if token < len(self._backend)]
         return self._backend.decode(list(ids), skip_special_tokens=True)
@@ -68,6 +69,13 @@ class Tokenizer:
         if isinstance(self._backend, tokenizers.Tokenizer):
             return self._backend.token_to_id(self.special_tokens.get(name, ""))
         return getattr(self._backend, f"{name}_id")
+
+    def spellings(self, text: str, vocab_size: int) -> set[int]:
+        """The single tokens that stand for `text`. SentencePiece has one for a word's start and one for its middle."""
+        ids = self.encode(text)
+        return {token for token in range(vocab_size) if self.decode([token]) == text}.union(
+            ids if len(ids) == 1 else ()
+        )
 
     def stop_ids(self, model_config: dict[str, Any]) -> frozenset[int]:
         """The tokens that end an answer, as the tokenizer, the model and its generation config name them."""

@@ -15,6 +15,7 @@ from loraga.adapter.files import Init, write_init
 from loraga.adapter.inspect import describe_model
 from loraga.adapter.live import apply, keep_base_under, keeps_base
 from loraga.adapter.request import InitRequest
+from loraga.compat.routing import repair_stock_routing
 from loraga.config.method import LoRAGAConfig
 from loraga.data.examples import IGNORE
 from loraga.data.sample import Sample
@@ -25,7 +26,6 @@ from loraga.estimate.solve import solve_module
 from loraga.estimate.stock_batches import StockBatches
 from loraga.estimate.taps import Tap, random_state_kept, tapped
 from loraga.factors import methods
-from loraga.model.experts import repair_stock_routing
 from loraga.model.names import expert_index
 from loraga.parallel.assemble import assemble
 from loraga.parallel.layout import Layout

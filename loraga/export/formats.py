@@ -42,8 +42,8 @@ def write_peft(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype
     factors, lora_rank, lora_alpha = unfused(adapter, base).plain()
     rslora = adapter.spec.rslora
     if base.architecture.experts:
-        # For Transformers 5, PEFT stacks the experts' factors and joins gate and up. It needs all of them for
-        # that, and doubles both rank and alpha, which keeps the scale only without rsLoRA.
+        # For Transformers 5, PEFT stacks the experts' factors and joins gate and up. It needs all three of every
+        # expert for that, and doubles both rank and alpha, which keeps the scale only without rsLoRA.
         factors = _zeros_for_the_rest(factors, base.architecture, lora_rank)
         lora_alpha, rslora = adapter.spec.scaling * lora_rank, False
     tensors = {
@@ -73,8 +73,8 @@ def _modules_of(kinds: set[str], architecture: Architecture) -> dict[str, Shape]
 
 
 def _zeros_for_the_rest(factors: Tensors, architecture: Architecture, lora_rank: int) -> dict[str, np.ndarray]:
-    """`factors`, with zeros for the other modules of the same kinds."""
-    kinds, joined = {name.split(".")[-2] for name in factors}, set(architecture.family.mlp[:2])
+    """`factors`, with zeros for the other modules of the same kinds. Those of the MLP count as one kind."""
+    kinds, joined = {name.split(".")[-2] for name in factors}, set(architecture.family.mlp)
     zeros = {}
     for name, (rows, columns) in _modules_of(kinds | joined if kinds & joined else kinds, architecture).items():
         zeros[f"{name}.lora_A"], zeros[f"{name}.lora_B"] = np.zeros((rows, lora_rank)), np.zeros((lora_rank, columns))

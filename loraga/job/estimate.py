@@ -1,24 +1,17 @@
 """The init of a command's run."""
 
 from pathlib import Path
-from typing import Any
 
 import paddle
 
 from loraga.adapter.files import Init
 from loraga.adapter.request import InitRequest
+from loraga.compat.layers import KeepsFactorsInFloat32
 from loraga.compat.patching import overridden
 from loraga.data.sample import Sample
 from loraga.estimate.trainer import LoRAGATrainer
 from loraga.job.run import Run
 from loraga.parallel.passes import Batch
-
-
-class KeepsFactorsInFloat32:
-    """For a `Trainer`: O2 would cast the factors to 16 bits with the rest of the model."""
-
-    def _decorate_exclude_layers(self, model: Any) -> list[Any]:
-        return [layer for layer in model.sublayers() if "lora_A" in layer._parameters]
 
 
 class PackedLoRAGATrainer(KeepsFactorsInFloat32, LoRAGATrainer):

@@ -25,7 +25,6 @@ _FIXED: dict[str, Any] = {
     "decoder_sparse_step": 1,
     "final_logit_softcapping": None,
     "mlp_only_layers": [],
-    "qkv_bias": True,
     "router_jitter_noise": 0,
     "mlp_bias": False,
     "partial_rotary_factor": 1,
@@ -137,6 +136,8 @@ class Architecture:
             found["head_dim"] = self.head_dim
         if self.heads % self.kv_heads:
             found["num_key_value_heads"] = self.kv_heads
+        if config.get("qkv_bias", family.qkv_bias) != family.qkv_bias:
+            found["qkv_bias"] = config["qkv_bias"]
         if self.experts and self.experts.top_k > self.experts.count:
             found["num_experts_per_tok"] = self.experts.top_k
         if self.tied and not family.tied_head:

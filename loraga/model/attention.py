@@ -9,9 +9,8 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 
-from loraga.compat.layers import full_precision
+from loraga.compat.layers import full_precision, release, wanted
 from loraga.model.architecture import Architecture
-from loraga.model.kernels import release, wanted
 
 # Short rows share a masked block up to this size. Beyond it, the masked-out scores cost more than
 # the extra calls would.

@@ -1,7 +1,6 @@
 """A mixture-of-experts block: each token goes to its top experts, wherever they are held, and none is dropped."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,18 +25,6 @@ def keep_own_experts(model: Any, layout: Layout) -> None:
                 block.experts[index] = None
             for parameter in expert.parameters():
                 parameter.no_sync = True
-
-
-def repair_stock_routing(model: Any) -> None:
-    """Give a stock model's own forward pass this routing. That of either family raises on Paddle 3.3."""
-
-    def forward(block: Any, x: paddle.Tensor) -> tuple[paddle.Tensor, None]:
-        rows, normalize = x.reshape([-1, x.shape[-1]]), getattr(block, "norm_topk_prob", True)
-        return mix(block, rows, len(rows), block.top_k, normalize=normalize).reshape(x.shape), None
-
-    for block in expert_blocks(model):
-        if type(block).__name__ in ("Qwen2MoeSparseMoEBlock", "MixtralSparseMoeBlock"):
-            block.forward = partial(forward, block)
 
 
 def mix(block: Any, x: paddle.Tensor, real: int, top_k: int, *, normalize: bool, owners: Any = None) -> paddle.Tensor:

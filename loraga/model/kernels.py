@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 import paddle.nn.functional as F
 
-from loraga.compat.layers import full_precision
+from loraga.compat.layers import full_precision, release, wanted
 from loraga.model.architecture import Architecture
 from loraga.model.families import Family
 from loraga.model.fusion import GATE_UP
@@ -40,17 +40,6 @@ def _mlp(layer: Any, family: Family, x: paddle.Tensor) -> paddle.Tensor:
         gate, up = gate_proj(x), up_proj(x)
     # Gemma was trained with the tanh form of GELU. PaddleNLP's layer has the exact one.
     return down_proj(F.gelu(gate, approximate=True) * up if family.gemma else _SwiGLU.apply(gate, up))
-
-
-def release(ctx: Any) -> Any:
-    """What the forward pass kept. Paddle would hold a `PyLayer`'s saved tensors as long as the loss lives."""
-    kept, ctx.kept = ctx.kept, None
-    return kept
-
-
-def wanted(ctx: Any, *gradients: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
-    """A `PyLayer` must return None for each input that `ctx.frozen` marks."""
-    return tuple(None if frozen else gradient for frozen, gradient in zip(ctx.frozen, gradients, strict=True))
 
 
 class _RMSNorm(paddle.autograd.PyLayer):

@@ -46,6 +46,11 @@ class Target:
 FACTORS = ("lora_A", "lora_B")
 
 
+def is_private(parameter: Any) -> bool:
+    """Whether it belongs to an expert that no other data replica holds, by fleet's own mark."""
+    return bool(getattr(parameter, "no_sync", False))
+
+
 def unwrap(model: Any) -> Any:
     """The PaddleNLP model inside fleet's wrappers and `LoRAModel`."""
     model = lora_model_of(model)
@@ -71,7 +76,7 @@ def base_tensors(model: Any) -> list[tuple[Placement, Any]]:
     for name, tensor in model.state_dict().items():
         if ".lora_" in name:
             continue
-        shape, private = list(tensor.shape), bool(getattr(tensor, "no_sync", False))
+        shape, private = list(tensor.shape), is_private(tensor)
         action = actions.get(name) or actions.get(name.partition(".")[2])
         if action is None:
             if degree > 1 and getattr(tensor, "is_distributed", False):

@@ -40,14 +40,17 @@ class ProcessEngine:
 
     def refit(self, weights: WeightStream) -> None:
         self._send(("refit",))
-        is_whole = False
         try:
             for name, tensor in weights:
                 self._send((name, tensor.numpy()))
-            is_whole = True
-        finally:
-            self._send(is_whole)
-            self._receive()
+        except Exception:  # not Ctrl-C, which may have cut a message short, so that no answer would come
+            self._end_stream(is_whole=False)
+            raise
+        self._end_stream(is_whole=True)
+
+    def _end_stream(self, *, is_whole: bool) -> None:
+        self._send(is_whole)
+        self._receive()
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         self._send(("sample", requests, sampling))

@@ -3,10 +3,13 @@
 import json
 
 import pytest
+import tokenizers
 
 from loraga import InputError
 from loraga.config.loading import load_config
 from loraga.config.schema import RunConfig
+from loraga.data.encoder import Encoder
+from loraga.data.tokenizer import Tokenizer
 from loraga.job.plan import Plan
 from tests.support import tiny
 from tests.support.commands import flags
@@ -111,3 +114,19 @@ def test_no_part_of_a_prompt_is_dropped_without_a_word(encode):
     row = {"question": "a", "context": "b", "answer": "c"}
     assert "the column 'context' is not part of the prompt" in encode([row])[1][0]
     assert encode([row], src_field="question", tgt_field="answer")[1] == []
+
+
+def test_a_tokenized_prompt_ends_before_its_last_run_of_labels(llama):
+    tokenizer = Tokenizer(llama)
+    ids = tokenizer.encode("q1a1q2a2..")
+    labels = [token if learned == "x" else -100 for token, learned in zip(ids, "--xx--xx--", strict=True)]
+    split = Encoder(tokenizer, None, None, 99, 99).split
+    assert split({"input_ids": ids, "labels": labels}) == (ids[:6], "q1a1q2", "a2")
+    assert split({"input_ids": ids, "labels": [-100] * 10}) == (ids, "q1a1q2a2..", None)
+
+
+def test_a_stop_token_has_all_of_its_spellings(tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"▁": 0, ".": 1, "▁.": 2, "a": 3}, [("▁", ".")]))
+    backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert Tokenizer(tmp_path).spellings(".", 4) == {1, 2} and Tokenizer(tmp_path).spellings("a.", 4) == set()

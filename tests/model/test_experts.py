@@ -10,7 +10,7 @@ from paddlenlp.trainer import Trainer
 from safetensors.numpy import load_file, save_file
 
 import loraga
-from loraga.model.experts import repair_stock_routing
+from loraga.compat.routing import repair_stock_routing
 from tests.support import ours, stock, tiny
 from tests.support.commands import INIT, SFT, adapter_factors, export, init_factors, manifest, run, status, worst_error
 
@@ -93,6 +93,16 @@ def test_a_script_gets_the_commands_init_and_trains_with_a_stock_trainer(moe, se
     loaded = LoRAModel.from_pretrained(stock.load(moe), str(tmp_path / "adapter"))
     repair_stock_routing(loaded)
     np.testing.assert_allclose(stock.logits(loaded, rows[:2]), stock.logits(model, rows[:2]), atol=1e-4)
+
+
+def test_stock_paddlenlp_loads_the_exports_for_it(moe, settings, data, tmp_path):
+    adapter, rows = run(SFT, settings) / "adapter", tiny.read_jsonl(data / "dev.jsonl")
+    expected = ours.logits(ours.load(export(adapter, "merged", tmp_path / "merged")), rows)
+    plain, offset = (str(export(adapter, kind, tmp_path / kind)) for kind in ("paddlenlp", "offset-base"))
+    for base, folder in ((stock.load(moe), plain), (type(stock.load(moe)).from_pretrained(offset), offset)):
+        model = LoRAModel.from_pretrained(base, folder)
+        repair_stock_routing(model)
+        np.testing.assert_allclose(stock.logits(model, rows), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(

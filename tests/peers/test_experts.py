@@ -9,6 +9,7 @@ from tests.support.rank_jobs import PROBE
 
 pytestmark = pytest.mark.peers
 FAMILIES = ["qwen2_moe", "mixtral"]
+SOME = r"layers.0.self_attn.v_proj|experts.[13].(up_proj|w3)"
 
 
 def energy(vectors, gradient):
@@ -36,7 +37,7 @@ def trained(tmp_path_factory, data):
     folder, jobs = tmp_path_factory.mktemp("experts"), []
     for family in FAMILIES:
         model = tiny.write_model(folder / family / "base", family, shards=2)
-        for name, targets in (("all", "all-linear"), ("some", r"layers.0.self_attn.v_proj|experts.[13].(up_proj|w3)")):
+        for name, targets in (("all", "all-linear"), ("some", SOME)):
             keys = {"data_parallel_degree": 2, "use_expert_parallel": True, "learning_rate": 1e-2, "max_steps": 2}
             jobs.append((SFT, tiny.settings(model, data, folder / family / name) | keys | {"target_modules": targets}))
     on_ranks(2, jobs, folder / "logs")

@@ -15,12 +15,12 @@ from loraga.job.run import Run
 from loraga.parallel.passes import Batch
 from trainer.base import AdapterTrainer
 from trainer.checkpoints import Checkpoints
+from trainer.evaluation import answer_metrics
 from trainer.rl.critic import Critic
 from trainer.rl.experience import TokenValues, take, token_places
 from trainer.rl.objectives import group_advantages, kl_estimate, mean_kl, policy_loss
 from trainer.rl.plan import RLPlan
 from trainer.rl.rollouts import Rollouts
-from trainer.supervised import answer_metrics
 
 _MISMATCH = 1e-3  # the gen_kl_error that is worth a warning
 _EVAL_PROMPTS = 1024  # in one order to the engines
@@ -39,6 +39,7 @@ class RLTrainer(AdapterTrainer):
             self.critic = Critic(run, plan.config, plan.critic_targets, self.autocast_smart_context_manager)
             self.critic_parameters = self.critic.parameters
         self._warned_of = _MISMATCH / 10
+        self._batches: list[Batch] = []
         self._old: np.ndarray | None = None  # the log-probabilities before the batch's first update
 
     def epoch_batches(self, epoch: int) -> Iterator[tuple[list[Batch], int]]:
@@ -46,10 +47,17 @@ class RLTrainer(AdapterTrainer):
         for _ in range(self._plan.steps.per_epoch):
             yield [{}] * self.args.gradient_accumulation_steps, 0
 
+    def train(self, *args: Any, **kwargs: Any) -> None:
+        super().train(*args, **kwargs)
+        # The last evaluation calls the user's reward and the engine, and either may fail.
+        if self.evaluates and self.config.save_strategy != "no" and self.saved_step != self.state.global_step:
+            self._save_checkpoint(self.model)
+
     def training_step(self, model: Any, inputs: Batch, step_control: int = 0) -> paddle.Tensor:
         if step_control == 0:
             self._step_start = time.perf_counter()
-            if self.state.global_step % self.config.updates_per_rollout == 0:
+            # A run that is extended may resume in the middle of a batch's updates.
+            if self.state.global_step % self.config.updates_per_rollout == 0 or not self._batches:
                 self._take_rollouts()
             if self.critic:
                 self.step_metrics["value_loss"] = self.critic.backward(self._batches, self.scaled)

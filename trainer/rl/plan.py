@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from loraga.adapter.files import Adapter, Init
+from loraga.adapter.files import RECORD, Adapter, Init
 from loraga.adapter.request import misfits
 from loraga.config.rl import PPOConfig, RLConfig
 from loraga.data.dataset import DataFile
@@ -56,9 +56,17 @@ class RLPlan(Plan):
             modules = model.architecture.linear_modules(fuse_qkv=model.fuse_qkv, fuse_ffn=model.fuse_ffn)
             self.critic_targets = match_targets(modules, config.critic_target_modules, "critic_target_modules")
         self.adapter = self._open_adapter(Path(config.init_adapter_path)) if config.init_adapter_path else None
-        if config.estimates and config.init_from == "rollouts":
-            keys = ("init_from", "num_generations", *_ROLLOUT_KEYS)
-            self.request = replace(self.request, origin={key: getattr(config, key) for key in keys})
+        if self.request.sample and config.init_from == "rollouts" and not self._resumes():
+            answers = [self.prompts[index].answer for index in self.request.sample.indices]
+            origin = {key: getattr(config, key) for key in ("init_from", "num_generations", *_ROLLOUT_KEYS)}
+            self.request = replace(self.request, origin=origin | {"answers_digest": _digest(repr(answers).encode())})
+        if (config.rollout_device or "cpu") != "cpu" and model.device == "cpu":
+            raise InputError(f"rollout_device is {config.rollout_device}, but this run has no GPU")
+
+    def _resumes(self) -> bool:
+        """If so, the init is past, and the settings that decided it may change."""
+        own = not self.config.overwrite_output_dir and any(self.output_dir.glob(f"checkpoint-*/{RECORD}"))
+        return own or self.config.resume_from_checkpoint is not None
 
     @cached_property
     def prompts(self) -> Prompts:
@@ -82,12 +90,10 @@ class RLPlan(Plan):
         return Sample(indices, [self.prompts.rows[index] for index in indices])
 
     def _stop_ids(self) -> frozenset[int]:
-        tokenizer = self.encoder.tokenizer
-        encoded = {text: tokenizer.encode(text) for text in self.config.stop_tokens}
-        refuse(
-            [f"stop_tokens: {text!r} is {len(ids)} tokens, not one" for text, ids in encoded.items() if len(ids) != 1]
-        )
-        return tokenizer.stop_ids(self.model.architecture.config).union(*encoded.values())
+        tokenizer, model = self.encoder.tokenizer, self.model.architecture
+        found = {text: tokenizer.spellings(text, model.vocab_size) for text in self.config.stop_tokens}
+        refuse([f"stop_tokens: {text!r} is no single token" for text, ids in found.items() if not ids])
+        return tokenizer.stop_ids(model.config).union(*found.values())
 
     def _open_adapter(self, path: Path) -> Adapter:
         folder, request = path.expanduser(), self.request
@@ -102,9 +108,8 @@ class RLPlan(Plan):
             misfits(Init(spec, adapter.factors), request.spec, request.modules),
             f"the adapter in {folder} doesn't fit this run",
         )
-        digest = hashlib.sha256(b"".join(adapter.factors[name].tobytes() for name in sorted(adapter.factors)))
         spec = replace(request.spec, method=spec.method)
-        self.request = replace(request, spec=spec, origin={"init_adapter_digest": digest.hexdigest()[:16]})
+        self.request = replace(request, spec=spec)
         return replace(adapter, spec=spec)
 
     def order(self) -> dict[str, object]:
@@ -112,8 +117,14 @@ class RLPlan(Plan):
         config = self.config
         order = self.steps.order() | {key: getattr(config, key) for key in ("num_generations", "updates_per_rollout")}
         order["the algorithm"] = "PPO" if isinstance(config, PPOConfig) else "GRPO"
+        factors = self.adapter.factors if self.adapter else {}
+        start = b"".join(factors[name].tobytes() for name in sorted(factors))
+        order["the digest of init_adapter_path"] = _digest(start) if start else "unset"
         if isinstance(config, PPOConfig):
             order["critic_lora_rank"], order["critic_lora_alpha"] = config.critic_lora_rank, config.critic_alpha
-            digest = hashlib.sha256(" ".join(self.critic_targets).encode())
-            order["the digest of critic_target_modules"] = digest.hexdigest()[:16]
+            order["the digest of critic_target_modules"] = _digest(" ".join(self.critic_targets).encode())
         return order
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

@@ -2,12 +2,13 @@
 
 import math
 import re
-import runpy
 import sys
 from collections.abc import Callable
 from decimal import Decimal
 from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from loraga.data.prompts import Prompt
@@ -70,10 +71,18 @@ def _imported(name: str) -> Callable[..., Any]:
     # Console scripts and launched ranks don't look in the working folder, where `python -m` does.
     sys.path.append(str(Path(source).expanduser().resolve().parent if source.endswith(".py") else Path.cwd()))
     try:
-        is_file = source.endswith(".py")
-        names = runpy.run_path(str(Path(source).expanduser())) if is_file else vars(import_module(source))
+        module = _module_in(Path(source).expanduser()) if source.endswith(".py") else import_module(source)
     except Exception as error:  # the user's code can raise anything
         raise InputError(f"reward: could not load {source}: {type(error).__name__}: {error}") from error
-    if not callable(function := names.get(attribute)):
+    if not callable(function := getattr(module, attribute, None)):
         raise InputError(f"reward: {source} has no function {attribute}")
     return function
+
+
+def _module_in(path: Path) -> ModuleType:
+    """It is registered, so that the reward can hand its own functions to `multiprocessing`."""
+    spec = spec_from_file_location(f"_reward_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

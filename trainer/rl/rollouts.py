@@ -104,8 +104,8 @@ class Rollouts:
         plan, scored = self._plan, []
         with self._layout.together():
             for prompt, completion in zip(order.own, order.completions.result(), strict=True):
-                words = [token for token in completion.tokens if token not in plan.sampling.stop_ids]
-                scored.append((completion, plan.reward(prompt, plan.encoder.tokenizer.decode(words))))
+                text = plan.encoder.tokenizer.decode(completion.tokens, plan.sampling.stop_ids)
+                scored.append((completion, plan.reward(prompt, text)))
         parts = sorted(self._layout.gather((self._layout.replica, scored)), key=lambda part: part[0])
         completions, rewards = zip(*(pair for _, part in parts for pair in part), strict=True)
         return Experience([prompt.tokens for prompt in order.prompts], completions, rewards, self._config.temperature)

@@ -21,7 +21,7 @@ from trainer.rl.rollouts import Rollouts
 
 
 def continue_adapter(run: Run, adapter: Adapter) -> None:
-    run.start_from(Init(adapter.spec, adapter.start or adapter.factors))
+    run.start_from(adapter.as_init({}))
     set_factors(run.model, adapter.factors)
 
 
@@ -39,7 +39,8 @@ class PolicyGradientTrainer(PackedLoRAGATrainer):
     """The loss is the token mean of −advantage × log-probability. No critic is trained yet."""
 
     def __init__(self, run: Run, plan: RLPlan, rollouts: Rollouts) -> None:
-        super().__init__(run)
+        # The reward's code may have changed, which no stored init would show.
+        super().__init__(run, afresh=plan.config.overwrite_output_dir and plan.config.estimates)
         self._plan, self._rollouts = plan, rollouts
 
     def _create(self, request: InitRequest, folder: Path) -> Init:

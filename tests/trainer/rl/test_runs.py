@@ -115,14 +115,42 @@ def test_the_logged_figures_are_those_of_stock_paddlenlp(settings, llama, batche
     assert ("gen_kl_error is" in capsys.readouterr().err) == ahead
 
 
-def test_ppos_first_step_follows_from_a_critic_that_says_zero(settings, batches):
-    output = run(PPO, settings, max_steps=2, gae_gamma=0.9, gae_lambda=0.5)
-    returns = np.concatenate(
-        [r * 0.45 ** np.arange(n)[::-1] for r, n in zip(batches[1].rewards, batches[1].lengths, strict=True)]
+def stock_values(llama, stored, batch):
+    """The critic of a checkpoint, merged into a stock model. Its rank is 8 and its alpha 16."""
+    model = stock.load(llama)
+    for name, weight in model.state_dict().items():
+        if name.endswith("_proj.weight"):
+            a, b = (stored[f"critic.{name.removesuffix('weight')}lora_{which}"] for which in "AB")
+            weight.set_value(weight.numpy() + np.float32(16 / 8**0.5) * a @ b)
+    hidden = [model.llama(paddle.to_tensor([row.input_ids.tolist()]))[0][0].numpy() for row in batch.rows]
+    head = stored["critic.value_head.weight"] / 8, stored["critic.value_head.bias"]
+    return [states[-length:] @ head[0] + head[1] for states, length in zip(hidden, batch.lengths, strict=True)]
+
+
+def test_ppos_losses_are_those_of_a_stock_critic(settings, llama, batches):
+    settings |= {"gae_gamma": 0.9, "gae_lambda": 0.5, "critic_learning_rate": 1e-2, "lr_scheduler_type": "constant"}
+    settings |= {"kl_coeff": 0, "clip_range_value": 0.01}
+    output = run(PPO, settings, max_steps=3)
+    run(PPO, settings, max_steps=4, output_dir=output / "four")
+    batch = batches[-1]
+    old_values, new_values = (
+        stock_values(llama, load_file(output / f"checkpoint-{step}" / "optimizer_state.safetensors"), batch)
+        for step in (2, 3)
     )
-    losses = metrics(output, "value_loss")
-    assert losses[1] == pytest.approx(0.5 * np.mean(returns**2), rel=1e-5) and losses[2] < losses[1]
-    assert metrics(output, "loss")[1] == pytest.approx(0, abs=1e-6)  # the advantages' mean
+    advantages = []
+    for values, reward in zip(old_values, batch.rewards, strict=True):
+        deltas = np.append(0.9 * values[1:], reward) - values
+        advantages += [deltas[start:] @ 0.45 ** np.arange(len(deltas) - start) for start in range(len(deltas))]
+    advantages, moved = np.array(advantages), np.concatenate(new_values) - np.concatenate(old_values)
+    assert np.ptp(np.concatenate(old_values)) > 0.02 and np.abs(moved).max() > 0.01
+    errors = np.maximum((moved - advantages) ** 2, (moved.clip(-0.01, 0.01) - advantages) ** 2)
+    losses = metrics(output / "four", "value_loss")
+    assert [losses[3], losses[4]] == pytest.approx([np.mean(advantages**2) / 2, errors.mean() / 2], rel=1e-3)
+
+    old, new = (stock_log_probs(adapted(llama, output / f"checkpoint-{step}"), batch).numpy() for step in (2, 3))
+    ratio, advantages = np.exp(new - old), (advantages - advantages.mean()) / advantages.std(ddof=1)
+    objective = np.minimum(ratio * advantages, ratio.clip(0.8, 1.2) * advantages)
+    assert metrics(output / "four", "loss")[4] == pytest.approx(-objective.mean(), rel=1e-3)
 
 
 @pytest.mark.parametrize(("module", "generations"), [(GRPO, 4), (PPO, 1)])
@@ -174,13 +202,31 @@ def test_a_resumed_run_samples_from_its_checkpoint_and_ends_the_same(settings, t
     assert max(metrics(cut, "gen_kl_error").values()) < 1e-5
 
 
-def test_a_stored_init_is_reused_only_for_the_same_rollouts(settings, batches, capsys):
-    output = run(GRPO, settings, max_steps=1)
-    shutil.rmtree(output / "adapter")
-    assert status(GRPO, settings, max_steps=1, temperature=0.5) == 2
+def test_a_stored_init_is_reused_only_for_the_same_rollouts(settings, tmp_path, batches, capsys):
+    settings |= {"dataset_name_or_path": tmp_path / "rows.jsonl", "max_steps": 1}
+    rows = [{"prompt": f"row {index}", "answer": "a"} for index in range(4)]
+    tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    shutil.rmtree(run(GRPO, settings) / "adapter")
+    assert status(GRPO, settings, temperature=0.5) == 2
     assert "temperature was 0.8 and is now 0.5" in capsys.readouterr().err
-    run(GRPO, settings, max_steps=1)
+    other = tiny.write_jsonl(tmp_path / "other.jsonl", [row | {"answer": "b"} for row in rows])
+    assert status(GRPO, settings, dataset_name_or_path=other) == 2 and "answers_digest was" in capsys.readouterr().err
+    run(GRPO, settings)
     assert len(batches) == 3 and "Reusing the init" in capsys.readouterr().out
+    run(GRPO, settings, overwrite_output_dir=True)
+    assert len(batches) == 5
+
+
+def test_a_failure_in_the_last_evaluation_loses_no_step(settings, tmp_path, batches, monkeypatch, capsys):
+    measure = RLTrainer.measure
+    with monkeypatch.context() as patch:
+        patch.setattr(RLTrainer, "measure", lambda self: 1 / 0 if self.state.global_step else measure(self))
+        assert status(GRPO, settings, max_steps=3, save_steps=100) == 1
+    count = len(batches)
+    assert list(metrics(run(GRPO, settings, max_steps=3), "eval_reward")) == [0, 3] and len(batches) == count
+    output = run(GRPO, settings, max_steps=6, temperature=0.5)  # from the middle of a batch's updates
+    assert list(metrics(output, "loss")) == [1, 2, 3, 4, 5, 6]
+    assert "warning: temperature was 0.8 and is now 0.5" in capsys.readouterr().err
 
 
 def test_the_init_can_come_from_the_answers(settings, llama, data, tmp_path):
@@ -199,7 +245,7 @@ def test_the_policy_can_start_from_an_adapter(settings, llama, data, tmp_path, c
     export(output / "adapter", "peft", tmp_path / "peft")
     run(GRPO, settings, max_steps=6)  # resumes
     for keys, cause in [
-        ({"init_adapter_path": first / "init" if method == "lora_ga" else None}, "belongs to another run"),
+        ({"init_adapter_path": None, "lora_init": method, "init_from": "answers"}, "belongs to another run"),
         ({"lora_rank": 2, "output_dir": tmp_path / "new"}, "lora_rank was 4 and is now 2"),
         ({"output_dir": first, "overwrite_output_dir": True}, "lies in output_dir"),
     ]:
@@ -244,10 +290,11 @@ def test_the_death_of_the_engines_process_ends_the_run(settings, tmp_path, monke
 
 
 def test_prompts_need_no_answers_and_long_ones_are_dropped(settings, tmp_path, batches, capsys):
-    rows = [{"prompt": "ab"}, {"prompt": "c" * 40}, {"messages": [{"role": "user", "content": "de"}]}]
+    rows = [{"prompt": "ab", "gold": "x"}, {"prompt": "c" * 40}, {"messages": [{"role": "user", "content": "de"}]}]
     path = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
     output = run(GRPO, settings, dataset_name_or_path=path, eval_dataset_name_or_path=path, src_length=20)
-    assert "1 of 3 rows were dropped, as src_length" in capsys.readouterr().err
+    warnings = capsys.readouterr().err
+    assert "1 of 3 rows were dropped, as src_length" in warnings and "one of gold is it, set tgt_field" in warnings
     assert {row.size - length for row, length in zip(batches[1].rows, batches[1].lengths, strict=True)} == {1}
     assert metrics(output, "eval_reward") and not metrics(output, "eval_loss")
 
@@ -259,7 +306,8 @@ def test_prompts_need_no_answers_and_long_ones_are_dropped(settings, tmp_path, b
         (GRPO, {"num_generations": 3}, "multiple of num_generations 3"),
         (GRPO, {"save_steps": 3}, "multiple of updates_per_rollout"),
         (GRPO, {"rollout_ahead": True}, "need rollout_engine: process"),
-        (GRPO, {"stop_tokens": ["ab"]}, "'ab' is 2 tokens"),
+        (GRPO, {"stop_tokens": ["ab"]}, "'ab' is no single token"),
+        (GRPO, {"rollout_engine": "process", "rollout_device": "gpu:0"}, "has no GPU"),
         (GRPO, {"reward": "final_number"}, "the answer holds no number"),
         (GRPO, {"gae_lambda": 0.5}, "gae_lambda is a key of trainer.ppo only"),
         (GRPO, {"weight_quantize_algo": "nf4"}, "quantized base"),
