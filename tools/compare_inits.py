@@ -177,7 +177,7 @@ def main() -> None:
         "--common_exponents",
         type=int,
         nargs="*",
-        default=[-3],
+        default=[-3, 1, 2],
         help="rates 1e-3 x 2^n that all three methods also run",
     )
     parser.add_argument("--threads", type=int, default=1)

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from loraga import console
+from loraga.config.rates import rate_warning
 from loraga.errors import InputError
 
 if TYPE_CHECKING:
@@ -44,12 +45,16 @@ def warn_all(notes: Iterable[str]) -> None:
 
 def start_adapter(run: "Run", checkpoints: "Checkpoints", estimator: "PackedLoRAGATrainer") -> None:
     """Apply the start that the resumed checkpoint holds, the stored init, or a new one."""
+    from loraga.adapter.layers import applied_init
     from loraga.report.summary import describe_init
 
     if checkpoints.resume:
         run.start_from(checkpoints.resume.init())
     elif (init := estimator.initialize()).path:
         console.say(describe_init(init) if "estimate" in run.phases else f"Reusing the init in {init.path}.")
+    applied, config = applied_init(run.model), run.plan.config
+    if applied and applied.spec.method == "lora_ga" and config.do_train and (warning := rate_warning(config)):
+        console.warn(warning)
 
 
 def say_result(trainer: "AdapterTrainer", checkpoints: "Checkpoints", last_step: int, seconds: float) -> None:

@@ -30,7 +30,7 @@ class TrainerKeys(_Strict):
     per_device_train_batch_size: Count = key(8, "rows in a micro-batch")
     num_train_epochs: Positive = key(1.0, "passes over the data")
     max_steps: Annotated[int, Field(ge=-1)] = key(-1, "steps to train; above 0 it replaces num_train_epochs")
-    learning_rate: NotNegative = key(2e-4, "peak learning rate")
+    learning_rate: NotNegative = key(5e-4, "peak learning rate")
     lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup", "polynomial"] = key(
         "linear", "learning-rate schedule"
     )

@@ -66,8 +66,9 @@ class Encoder:
         """The tokens before the row's last answer, the user's last turn, and that answer if it has one."""
         if "messages" not in example:
             ids, labels = example["input_ids"], example["labels"]
+            # The answer is the last run of labels.
             learned = np.array([IGNORE, *labels, IGNORE]) != IGNORE
-            *_, start, end = [len(ids), len(ids), *np.flatnonzero(np.diff(learned)).tolist()]  # the last run of labels
+            start, end = np.flatnonzero(np.diff(learned))[-2:] if learned.any() else (len(ids), len(ids))
             return ids[:start], self.tokenizer.decode(ids[:start]), self.tokenizer.decode(ids[start:end]) or None
         messages, answer = example["messages"], None
         if messages and messages[-1]["role"] == "assistant":
