@@ -158,8 +158,16 @@ class Study:
                     label=variant,
                     **style,
                 )
-            axes.set(xscale="log", xlabel="peak learning rate", ylabel=f"{title} after {self.args.steps} steps")
-            axes.grid(alpha=0.3, which="both")
+            axes.set(
+                xscale="log", xlabel="peak learning rate, in 1e-3", ylabel=f"{title} after {self.args.steps} steps"
+            )
+            rates = sorted({BASE_RATE * 2**exponent for sweep in sweeps.values() for exponent in sweep})
+            axes.set_xticks(rates, [f"{rate / BASE_RATE:g}" for rate in rates])
+            if key == "eval_loss":
+                axes.set_yscale("log")
+                axes.set_yticks([0.4, 0.5, 0.7, 1, 2, 4], ["0.4", "0.5", "0.7", "1", "2", "4"])
+            axes.minorticks_off()
+            axes.grid(alpha=0.3)
         figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right upper")
         figure.savefig(self.args.output / "comparison.png", dpi=100)
 

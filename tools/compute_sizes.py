@@ -6,10 +6,12 @@ python -m tools.compute_sizes
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from loraga.config.loading import check_config
 from loraga.config.schema import RunConfig
 from loraga.console import byte_size
-from loraga.estimate.sizes import PROBES, corange_width
+from loraga.estimate.sizes import PROBES, side_widths
 from loraga.job.dry_run import stage_memory
 from loraga.job.plan import ModelPlan
 from loraga.storage import write_json
@@ -17,7 +19,7 @@ from loraga.storage import write_json
 _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 SHAPES = {"7B": (4096, 11008, 32, 32, 32), "70B": (8192, 28672, 80, 64, 8)}  # Llama 2's
 LAYOUTS = [("7B", 1, 1), ("7B", 2, 2), ("70B", 8, 8)]
-SUBSPACE, ITERATIONS, SKETCH = 48, 3, 128  # the SVD's columns and least iterations, and the sketch's width
+SUBSPACE, ITERATIONS, SKETCH = 48, 3, 160  # the SVD's columns and least iterations, and the sketch's width
 
 
 def main() -> None:
@@ -33,7 +35,8 @@ def main() -> None:
         inputs, outputs = (sum(plan.targets[module][axis] for module in stage.modules) for axis in (0, 1))
         per_number = 4 * 2 * (tp - 1) / tp  # the bytes that each process sends in a ring all-reduce
         exact = ITERATIONS * SUBSPACE * (inputs + outputs) + PROBES * inputs
-        sketch = (SKETCH + PROBES) * inputs + corange_width(SKETCH) * outputs
+        shapes = [plan.targets[module] for module in stage.modules]
+        sketch = PROBES * inputs + sum(np.dot(shape, side_widths(shape[0], shape[1], SKETCH)) for shape in shapes)
         figures = (stage.weights, stage.exact, stage.sketch, exact * per_number, sketch * per_number)
         print(f"| {name} | {plan.degrees} | {' | '.join(map(byte_size, figures))} |")
 

@@ -63,7 +63,7 @@ class LoRAGAConfig:
         return {"lora_ga": 2 * lora_rank, "lora_one": lora_rank, "standard": 0}[self.method]
 
     def sketch_columns(self, lora_rank: int) -> int:
-        return self.sketch_width or max(128, 16 * lora_rank)
+        return self.sketch_width or max(160, 20 * lora_rank)
 
     def recorded(self, lora_rank: int) -> dict[str, Any]:
         """The settings that decide the factors, under their config keys."""

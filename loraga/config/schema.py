@@ -102,7 +102,7 @@ class RunConfig(TrainerKeys):
     loraga_direction: Direction = key("ArB2r", "which singular vectors go to A and to B")
     loraga_scale: Scale = key("stable", "how the factors are scaled")
     loraga_estimator: Estimator = key("exact", "sketch never holds a full gradient")
-    loraga_sketch_width: Count | None = key(None, "columns of the sketch; max(128, 16 x lora_rank) by default")
+    loraga_sketch_width: Count | None = key(None, "columns of the sketch; max(160, 20 x lora_rank) by default")
     loraga_gradient_offload: bool = key(False, "accumulate the exact gradient in host memory")
     loraga_keep_base: bool | Literal["auto"] = key("auto", "never write to the base weights")
 

@@ -5,12 +5,12 @@ summed across processes.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 
 import paddle
 
 from loraga import seeding
-from loraga.estimate.sizes import PROBES, corange_width
+from loraga.estimate.sizes import PROBES, side_widths
+from loraga.factors.sketch import Product, rebuild
 from loraga.factors.svd import Operator
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import Placement
@@ -23,13 +23,12 @@ class TestMatrices:
         self._seed = seed
         self._drawn: dict[tuple[object, ...], paddle.Tensor] = {}
 
-    def rows(self, placement: Placement, axis: int, widths: dict[str, int]) -> paddle.Tensor:
-        """The named matrices side by side, with the rows for what is held along `axis`."""
+    def rows(self, placement: Placement, axis: int, name: str, width: int) -> paddle.Tensor:
+        """The named matrix's rows for what is held along `axis`."""
         size, held = placement.shape[axis], placement.held(axis)
-        key = (size, held.tobytes(), *widths.items())
+        key = (size, held.tobytes(), name, width)
         if key not in self._drawn:
-            parts = [seeding.gaussian((size, width), self._seed, name)[held] for name, width in widths.items()]
-            self._drawn[key] = paddle.concat([paddle.to_tensor(part) for part in parts], axis=1)
+            self._drawn[key] = paddle.to_tensor(seeding.gaussian((size, width), self._seed, name, width)[held])
         return self._drawn[key]
 
     @property
@@ -90,7 +89,7 @@ class ExactGradient(Gradient):
         return self.state[0].to(paddle.get_device()) if self._offload else self.state[0]
 
     def probe(self) -> paddle.Tensor:
-        return self._summed(self._block() @ self._matrices.rows(self._placement, 1, {"probes": PROBES}), 0)
+        return self._summed(self._block() @ self._matrices.rows(self._placement, 1, "probes", PROBES), 0)
 
     def operator(self) -> Operator:
         self.state, self._offload = [self._block()], False
@@ -104,52 +103,36 @@ class ExactGradient(Gradient):
 
 
 class SketchedGradient(Gradient):
-    """Y = G·Ω and W = Ψᵀ·G, from which G ≈ Q·(Ψᵀ·Q)⁺·W with Q a basis of Y.
-
-    Tropp, Yurtsever, Udell and Cevher 2017, "Practical sketching algorithms for low-rank matrix
-    approximation". The probes are further columns of Ω.
-    """
+    """G and Gᵀ, each times a test matrix. The first also takes the probes."""
 
     def __init__(
         self, placement: Placement, layout: Layout, matrices: TestMatrices, *, partial: bool, width: int
     ) -> None:
         super().__init__(placement, layout, matrices, partial=partial)
-        self._width = width
-        self._omega = matrices.rows(placement, 1, {"range": width, "probes": PROBES})
-        self._psi = matrices.rows(placement, 0, {"co-range": corange_width(width)})
+        self._widths = side_widths(self.shape[0], self.shape[1], width)
+        self._right, self._left = (self._test_matrix(placement, axis) for axis in (1, 0))
+        self._probes = matrices.rows(placement, 1, "probes", PROBES)
         self.state = [
-            paddle.zeros([len(self._psi), self._omega.shape[1]], "float32"),
-            paddle.zeros([len(self._omega), self._psi.shape[1]], "float32"),  # W transposed
+            paddle.zeros([len(self._left), self._right.shape[1] + PROBES], "float32"),
+            paddle.zeros([len(self._right), self._left.shape[1]], "float32"),
         ]
 
+    def _test_matrix(self, placement: Placement, axis: int) -> paddle.Tensor:
+        return self._matrices.rows(placement, axis, "sketch", self._widths[1 - axis])
+
     def add(self, x: paddle.Tensor, dy: paddle.Tensor) -> None:
-        self.state[0].add_(paddle.matmul(x, dy @ self._omega, transpose_x=True))
-        self.state[1].add_(paddle.matmul(dy, x @ self._psi, transpose_x=True))
+        mixed = paddle.concat([dy @ self._right, dy @ self._probes], axis=1)
+        self.state[0].add_(paddle.matmul(x, mixed, transpose_x=True))
+        self.state[1].add_(paddle.matmul(dy, x @ self._left, transpose_x=True))
 
     def probe(self) -> paddle.Tensor:
-        return self._summed(self.state[0][:, self._width :].contiguous(), 0)
+        return self._summed(self.state[0][:, -PROBES:].contiguous(), 0)
 
     def operator(self) -> Operator:
-        basis = paddle.linalg.qr(self._summed(self.state[0][:, : self._width].contiguous(), 0))[0]
         whole = Placement(self._placement.name, self.shape)
-        psi = self._matrices.rows(whole, 0, {"co-range": corange_width(self._width)})
-        q, r = paddle.linalg.qr(paddle.matmul(psi, basis, transpose_x=True))
-        pseudo_inverse = paddle.linalg.triangular_solve(r, q.T.contiguous())
-        return _Product(
-            self.shape, basis, paddle.matmul(self._summed(self.state[1], 1), pseudo_inverse, transpose_y=True)
-        )
-
-
-@dataclass
-class _Product:
-    """left @ right.T"""
-
-    shape: tuple[int, ...]
-    left: paddle.Tensor
-    right: paddle.Tensor
-
-    def times(self, right: paddle.Tensor) -> paddle.Tensor:
-        return self.left @ paddle.matmul(self.right, right, transpose_x=True)
-
-    def transposed_times(self, left: paddle.Tensor) -> paddle.Tensor:
-        return self.right @ paddle.matmul(self.left, left, transpose_x=True)
+        first = self._summed(self.state[0][:, :-PROBES].contiguous(), 0), self._test_matrix(whole, 1)
+        second = self._summed(self.state[1], 1), self._test_matrix(whole, 0)
+        if self._widths[0] < self._widths[1]:
+            return rebuild(*first, *second)
+        transposed = rebuild(*second, *first)
+        return Product(transposed.right, transposed.left)

@@ -15,8 +15,10 @@ class Block(NamedTuple):
     held_columns: int
 
 
-def corange_width(sketch_width: int) -> int:
-    return 2 * sketch_width + 1
+def side_widths(rows: int, columns: int, sketch_width: int) -> tuple[int, int]:
+    """The columns of G's sketch and of Gᵀ's. The wide one lies along the shorter side, where it is smaller."""
+    narrow, wide = sketch_width, 2 * sketch_width + 1
+    return (narrow, wide) if rows >= columns else (wide, narrow)
 
 
 def state_bytes(blocks: Iterable[Block], sketch_width: int | None) -> int:
@@ -25,11 +27,12 @@ def state_bytes(blocks: Iterable[Block], sketch_width: int | None) -> int:
     shared = set()  # the test matrices
     for block in blocks:
         count += block.rows * PROBES  # the first half's probes
+        shared.add(("probes", block.columns, block.held_columns, PROBES))
         if sketch_width is None:
             count += block.held_rows * block.held_columns
-            shared.add((block.columns, block.held_columns, PROBES))
         else:
-            omega, psi = sketch_width + PROBES, corange_width(sketch_width)
-            count += block.held_rows * omega + block.held_columns * psi
-            shared |= {(block.columns, block.held_columns, omega), (block.rows, block.held_rows, psi)}
-    return 4 * (count + sum(held * width for _, held, width in shared))
+            first, second = side_widths(block.rows, block.columns, sketch_width)
+            count += block.held_rows * (first + PROBES) + block.held_columns * second
+            shared.add(("sketch", block.columns, block.held_columns, first))
+            shared.add(("sketch", block.rows, block.held_rows, second))
+    return 4 * (count + sum(held * width for *_, held, width in shared))

@@ -16,7 +16,8 @@ _NOISE_FLOOR = 1e-5
 
 
 class Operator(Protocol):
-    shape: tuple[int, ...]
+    @property
+    def shape(self) -> tuple[int, ...]: ...
 
     def times(self, right: paddle.Tensor) -> paddle.Tensor:
         """G @ right"""

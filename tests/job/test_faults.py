@@ -110,7 +110,8 @@ def test_a_full_disk_names_the_file(settings, tmp_path):
     assert_same_run(run(SFT, settings), tmp_path / "whole", 1e-6)
 
 
-def test_a_run_that_launches_itself_is_quiet(settings):
+def test_a_run_that_launches_itself_is_quiet(settings, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")  # which Paddle has a warning for
     code, output = finish(child(SFT, settings, **TWO_STAGES))
     assert code == 0 and "PP 2" in output and "held-out loss" in output
     assert len(output.splitlines()) <= 13 and "warn" not in output.lower(), output
