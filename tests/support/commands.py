@@ -3,8 +3,10 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -40,7 +42,9 @@ def run(module, settings, **overrides):
 def spawn(command, *, cwd=ROOT, env=None):
     environment = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return psutil.Popen(list(map(str, command)), cwd=cwd, env=environment, **pipes)
+    # A suite that was started in the background ignores Ctrl-C, and its children would inherit that.
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return psutil.Popen(list(map(str, command)), cwd=cwd, env=environment, preexec_fn=heed_ctrl_c, **pipes)
 
 
 def finish(process, timeout=TIMEOUT):
