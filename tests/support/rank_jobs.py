@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -71,3 +72,6 @@ if __name__ == "__main__":
     for module, argv in json.loads(Path(sys.argv[1]).read_text()):
         if status := import_module(module).main(argv):
             sys.exit(status)
+    # After many models in one process, a rank has been seen to abort in the interpreter's shutdown.
+    sys.stdout.flush()
+    os._exit(0)
