@@ -19,9 +19,10 @@ def say(message: str) -> None:
         sys.stdout.flush()
 
 
-def warn(message: str) -> None:
+def warn(*messages: str) -> None:
     if process_rank() == 0:
-        tqdm.write(f"warning: {message}", file=sys.stderr)
+        for message in messages:
+            tqdm.write(f"warning: {message}", file=sys.stderr)
 
 
 def progress(description: str, total: int | None, unit: str, *, hidden: bool = False, done: int = 0) -> tqdm:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from loraga.compat import cpu
-from loraga.compat.quiet import import_paddle, silence_dependencies
+from loraga.compat.imports import import_frameworks
+from loraga.compat.quiet import silence_dependencies
 from loraga.data.chat import ChatTemplate, choose_template
 from loraga.data.encoder import Encoder
 from loraga.data.tokenizer import Tokenizer
@@ -49,7 +50,7 @@ def _generate(args: argparse.Namespace) -> None:
     if not prompt:
         raise InputError("--prompt is empty")
 
-    import_paddle(mute=True)
+    import_frameworks(mute=True)
     import paddle
 
     from loraga.rollout.engine import LocalEngine

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from loraga import console
+from loraga.compat.imports import import_frameworks
 from loraga.config.schema import InitConfig, RunConfig
 from loraga.job.command import Command
 
@@ -37,13 +38,13 @@ class _InitCommand(Command):
         return None
 
     def run(self, plan: "Plan") -> None:
+        import_frameworks(mute=not plan.config.verbose)
         from loraga.job.estimate import PackedLoRAGATrainer
         from loraga.job.run import started
         from loraga.report.summary import describe_init
 
         with started(plan) as run:
-            for note in plan.sample_notes:
-                console.warn(note)
+            console.warn(*plan.sample_notes)
             console.say(describe_init(PackedLoRAGATrainer(run, afresh=True).initialize()))
 
 

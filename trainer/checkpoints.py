@@ -66,22 +66,16 @@ class Checkpoints:
         self._training: dict[str, Any] = {"order": order, "settings": settings, "last_step": last_step}
         self.adapter_folder = self._folder / "adapter"
         self.is_finished = False
-        named = self._config.resume_from_checkpoint
-        self._named = Path(named).expanduser().resolve() if named else None
+        self._named = _named_folder(plan)
         self._training["origin"] = self._named and str(self._named)
         self.resume = self._find_resume() if self._config.do_train else self._find_trained()
         if self._config.do_train and self.adapter_folder.exists() and not self._config.overwrite_output_dir:
             self._check_earlier_result()
 
-    def _numbered(self) -> dict[int, Path]:
-        """The complete checkpoints by step, oldest first."""
-        names = (re.fullmatch(r"checkpoint-(\d+)", path.parent.name) for path in self._folder.glob(f"*/{RECORD}"))
-        return dict(sorted((int(name[1]), self._folder / name[0]) for name in names if name))
-
     def _find_trained(self) -> Saved | None:
         """The weights to evaluate, in a run that doesn't train."""
         finished = [self.adapter_folder] if self.adapter_folder.exists() else []
-        folders = [*self._numbered().values(), *finished, *filter(None, [self._named])]
+        folders = [*_numbered(self._folder).values(), *finished, *filter(None, [self._named])]
         if not folders:
             return None
         saved, request = open_saved(folders[-1]), self._plan.request
@@ -90,8 +84,7 @@ class Checkpoints:
 
     def _find_resume(self) -> Saved | None:
         remedy = "Use a new output_dir, or set overwrite_output_dir to start afresh"
-        newest = None if self._config.overwrite_output_dir else max(self._numbered().items(), default=(0, None))[1]
-        if (folder := newest or self._named) is None:
+        if (folder := resume_folder(self._plan)) is None:
             return None
         saved = open_saved(folder)
         # A run that began at a named checkpoint goes on from its own later ones.
@@ -140,13 +133,12 @@ class Checkpoints:
         """Clear what `overwrite_output_dir` gives up. For the first process, once the run is sure to start."""
         if self.resume:
             console.say(f"Resuming from {self.resume.folder}.")
-            for change in _changes(self.resume.training["settings"], self._training["settings"]):
-                console.warn(change)
+            console.warn(*_changes(self.resume.training["settings"], self._training["settings"]))
         if self._config.overwrite_output_dir:
             remove_folder(self.adapter_folder)
             if self._plan.request.sample is None and self._plan.request.config.init_path is None:
                 remove_folder(self._folder / "init")  # the standard init stores none to replace it
-            for step, folder in self._numbered().items():
+            for step, folder in _numbered(self._folder).items():
                 if step > (self.own_step or 0):
                     remove_folder(folder)
 
@@ -181,7 +173,7 @@ class Checkpoints:
 
     def _prune(self, best_step: int | None) -> None:
         if limit := self._config.save_total_limit:
-            for step, folder in list(self._numbered().items())[:-limit]:
+            for step, folder in list(_numbered(self._folder).items())[:-limit]:
                 if step != best_step:
                     remove_folder(folder)
 
@@ -189,6 +181,23 @@ class Checkpoints:
         name = f"checkpoint-{step}"
         here = self._folder / name
         return open_saved(here if here.exists() or self._named is None else self._named.parent / name)
+
+
+def resume_folder(plan: Plan) -> Path | None:
+    """The newest checkpoint in `output_dir`, or else the one that the config names."""
+    own = [] if plan.config.overwrite_output_dir else list(_numbered(plan.output_dir).values())
+    return own[-1] if own else _named_folder(plan)
+
+
+def _named_folder(plan: Plan) -> Path | None:
+    named = plan.config.resume_from_checkpoint
+    return Path(named).expanduser().resolve() if named else None
+
+
+def _numbered(folder: Path) -> dict[int, Path]:
+    """The complete checkpoints by step, oldest first."""
+    names = (re.fullmatch(r"checkpoint-(\d+)", path.parent.name) for path in folder.glob(f"*/{RECORD}"))
+    return dict(sorted((int(name[1]), folder / name[0]) for name in names if name))
 
 
 def open_saved(folder: Path) -> Saved:

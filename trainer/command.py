@@ -1,10 +1,13 @@
-"""What the training commands check and say, whatever they train on."""
+"""What the training commands check, do and say, whatever they train on."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from loraga import console
+from loraga.compat.imports import import_frameworks
 from loraga.config.rates import rate_warning
 from loraga.errors import InputError
 
@@ -34,32 +37,45 @@ def check_training(plan: "Plan") -> None:
     plan.request.find_stored(plan.output_dir / "init", overwrite=config.overwrite_output_dir)
 
 
-def training_arguments(plan: "Plan") -> dict[str, object]:
-    return {"report_to": plan.config.report_to} | ({} if plan.evaluates else {"evaluation_strategy": "no"})
+def train(
+    plan: "Plan",
+    checkpoints: "Checkpoints",
+    last_step: int,
+    prepared: Callable[["Run"], AbstractContextManager["AdapterTrainer"]],
+    **arguments: object,
+) -> None:
+    """Train up to `last_step`. `prepared` starts the adapter and gives its trainer. `arguments` are the Trainer's."""
+    if checkpoints.is_finished:
+        console.say(f"This run has already finished: its result is {checkpoints.adapter_folder}.")
+        return
+    config, start = plan.config, time.perf_counter()
 
+    import_frameworks(mute=not config.verbose)
+    from loraga.adapter.layers import applied_init
+    from loraga.job.run import started
 
-def warn_all(notes: Iterable[str]) -> None:
-    for note in notes:
-        console.warn(note)
+    if not plan.evaluates:
+        arguments["evaluation_strategy"] = "no"
+    with started(plan, report_to=config.report_to, **arguments) as run, prepared(run) as trainer:
+        init = applied_init(run.model)
+        if init and init.spec.method == "lora_ga" and config.do_train and (warning := rate_warning(config)):
+            console.warn(warning)
+        trainer.fit(last_step)
+    if config.do_train:
+        _say_result(trainer, checkpoints, last_step, time.perf_counter() - start)
 
 
 def start_adapter(run: "Run", checkpoints: "Checkpoints", estimator: "PackedLoRAGATrainer") -> None:
     """Apply the start that the resumed checkpoint holds, the stored init, or a new one."""
-    from loraga.adapter.layers import applied_init
     from loraga.report.summary import describe_init
 
     if checkpoints.resume:
         run.start_from(checkpoints.resume.init())
     elif (init := estimator.initialize()).path:
         console.say(describe_init(init) if "estimate" in run.phases else f"Reusing the init in {init.path}.")
-    applied, config = applied_init(run.model), run.plan.config
-    if applied and applied.spec.method == "lora_ga" and config.do_train and (warning := rate_warning(config)):
-        console.warn(warning)
 
 
-def say_result(trainer: "AdapterTrainer", checkpoints: "Checkpoints", last_step: int, seconds: float) -> None:
-    if not trainer.config.do_train:
-        return
+def _say_result(trainer: "AdapterTrainer", checkpoints: "Checkpoints", last_step: int, seconds: float) -> None:
     console.say(f"Adapter in {checkpoints.adapter_folder}, after {last_step} steps and {seconds:.0f} s")
     held = trainer.best["step"] if trainer.config.load_best_model_at_end and trainer.best else last_step
     if held != last_step:

@@ -1,19 +1,21 @@
 """`python -m trainer.sft --config FILE` fine-tunes an adapter and writes `<output_dir>/adapter/`."""
 
 import sys
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from loraga import console
 from loraga.config.schema import RunConfig
 from loraga.job.command import Command
-from trainer.command import check_training, say_result, start_adapter, training_arguments, warn_all
+from trainer.command import check_training, start_adapter, train
 
 if TYPE_CHECKING:
     from loraga.data.dataset import DataFile
     from loraga.data.rows import Rows
     from loraga.job.plan import Plan
+    from loraga.job.run import Run
+    from trainer.base import AdapterTrainer
 
 
 class _SFTCommand(Command):
@@ -31,29 +33,26 @@ class _SFTCommand(Command):
         from trainer.checkpoints import Checkpoints
         from trainer.steps import Steps
 
-        config, start = plan.config, time.perf_counter()
+        config = plan.config
         eval_data = plan.read(plan.eval_file) if plan.eval_file and plan.evaluates else None
         steps = Steps(_tokenized(plan.train_data, config), config, plan.model.degrees.replicas)
         eval_rows = _tokenized(eval_data, config) if eval_data else None
         checkpoints = Checkpoints(plan, steps.order(), steps.total)
-        if checkpoints.is_finished:
-            console.say(f"This run has already finished: its result is {checkpoints.adapter_folder}.")
-            return
 
-        from loraga.job.estimate import PackedLoRAGATrainer
-        from loraga.job.run import started
-        from trainer.supervised import SFTTrainer
+        @contextmanager
+        def prepared(run: "Run") -> Iterator["AdapterTrainer"]:
+            from loraga.job.estimate import PackedLoRAGATrainer
+            from trainer.supervised import SFTTrainer
 
-        with started(plan, **training_arguments(plan)) as run:
             start_adapter(run, checkpoints, PackedLoRAGATrainer(run))
-            trainer = SFTTrainer(run, checkpoints, steps, eval_rows)
-            trainer.fit(steps.total)
-        say_result(trainer, checkpoints, steps.total, time.perf_counter() - start)
+            yield SFTTrainer(run, checkpoints, steps, eval_rows)
+
+        train(plan, checkpoints, steps.total, prepared)
 
 
 def _tokenized(data: "DataFile", config: RunConfig) -> "Rows":
     rows, notes = data.tokenize(hide_progress=config.disable_tqdm)
-    warn_all(notes)
+    console.warn(*notes)
     return rows
 
 

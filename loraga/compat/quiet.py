@@ -16,12 +16,6 @@ def silence_dependencies() -> None:
     warnings.showwarning = do_nothing  # a filter would not last: Paddle resets them
 
 
-def import_paddle(*, mute: bool) -> None:
-    """On import, Paddle prints a warning against using several threads, which its MKL build handles well."""
-    with muted(mute):
-        import paddle  # noqa: F401
-
-
 @contextlib.contextmanager
 def muted(mute: bool) -> Iterator[None]:
     """Drop what is printed, for the places where Paddle bypasses logging."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 from loraga.compat import cpu
-from loraga.compat.quiet import import_paddle, silence_dependencies
+from loraga.compat.quiet import silence_dependencies
 from loraga.config.loading import help_text, load_config
 from loraga.config.schema import RunConfig
 from loraga.job.degrees import Degrees, launched_processes
@@ -54,7 +54,6 @@ class Command(ABC):
             plan.checkpoint  # noqa: B018  (converts once, here, where a progress bar shows)
             del plan
             return launch(self.module, argv, processes)
-        import_paddle(mute=not config.verbose)
         self.run(plan)
         return None
 
@@ -68,4 +67,4 @@ class Command(ABC):
 
     @abstractmethod
     def run(self, plan: "Plan") -> None:
-        """Do this process's part."""
+        """Do this process's part. Call `import_frameworks` before anything imports Paddle."""

@@ -92,6 +92,7 @@ class _Abandoned(Exception):
 def serve(descriptor: int) -> None:
     """The child's side."""
     from loraga.compat.cpu import reuse_freed_memory
+    from loraga.compat.imports import import_frameworks
     from loraga.compat.quiet import silence_dependencies
 
     def end_with_parent() -> None:
@@ -102,6 +103,7 @@ def serve(descriptor: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle
     reuse_freed_memory()
     silence_dependencies()
+    import_frameworks(mute=True)
     import paddle
 
     from loraga.rollout.engine import LocalEngine

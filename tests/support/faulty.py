@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+from loraga.compat.imports import import_frameworks
 from trainer import sft
 
 PLACES = {
@@ -48,6 +49,7 @@ class Faulty(sft._SFTCommand):
     module = "tests.support.faulty"
 
     def run(self, plan):
+        import_frameworks(mute=True)
         plant()
         super().run(plan)
 

@@ -1,7 +1,7 @@
 """The outline of `trainer.grpo` and `trainer.ppo`."""
 
-import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 from loraga import console
@@ -9,10 +9,12 @@ from loraga.config.rl import RLConfig
 from loraga.config.schema import RunConfig
 from loraga.job.command import Command
 from loraga.job.degrees import Degrees
-from trainer.command import check_training, say_result, start_adapter, training_arguments, warn_all
+from trainer.command import check_training, start_adapter, train
 
 if TYPE_CHECKING:
     from loraga.job.plan import Plan
+    from loraga.job.run import Run
+    from trainer.base import AdapterTrainer
 
 
 class RLCommand(Command):
@@ -33,29 +35,24 @@ class RLCommand(Command):
         from trainer.rl.plan import ADJUSTABLE, RLPlan
 
         assert isinstance(plan, RLPlan)
-        config, steps, start = plan.config, plan.steps, time.perf_counter()
-        warn_all(plan.notes)
-        checkpoints = Checkpoints(plan, plan.order(), steps.total, ADJUSTABLE)
-        if checkpoints.is_finished:
-            console.say(f"This run has already finished: its result is {checkpoints.adapter_folder}.")
-            return
+        console.warn(*plan.notes)
+        checkpoints = Checkpoints(plan, plan.order(), plan.steps.total, ADJUSTABLE)
 
-        from loraga.job.estimate import PackedLoRAGATrainer
-        from loraga.job.run import started
-        from trainer.rl.loop import RLTrainer
-        from trainer.rl.rollouts import Rollouts
-        from trainer.rl.start import PolicyGradientTrainer, continue_adapter
+        @contextmanager
+        def prepared(run: "Run") -> Iterator["AdapterTrainer"]:
+            from loraga.job.estimate import PackedLoRAGATrainer
+            from trainer.rl.loop import RLTrainer
+            from trainer.rl.rollouts import Rollouts
+            from trainer.rl.start import PolicyGradientTrainer, continue_adapter
 
-        arguments = training_arguments(plan)
-        if config.load_best_model_at_end:
-            arguments["metric_for_best_model"] = "reward"
-        with started(plan, **arguments) as run, closing(Rollouts(run, plan)) as rollouts:
-            if plan.adapter and not checkpoints.resume:
-                continue_adapter(run, plan.adapter)
-            elif config.init_from == "rollouts":
-                start_adapter(run, checkpoints, PolicyGradientTrainer(run, plan, rollouts))
-            else:
-                start_adapter(run, checkpoints, PackedLoRAGATrainer(run))
-            trainer = RLTrainer(run, checkpoints, plan, rollouts)
-            trainer.fit(steps.total)
-        say_result(trainer, checkpoints, steps.total, time.perf_counter() - start)
+            with closing(Rollouts(run, plan)) as rollouts:
+                if plan.adapter and not checkpoints.resume:
+                    continue_adapter(run, plan.adapter)
+                elif plan.config.init_from == "rollouts":
+                    start_adapter(run, checkpoints, PolicyGradientTrainer(run, plan, rollouts))
+                else:
+                    start_adapter(run, checkpoints, PackedLoRAGATrainer(run))
+                yield RLTrainer(run, checkpoints, plan, rollouts)
+
+        arguments = {"metric_for_best_model": "reward"} if plan.config.load_best_model_at_end else {}
+        train(plan, checkpoints, plan.steps.total, prepared, **arguments)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from loraga.adapter.files import RECORD, Adapter, Init
+from loraga.adapter.files import Adapter, Init
 from loraga.adapter.request import misfits
 from loraga.config.rl import PPOConfig, RLConfig
 from loraga.data.dataset import DataFile
@@ -18,6 +18,7 @@ from loraga.job.plan import Plan
 from loraga.model.targets import match_targets
 from loraga.rollout.interface import EngineModel, Sampling
 from loraga.tensor_file import Shape
+from trainer.checkpoints import resume_folder
 from trainer.rl.rewards import Reward
 from trainer.steps import Steps
 
@@ -56,17 +57,13 @@ class RLPlan(Plan):
             modules = model.architecture.linear_modules(fuse_qkv=model.fuse_qkv, fuse_ffn=model.fuse_ffn)
             self.critic_targets = match_targets(modules, config.critic_target_modules, "critic_target_modules")
         self.adapter = self._open_adapter(Path(config.init_adapter_path)) if config.init_adapter_path else None
-        if self.request.sample and config.init_from == "rollouts" and not self._resumes():
+        # A run that resumes is past its init, so the settings that decided it may change.
+        if self.request.sample and config.init_from == "rollouts" and resume_folder(self) is None:
             answers = [self.prompts[index].answer for index in self.request.sample.indices]
             origin = {key: getattr(config, key) for key in ("init_from", "num_generations", *_ROLLOUT_KEYS)}
             self.request = replace(self.request, origin=origin | {"answers_digest": _digest(repr(answers).encode())})
         if (config.rollout_device or "cpu") != "cpu" and model.device == "cpu":
             raise InputError(f"rollout_device is {config.rollout_device}, but this run has no GPU")
-
-    def _resumes(self) -> bool:
-        """If so, the init is past, and the settings that decided it may change."""
-        own = not self.config.overwrite_output_dir and any(self.output_dir.glob(f"checkpoint-*/{RECORD}"))
-        return own or self.config.resume_from_checkpoint is not None
 
     @cached_property
     def prompts(self) -> Prompts:
@@ -77,8 +74,7 @@ class RLPlan(Plan):
         limit = min(config.src_length, config.max_length - config.max_new_tokens)
         prompts, notes = data.prompts(limit, hide_progress=config.disable_tqdm)
         self.notes += notes
-        for index in range(len(prompts)):
-            self.reward.check(prompts[index])
+        self.reward.check(prompts[index] for index in range(len(prompts)))
         return prompts
 
     def _sample(self, size: int) -> Sample | None:

@@ -3,7 +3,7 @@
 import math
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
@@ -41,12 +41,15 @@ class Reward:
         self._name = name
         self._function: Callable[..., Any] = _BUILT_IN.get(name) or _imported(name)
 
-    def check(self, prompt: Prompt) -> None:
+    def check(self, prompts: Iterable[Prompt]) -> None:
         """Refuse a row that a built-in reward can't score."""
-        if self._name in _BUILT_IN and prompt.answer is None:
-            raise InputError(f"{prompt.place} has no answer, which the reward {self._name} needs. Check tgt_field.")
-        if self._function is final_number and last_number(prompt.answer or "") is None:
-            raise InputError(f"{prompt.place}: the answer holds no number, which the reward {self._name} needs")
+        if self._name not in _BUILT_IN:
+            return
+        for prompt in prompts:
+            if prompt.answer is None:
+                raise InputError(f"{prompt.place} has no answer, which the reward {self._name} needs. Check tgt_field.")
+            if self._function is final_number and last_number(prompt.answer) is None:
+                raise InputError(f"{prompt.place}: the answer holds no number, which the reward {self._name} needs")
 
     def __call__(self, prompt: Prompt, completion: str) -> float:
         where = f"for {prompt.place} and the completion {completion[:200]!r}"
