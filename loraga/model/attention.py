@@ -1,8 +1,8 @@
 """Causal attention with rotary positions over rows that lie end to end."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,20 +15,38 @@ from loraga.model.architecture import Architecture
 # Short rows share a masked block up to this size. Beyond it, the masked-out scores cost more than
 # the extra calls would.
 _BLOCK_TOKENS = 96
+# A longer row is cut into tiles of queries. Each takes its own copy of the keys and values that it sees.
+_TILE_TOKENS, _MOST_TILES = 160, 8
 _MASKED = -1e30
 
 Attend = Callable[[paddle.Tensor, paddle.Tensor, paddle.Tensor], paddle.Tensor]  # as `PackedRows.attend`
 
 
-@dataclass(frozen=True)
 class _Heads:
-    """Moves [tokens * heads, head_dim] between token-major order and (block, head, token) order."""
+    """Moves [tokens, heads * head_dim] to [kv_heads, heads per kv head * tokens, head_dim] for each span, and back."""
 
-    count: int
-    to_blocks: paddle.Tensor
-    to_tokens: paddle.Tensor
-    cos: paddle.Tensor  # in block order
-    sin: paddle.Tensor
+    def __init__(
+        self, spans: Sequence[range], count: int, kv_heads: int, cos: paddle.Tensor, sin: paddle.Tensor
+    ) -> None:
+        self._tokens, self._size = cos.shape
+        self._kv_heads = kv_heads
+        grid = np.arange(self._tokens * count).reshape(-1, count)
+        self._order = paddle.to_tensor(np.concatenate([grid[span].T.ravel() for span in spans]))
+        self._bounds = list(pairwise(accumulate((len(span) * count for span in spans), initial=0)))
+        self._rotation = [paddle.gather(table, paddle.to_tensor(grid.ravel() // count)) for table in (cos, sin)]
+
+    def rotate(self, x: paddle.Tensor, *, back: bool = False) -> paddle.Tensor:
+        return rotate(x.reshape([-1, self._size]), *self._rotation, back=back).reshape(x.shape)
+
+    def split(self, x: paddle.Tensor) -> list[paddle.Tensor]:
+        x = paddle.gather(x.reshape([-1, self._size]), self._order)  # far quicker on CPU than a transpose
+        return [x[start:end].reshape([self._kv_heads, -1, self._size]) for start, end in self._bounds]
+
+    def join(self, parts: Sequence[paddle.Tensor]) -> paddle.Tensor:
+        """The transpose of `split`: where spans overlap, their parts are summed."""
+        x = paddle.concat([part.reshape([-1, self._size]) for part in parts])
+        whole = paddle.scatter(paddle.zeros_like(self._rotation[0]), self._order, x, overwrite=False)
+        return whole.reshape([self._tokens, -1])
 
 
 class PackedRows:
@@ -36,16 +54,18 @@ class PackedRows:
 
     def __init__(self, positions: np.ndarray, architecture: Architecture, tp_degree: int, flash: bool) -> None:
         self._positions = np.maximum(positions, 0)  # each padding token is a row of its own
+        # How many tokens before it each token sees.
+        self._reach = np.minimum(self._positions, (architecture.sliding_window or len(positions)) - 1)
         self._architecture = architecture
         self._heads = architecture.heads // tp_degree
         self._kv_heads = architecture.kv_heads // tp_degree
         self._flash = flash
-        self.blocks: list[tuple[int, int]] = []
+        self._blocks: list[range] = []
         starts = np.flatnonzero(self._positions == 0).tolist()
         for start, end in zip(starts, [*starts[1:], len(positions)], strict=True):
-            if self.blocks and end - self.blocks[-1][0] <= _BLOCK_TOKENS:
-                start = self.blocks.pop()[0]
-            self.blocks.append((start, end))
+            if self._blocks and end - self._blocks[-1].start <= _BLOCK_TOKENS:
+                start = self._blocks.pop().start
+            self._blocks.append(range(start, end))
 
     def attend(self, q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor) -> paddle.Tensor:
         """q is [tokens, heads * head_dim], and k and v are [tokens, kv_heads * head_dim]."""
@@ -58,58 +78,53 @@ class PackedRows:
         q, k, v = (x.reshape([1, len(x), -1, self._architecture.head_dim]) for x in (q, k, v))
         cos, sin = (table.unsqueeze(1) for table in self._rotation)
         q, k = (rotate(x.astype("float32"), cos, sin).astype(v.dtype) for x in (q, k))
-        window = self._architecture.sliding_window or np.inf
         outputs = []
-        for start, end in self.blocks:
-            one_row = self._positions[end - 1] == end - start - 1 and end - start <= window
-            mask = None if one_row else paddle.to_tensor(self._allowed(start, end)[None, None])
-            parts = (x[:, start:end] for x in (q, k, v))
+        for block in self._blocks:
+            one_row = self._reach[block[-1]] == len(block) - 1
+            mask = None if one_row else paddle.to_tensor(self._allowed(block, block)[None, None])
+            parts = (x[:, block.start : block.stop] for x in (q, k, v))
             outputs.append(F.scaled_dot_product_attention(*parts, attn_mask=mask, is_causal=bool(one_row)))
         return paddle.concat(outputs, axis=1).reshape([len(self._positions), -1])
 
-    def _allowed(self, start: int, end: int) -> np.ndarray:
-        distance = np.subtract.outer(np.arange(start, end), np.arange(start, end))
-        reach = np.minimum(self._positions[start:end], (self._architecture.sliding_window or end) - 1)
-        return (distance >= 0) & (distance <= reach[:, None])
+    def _allowed(self, queries: range, keys: range) -> np.ndarray:
+        distance = np.subtract.outer(queries, keys)
+        return (distance >= 0) & (distance <= self._reach[queries, None])
+
+    @cached_property
+    def _tiles(self) -> list[tuple[range, range]]:
+        """Queries, and the keys that any of them sees. A long row is cut up, to skip most of its masked scores."""
+        tiles = []
+        for block in self._blocks:
+            count = min(-(-len(block) // _TILE_TOKENS), _MOST_TILES)
+            for start, end in pairwise(block.start + len(block) * index // count for index in range(count + 1)):
+                tiles.append((range(start, end), range(start - self._reach[start], end)))
+        return tiles
 
     @cached_property
     def masks(self) -> list[paddle.Tensor]:
-        return [additive_mask(self._allowed(*block)) for block in self.blocks]
+        return [additive_mask(self._allowed(*tile)) for tile in self._tiles]
 
     @cached_property
     def _rotation(self) -> tuple[paddle.Tensor, paddle.Tensor]:
         return rotation(self._positions, self._architecture)
 
-    def _order(self, count: int, scale: float) -> _Heads:
-        grid = np.arange(len(self._positions) * count).reshape(-1, count)
-        order = np.concatenate([grid[start:end].T.ravel() for start, end in self.blocks])
-        cos, sin = (paddle.gather(table * scale, paddle.to_tensor(order // count)) for table in self._rotation)
-        return _Heads(count, paddle.to_tensor(order), paddle.to_tensor(np.argsort(order)), cos, sin)
-
     @cached_property
     def queries(self) -> _Heads:
-        return self._order(self._heads, self._architecture.head_dim**-0.5)
+        cos, sin = (table * self._architecture.head_dim**-0.5 for table in self._rotation)
+        return _Heads([queries for queries, _ in self._tiles], self._heads, self._kv_heads, cos, sin)
 
     @cached_property
     def keys(self) -> _Heads:
-        return self._order(self._kv_heads, 1.0)
+        return _Heads([keys for _, keys in self._tiles], self._kv_heads, self._kv_heads, *self._rotation)
 
-    def split(self, x: paddle.Tensor, heads: _Heads, *, rotary: bool) -> list[paddle.Tensor]:
-        """From [tokens, heads * head_dim] to [kv_heads, heads per kv head * tokens, head_dim] for each block."""
-        size = self._architecture.head_dim
-        x = paddle.gather(x.reshape([-1, size]), heads.to_blocks)  # far quicker on CPU than a transpose
-        if rotary:
-            x = rotate(x, heads.cos, heads.sin)
-        return [
-            x[start * heads.count : end * heads.count].reshape([self._kv_heads, -1, size]) for start, end in self.blocks
-        ]
-
-    def join(self, blocks: list[paddle.Tensor], heads: _Heads, *, rotary: bool) -> paddle.Tensor:
-        """The transpose of `split`."""
-        x = paddle.concat([block.reshape([-1, self._architecture.head_dim]) for block in blocks])
-        if rotary:
-            x = rotate(x, heads.cos, heads.sin, back=True)
-        return paddle.gather(x, heads.to_tokens).reshape([len(self._positions), -1])
+    def tiled(self, q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor) -> Iterator[tuple[paddle.Tensor, ...]]:
+        """Each tile's queries, keys, values and attention weights."""
+        parts = zip(self.queries.split(q), self.keys.split(k), self.keys.split(v), self.masks, strict=True)
+        for queries, keys, values, mask in parts:
+            scores = paddle.matmul(queries, keys, transpose_y=True)
+            # On CPU, a sum that broadcasts takes several times as long as the copies do.
+            scores.add_(paddle.tile(mask, [self._heads, 1]).reshape(scores.shape))
+            yield queries, keys, values, F.softmax(scores)
 
 
 def additive_mask(allowed: np.ndarray) -> paddle.Tensor:
@@ -125,13 +140,9 @@ def rotation(positions: np.ndarray, architecture: Architecture) -> tuple[paddle.
 
 def rotate(x: paddle.Tensor, cos: paddle.Tensor, sin: paddle.Tensor, *, back: bool = False) -> paddle.Tensor:
     """The rotary embedding. The first half of `sin` is negated."""
-    turned = paddle.roll(x, x.shape[-1] // 2, axis=-1) * sin
+    halves = x.reshape([-1, x.shape[-1] // 2])  # gathered in pairs swapped: far quicker on CPU than a roll
+    turned = paddle.gather(halves, paddle.to_tensor(np.arange(len(halves)) ^ 1)).reshape(x.shape) * sin
     return x * cos - turned if back else x * cos + turned
-
-
-def _weights(q: paddle.Tensor, k: paddle.Tensor, mask: paddle.Tensor) -> paddle.Tensor:
-    scores = paddle.matmul(q, k, transpose_y=True)
-    return F.softmax(scores.reshape([-1, *mask.shape]) + mask).reshape(scores.shape)
 
 
 class _Attention(paddle.autograd.PyLayer):
@@ -140,27 +151,21 @@ class _Attention(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor, rows: PackedRows) -> paddle.Tensor:
         ctx.frozen = (q.stop_gradient, k.stop_gradient, v.stop_gradient)
-        qs = rows.split(q, rows.queries, rotary=True)
-        ks = rows.split(k, rows.keys, rotary=True)
-        vs = rows.split(v, rows.keys, rotary=False)
-        blocks = list(zip(qs, ks, vs, rows.masks, strict=True))
-        ctx.kept = (rows, blocks)
-        return rows.join([_weights(q, k, mask) @ v for q, k, v, mask in blocks], rows.queries, rotary=False)
+        inputs = (rows.queries.rotate(q), rows.keys.rotate(k), v.detach())
+        ctx.kept = (rows, inputs)
+        return rows.queries.join([weights @ values for _, _, values, weights in rows.tiled(*inputs)])
 
     @staticmethod
     def backward(ctx: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
-        rows, blocks = release(ctx)
+        rows, inputs = release(ctx)
+        queries, keys = rows.queries, rows.keys
         dq, dk, dv = [], [], []
         with full_precision():
-            for (q, k, v, mask), dy in zip(blocks, rows.split(gradient, rows.queries, rotary=False), strict=True):
-                weights = _weights(q, k, mask)
+            for (q, k, v, weights), dy in zip(rows.tiled(*inputs), queries.split(gradient), strict=True):
                 d_scores = paddle._C_ops.softmax_grad(weights, paddle.matmul(dy, v, transpose_y=True), -1)
                 dq.append(d_scores @ k)
                 dk.append(paddle.matmul(d_scores, q, transpose_x=True))
                 dv.append(paddle.matmul(weights, dy, transpose_x=True))
         return wanted(
-            ctx,
-            rows.join(dq, rows.queries, rotary=True),
-            rows.join(dk, rows.keys, rotary=True),
-            rows.join(dv, rows.keys, rotary=False),
+            ctx, queries.rotate(queries.join(dq), back=True), keys.rotate(keys.join(dk), back=True), keys.join(dv)
         )

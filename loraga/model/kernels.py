@@ -1,6 +1,6 @@
 """RMSNorm and the gated MLP in the operations that Paddle runs quickly, for frozen base weights.
 
-On CPU, PaddleNLP's own forms (`pow`, `swiglu` and the gradients of broadcasts) take longer than the
+On CPU, PaddleNLP's own forms (`pow`, `swiglu`, broadcasts and sums along an axis) take longer than the
 matrix products around them.
 """
 
@@ -42,20 +42,28 @@ def _mlp(layer: Any, family: Family, x: paddle.Tensor) -> paddle.Tensor:
     return down_proj(F.gelu(gate, approximate=True) * up if family.gemma else _SwiGLU.apply(gate, up))
 
 
+def _times(x: paddle.Tensor, factor: paddle.Tensor) -> paddle.Tensor:
+    return x * factor.expand(x.shape)
+
+
+def _row_means(x: paddle.Tensor) -> paddle.Tensor:
+    width = x.shape[-1]
+    return paddle.mv(x.reshape([-1, width]), paddle.full([width], 1 / width, x.dtype)).reshape([*x.shape[:-1], 1])
+
+
 class _RMSNorm(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, x: paddle.Tensor, weight: paddle.Tensor, eps: float) -> paddle.Tensor:
-        scale = paddle.rsqrt((x * x).sum(-1, keepdim=True) / x.shape[-1] + eps)
-        unit = x * scale
+        scale = paddle.rsqrt(_row_means(x * x) + eps)
+        unit = _times(x, scale)
         ctx.kept = (unit, scale, weight.detach())
-        return unit * weight
+        return _times(unit, weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor, None]:
         unit, scale, weight = release(ctx)
-        gradient = gradient * weight
-        along = (gradient * unit).sum(-1, keepdim=True) / unit.shape[-1]
-        return (gradient - unit * along) * scale, None
+        gradient = _times(gradient, weight)
+        return _times(gradient - _times(unit, _row_means(gradient * unit)), scale), None
 
 
 class _SwiGLU(paddle.autograd.PyLayer):

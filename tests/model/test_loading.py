@@ -28,15 +28,15 @@ def fingerprint(folder):
     "model", [{}, {"tie_word_embeddings": True}, {"model_type": "qwen2"}, {"model_type": "mistral"}], ids=str
 )
 def test_packed_rows_give_the_stock_logits_and_gradients(tmp_path, model, flash):
-    folder = tiny.write_model(tmp_path, **model)
+    folder = tiny.write_model(tmp_path, max_position_embeddings=512, **model)
     packed, reference = ours.load(folder, flash=flash), stock.load(folder)
-    np.testing.assert_allclose(ours.logits(packed, ROWS), stock.logits(reference, ROWS), atol=1e-5)
+    rows = [*ROWS[:6], tiny.long_row(), *ROWS[6:]]
+    np.testing.assert_allclose(ours.logits(packed, rows), stock.logits(reference, rows), atol=1e-5)
 
-    rows = ours.as_rows(ROWS)
-    (batch,) = packed.batches(rows, 1)
+    (batch,) = packed.batches(ours.as_rows(rows), 1)
     log_probs, _ = packed.score(packed.model(batch["input_ids"], batch["position_ids"]), batch["labels"])
     (-log_probs.mean()).backward()
-    for name, expected in stock.dense_gradients(reference, ROWS).items():
+    for name, expected in stock.dense_gradients(reference, rows).items():
         np.testing.assert_allclose(packed.model.state_dict()[f"{name}.weight"].grad.numpy(), expected, atol=1e-6)
 
 

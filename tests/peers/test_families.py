@@ -14,7 +14,7 @@ SIZES = {
     "num_hidden_layers": 3,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
-    "max_position_embeddings": 256,
+    "max_position_embeddings": 512,
     "rope_theta": 5000.0,
     "rms_norm_eps": 1e-4,
     "eos_token_id": 1,
@@ -48,7 +48,7 @@ def test_logits(request, tmp_path, name, saver, shard_size, dtype):
     peer, (model_type, settings) = request.getfixturevalue(saver), MODELS[name]
     peer.call("create", tmp_path, model_type, shard_size, dtype, SIZES | settings)
     assert (tmp_path / "model.safetensors.index.json").exists() == (shard_size == "100KB")
-    rows = tiny.token_rows(6, seed=3)
+    rows = [*tiny.token_rows(6, seed=3), tiny.long_row()]
     expected = peer.logits(tmp_path, rows)
     variants = [{}, {"flash": True}]
     if model_type in ("llama", "qwen2"):

@@ -122,6 +122,12 @@ def token_rows(count, seed):
     return rows
 
 
+def long_row():
+    """Attention cuts it into three tiles."""
+    ids = np.random.default_rng(0).integers(2, VOCAB, 401).tolist()
+    return {"input_ids": ids, "labels": ids}
+
+
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
