@@ -22,6 +22,16 @@ def balance(rows: Sequence[Row], count: int) -> list[list[Row]]:
     return groups
 
 
+def rising_then_falling(groups: Sequence[Sequence[Row]]) -> list[Sequence[Row]]:
+    """The order in which a pipeline idles least.
+
+    Its stages work on neighbouring micro-batches in lockstep, so those should be alike in size. All but one
+    wait during the first and the last, so those should be small.
+    """
+    ordered = sorted(groups, key=lambda group: sum(row.size for row in group))
+    return ordered[::2] + ordered[1::2][::-1]
+
+
 def pack(groups: Sequence[Sequence[Row]], *, same_length: bool, multiple: int) -> list[dict[str, np.ndarray]]:
     """One micro-batch of [tokens] arrays for each group. Positions restart at 0 with each row."""
     lengths = [max(1, sum(row.size for row in group)) for group in groups]

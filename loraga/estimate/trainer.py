@@ -1,6 +1,7 @@
 """The Trainer that estimates gradients and has no optimizer."""
 
 from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
@@ -102,9 +103,9 @@ class LoRAGATrainer(Trainer):
             dataset = self._remove_unused_columns(dataset)
         return StockBatches(dataset, self.data_collator, self.args.per_device_train_batch_size, self._layout)
 
-    def _batches(self, sample: Sample, part: slice) -> list[Batch]:
-        """This replica's micro-batches for `part` of the sample."""
-        return self._data.batches(part)
+    def _batches(self, sample: Sample, parts: Sequence[slice]) -> list[list[Batch]]:
+        """This replica's micro-batches for each part of the sample."""
+        return [self._data.batches(part) for part in parts]
 
     def _summed_loss(self, logits: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
         with paddle.amp.auto_cast(False):
@@ -165,7 +166,7 @@ class LoRAGATrainer(Trainer):
             padded = self._routes_padding and expert_index(target.name) is not None
             taps.append(Tap(target, self._gradient(target, matrices), loss_scale, padded=padded))
         with layout.together():
-            first, second = (self._batches(request.sample, part) for part in (slice(middle), slice(middle, None)))
+            first, second = self._batches(request.sample, [slice(middle), slice(middle, None)])
         losses = []
 
         def loss(output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
@@ -175,9 +176,7 @@ class LoRAGATrainer(Trainer):
 
         bar = console.progress("Estimating gradients", len(first + second), "batch", hidden=self.args.disable_tqdm)
         with bar, tapped(self.model, taps):
-            passes.run(first, loss, backward=True, tick=bar.update)
-            halves = [tap.gradient.probe() for tap in taps]
-            passes.run(second, loss, backward=True, tick=bar.update)
+            halves = passes.run_around(first, lambda: [tap.gradient.probe() for tap in taps], second, loss, bar.update)
 
         tokens: Counter[str] = Counter()
         broken: set[str] = set()

@@ -1,5 +1,6 @@
 """The init of a command's run."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import paddle
@@ -38,10 +39,12 @@ class PackedLoRAGATrainer(KeepsFactorsInFloat32, LoRAGATrainer):
     def _stored(self, request: InitRequest, folder: Path) -> Init | None:
         return None if self._afresh else super()._stored(request, folder)
 
-    def _batches(self, sample: Sample, part: slice) -> list[Batch]:
-        rows = sample.rows[part]
-        count = -(-sum(row.size for row in rows) // (self._run.batch_tokens * self._layout.replicas))
-        return self._run.packed.batches(rows, count) if rows else []
+    def _batches(self, sample: Sample, parts: Sequence[slice]) -> list[list[Batch]]:
+        budget = self._run.batch_tokens * self._layout.replicas
+        shares = (sample.rows[part] for part in parts)
+        return self._run.packed.batches_by_part(
+            [(rows, -(-sum(row.size for row in rows) // budget)) for rows in shares]
+        )
 
     def _summed_loss(self, hidden: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
         return -self._run.packed.score(hidden, labels)[0].sum()

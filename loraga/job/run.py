@@ -22,8 +22,8 @@ from loraga.model.packed import PackedModel
 from loraga.parallel.layout import Layout
 from loraga.storage import writing
 
-# On CPU, matrix products reach full speed at about 200 rows, and more tokens only cost memory.
-_CPU_BATCH_TOKENS = 224
+# On CPU, larger micro-batches gain about 2% in speed, and cost memory.
+_CPU_BATCH_TOKENS = 384
 
 
 @contextmanager

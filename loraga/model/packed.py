@@ -7,6 +7,7 @@ between stages in a way of their own.
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from paddle.distributed.fleet.utils.sequence_parallel_utils import GatherOp, Sca
 from loraga.compat.layers import frozen_pipeline_overrides
 from loraga.data.encoder import Row
 from loraga.data.examples import IGNORE
-from loraga.data.packing import PADDING, balance, pack
+from loraga.data.packing import PADDING, balance, pack, rising_then_falling
 from loraga.model.architecture import Architecture
 from loraga.model.attention import Attend, PackedRows
 from loraga.model.experts import mix
@@ -53,11 +54,18 @@ class PackedModel:
 
     def batches(self, rows: Sequence[Row], count: int) -> list[Batch]:
         """This replica's `count` micro-batches, when all replicas share `rows`."""
-        layout = self._layout
-        groups = balance(rows, count * layout.replicas)[layout.replica :: layout.replicas]
-        multiple = layout.tp_degree if self._sequence_parallel else 1
-        packed = pack(groups, same_length=layout.stages > 1, multiple=multiple)
-        return [{key: paddle.to_tensor(array) for key, array in batch.items()} for batch in packed]
+        return self.batches_by_part([(rows, count)])[0]
+
+    def batches_by_part(self, parts: Sequence[tuple[Sequence[Row], int]]) -> list[list[Batch]]:
+        """`batches` for each (rows, count). In a pipeline all have one length, so that they can run as one."""
+        layout, staged = self._layout, self._layout.stages > 1
+        groups: list[Sequence[Row]] = []
+        for rows, count in parts:
+            own = balance(rows, count * layout.replicas)[layout.replica :: layout.replicas]
+            groups += rising_then_falling(own) if staged else own
+        packed = pack(groups, same_length=staged, multiple=layout.tp_degree if self._sequence_parallel else 1)
+        batches = ({key: paddle.to_tensor(array) for key, array in batch.items()} for batch in packed)
+        return [list(islice(batches, count)) for _, count in parts]
 
     def score(self, hidden: paddle.Tensor, labels: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
         """The log-probability of each label, and whether it is the likeliest token. On the last stage."""

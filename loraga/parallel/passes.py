@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from itertools import groupby
-from typing import Any
+from itertools import count, groupby
+from typing import Any, TypeVar
 
 import paddle
 from paddle.distributed import fleet
 
-from loraga.compat.layers import frozen_pipeline_overrides, needing_gradient
+from loraga.compat.layers import frozen_pipeline_overrides, full_precision, needing_gradient
 from loraga.compat.patching import overridden
 from loraga.data.examples import IGNORE
 from loraga.data.packing import PADDING
 
 Batch = dict[str, Any]  # the model's keyword arguments, and "labels"
 Loss = Callable[[paddle.Tensor, paddle.Tensor], paddle.Tensor]  # (the model's output, labels) -> scalar
+T = TypeVar("T")
 
 
 def is_pipeline(model: Any) -> bool:
@@ -51,6 +52,34 @@ class Passes:
                 if backward:
                     needing_gradient(value).backward()
                 tick()
+
+    def run_around(
+        self, first: list[Batch], between: Callable[[], T], second: list[Batch], loss: Loss, tick: Callable[[], Any]
+    ) -> T:
+        """The backward passes of `first`, then `between`, then those of `second`. Returns what `between` gave.
+
+        Where it can, a pipeline keeps running meanwhile, and each stage calls `between` when it gets there.
+        """
+        batches = first + second
+        in_order = is_pipeline(self._model) and self._model.get_num_virtual_stages() == 1
+        if not (in_order and first and all(_shapes(batch) == _shapes(first[0]) for batch in batches)):
+            self.run(first, loss, backward=True, tick=tick)
+            result = between()
+            self.run(second, loss, backward=True, tick=tick)
+            return result
+
+        backward_step, done, results = self._schedule._backward_step, count(1), []
+
+        def counted_step(*args: Any, **kwargs: Any) -> Any:
+            gradient = backward_step(*args, **kwargs)
+            if next(done) == len(first):
+                with full_precision():
+                    results.append(between())
+            return gradient
+
+        with overridden(self._schedule, _backward_step=counted_step):
+            self.run(batches, loss, backward=True, tick=tick)
+        return results[0]
 
     def _run_schedule(self, batches: list[Batch], loss: Loss, backward: bool, tick: Callable[[], Any]) -> None:
         schedule, real = self._schedule, len(batches)
@@ -91,13 +120,13 @@ def _shapes(batch: Batch) -> list[tuple[str, list[int]]]:
 
 
 @contextmanager
-def _scheduled(schedule: Any, count: int, loss: Loss) -> Iterator[None]:
-    """Set fleet's wrapper up for `count` micro-batches of a new shape, and restore it afterwards."""
+def _scheduled(schedule: Any, steps: int, loss: Loss) -> Iterator[None]:
+    """Set fleet's wrapper up for `steps` micro-batches of a new shape, and restore it afterwards."""
     pipe = schedule._layers
     schedule._p2p_helper.clear_meta_cache()
     schedule.set_virtual_pipeline_rank(0)
     with (
-        overridden(schedule, accumulate_steps=count, _delay_scale_loss=False),
+        overridden(schedule, accumulate_steps=steps, _delay_scale_loss=False),
         overridden(pipe, _loss_fn=[loss], **frozen_pipeline_overrides(pipe)),
     ):
         schedule._init_user_hooks()  # it counts the steps that it expects

@@ -159,6 +159,10 @@ class Runs:
         return self.folder / layout / name
 
 
+def halves_cosines(output):
+    return {name: module["halves_cosine"] for name, module in manifest(output)["modules"].items()}
+
+
 def cut_back_to_step_3(finished, copy):
     shutil.copytree(finished, copy, ignore=shutil.ignore_patterns("adapter", "checkpoint-6"))
     return copy
@@ -179,6 +183,7 @@ def test_gives_the_one_process_result(runs, layout, case):
             for folder in (output, expected)
         ]
         assert tokens[0] == tokens[1]
+        assert halves_cosines(output) == pytest.approx(halves_cosines(expected), abs=1e-3)
     assert_same_run(output, expected)
 
     ranks = [json.loads(path.read_text()) for path in sorted(output.glob("held-*.json"))]
