@@ -1,8 +1,10 @@
 """Completes Paddle's Gloo process group, so that fleet can use it as it uses NCCL's."""
 
 import ctypes
+import functools
 import os
 import socket
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +13,7 @@ import paddle
 from paddle.base import core
 from paddle.distributed import collective, parallel
 
+from loraga import console
 from loraga.compat.mailbox import Mailbox
 from loraga.errors import LoRAGAError
 
@@ -28,6 +31,7 @@ _COLLECTIVES = (
 )
 _NOTHING = np.empty(0, np.float32)
 _SMALL = 2**16  # elements
+_POLL_SECONDS = 10
 
 
 class _Done:
@@ -129,6 +133,7 @@ class _Groups:
 def install() -> None:
     groups = _Groups()
     collective._new_process_group_impl = parallel._new_process_group_impl = groups.create
+    core.create_or_get_global_tcp_store = _once_listening(core.create_or_get_global_tcp_store)
 
     for name in _COLLECTIVES:
         setattr(_Gloo, name, _after_meeting(getattr(_Gloo, name), groups))
@@ -160,6 +165,23 @@ def install() -> None:
         return outputs
 
     paddle.DataParallel.forward = forward_then_meet
+
+
+def _once_listening(open_store: Callable[[], Any]) -> Callable[[], Any]:
+    """A rank that comes before rank 0 has opened the store would sleep for three seconds before it tries again."""
+
+    def open_when_ready() -> Any:
+        host, _, port = os.environ.get("PADDLE_MASTER", "").rpartition(":")
+        deadline = time.monotonic() + _POLL_SECONDS  # after which Paddle's own retries and error take over
+        while host and console.process_rank() != 0 and time.monotonic() < deadline:
+            try:
+                socket.create_connection((host, int(port)), timeout=1).close()
+                break
+            except OSError:
+                time.sleep(0.05)
+        return open_store()
+
+    return functools.cache(open_when_ready)
 
 
 def _after_meeting(call: Callable[..., Any], groups: _Groups) -> Callable[..., Any]:

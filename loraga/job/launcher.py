@@ -6,6 +6,7 @@ ranks behind when it is killed. So the ranks report to the supervisor through a 
 
 import atexit
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -57,11 +58,9 @@ def launch(module: str, argv: Sequence[str], processes: int) -> Outcome:
 
 def _supervise(launcher: psutil.Popen, relay: Path, processes: int) -> Outcome:
     family: set[psutil.Process] = {launcher}
-    shown = dict.fromkeys(_STREAMS, 0)
+    shown, turns = dict.fromkeys(_STREAMS, 0), itertools.count()
 
-    def look() -> None:
-        with contextlib.suppress(psutil.Error):
-            family.update(launcher.children(recursive=True))
+    def show_output() -> None:
         for name in _STREAMS:
             with contextlib.suppress(FileNotFoundError), (relay / name).open("rb") as file:
                 file.seek(shown[name])
@@ -69,10 +68,13 @@ def _supervise(launcher: psutil.Popen, relay: Path, processes: int) -> Outcome:
 
     try:
         while True:
+            if next(turns) % 10 == 0:  # it reads every process of the host, on a core that a rank needs
+                with contextlib.suppress(psutil.Error):
+                    family.update(launcher.children(recursive=True))
             ended = launcher.poll() is not None
             reports = sorted(relay.glob("outcome.*"), key=lambda path: path.stat().st_mtime_ns)
             outcomes = [json.loads(path.read_text()) for path in reports]
-            look()
+            show_output()
             for status, message in outcomes:
                 if status:
                     return status, message
