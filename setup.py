@@ -42,6 +42,7 @@ setup(
             "hypothesis",
             "mypy",
             "pytest",
+            "pytest-xdist>=3.5",
             "ruff",
             "types-psutil",
             "types-PyYAML",

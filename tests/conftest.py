@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,16 @@ from tests.support import tiny
 
 choose_mkl_kernels()
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads
+
+# Launches that overlap could be given the same free port, so one worker runs all of these.
+LAUNCHING = {"test_layouts", "test_user_script", "test_faults", "test_packaging"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("launching" if item.path.stem in LAUNCHING else item.path.stem))
+    gc.freeze()  # or each full collection would walk all that Paddle and PaddleNLP have imported
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,18 +2,22 @@
 
 import hashlib
 import json
-import os
 import sys
 from importlib import import_module
 from pathlib import Path
 
 import numpy as np
-import paddle
 from safetensors.numpy import save_file
 
 import loraga
-from tests.support import ours
-from trainer.base import AdapterTrainer
+from loraga.compat.imports import import_frameworks
+
+import_frameworks(mute=False)  # as the commands do: it saves each rank seconds
+
+import paddle  # noqa: E402
+
+from tests.support import ours  # noqa: E402
+from trainer.base import AdapterTrainer  # noqa: E402
 
 PROBE = {"input_ids": list(range(20, 36)), "labels": list(range(20, 36))}
 
@@ -72,6 +76,3 @@ if __name__ == "__main__":
     for module, argv in json.loads(Path(sys.argv[1]).read_text()):
         if status := import_module(module).main(argv):
             sys.exit(status)
-    # After many models in one process, a rank has been seen to abort in the interpreter's shutdown.
-    sys.stdout.flush()
-    os._exit(0)
