@@ -28,15 +28,21 @@ def rows(args: argparse.Namespace, folder: Path) -> None:
 
 def stages(args: argparse.Namespace, folder: Path) -> None:
     seconds: dict[int, list[float]] = {1: [], 2: []}
+    work: dict[int, list[float]] = {1: [], 2: []}
     peaks = {}
-    for _ in range(args.repeats):
+    for repeat in range(args.repeats):
         for degree in seconds:
             values = common.settings(args, folder) | {"pipeline_parallel_degree": degree}
             seconds[degree].append(common.measure(common.command("loraga.init", values), 1).seconds)
-            peaks[degree] = [process["phases"]["svd"]["peak_bytes"] for process in common.manifest(folder)["processes"]]
-    print("| Stages, one thread each | Time | Peak memory by stage |\n| --- | --- | --- |")
+            phases = [process["phases"] for process in common.manifest(folder)["processes"]]
+            work[degree].append(max(own["estimate"]["seconds"] + own["svd"]["seconds"] for own in phases))
+            peaks[degree] = ", ".join(byte_size(own["svd"]["peak_bytes"]) for own in phases)
+            print(f"run {repeat + 1}, PP {degree}: {seconds[degree][-1]:.1f} s", flush=True)
+    print("| Stages, one thread each | Time | Speed-up | Of it, estimate and SVD | Peak memory by stage |")
+    print("| --- " * 5 + "|")
     for degree, times in seconds.items():
-        print(f"| {degree} | {median(times):.1f} s | {', '.join(map(byte_size, peaks[degree]))} |", flush=True)
+        whole = f"{median(times):.1f} s | {median(seconds[1]) / median(times):.2f}"
+        print(f"| {degree} | {whole} | {median(work[degree]):.1f} s | {peaks[degree]} |", flush=True)
 
 
 def traffic(args: argparse.Namespace, folder: Path) -> None:
