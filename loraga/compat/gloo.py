@@ -1,10 +1,8 @@
 """Completes Paddle's Gloo process group, so that fleet can use it as it uses NCCL's."""
 
 import ctypes
-import functools
 import os
 import socket
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +11,7 @@ import paddle
 from paddle.base import core
 from paddle.distributed import collective, parallel
 
-from loraga import console
+from loraga.compat import stores
 from loraga.compat.mailbox import Mailbox
 from loraga.errors import LoRAGAError
 
@@ -31,7 +29,6 @@ _COLLECTIVES = (
 )
 _NOTHING = np.empty(0, np.float32)
 _SMALL = 2**16  # elements
-_POLL_SECONDS = 10
 
 
 class _Done:
@@ -60,23 +57,11 @@ class _Groups:
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
             self._mailbox = Mailbox(store, host, rank)
         else:  # groups that share a store overwrite each other's addresses in it
-            store = self._own_store(store, host, group_id, rank, size)
+            store = stores.for_group(store, host, group_id, hosting=rank == 0)
+            self._stores.append(store)
         group = self._create(backend, store, rank, size, name, *args, **options)
         self._ids[group] = group_id
         return group
-
-    def _own_store(self, shared: Any, host: str, group_id: int, rank: int, size: int) -> Any:
-        key = f"loraga/store/{group_id}"
-        if rank == 0:
-            with socket.create_server(("", 0)) as probe:
-                port = probe.getsockname()[1]
-            store = core.TCPStore(host, port, True, 1)
-            shared.set(key, f"{host}:{port}")
-        else:
-            host, port = shared.get(key).decode().split(":")
-            store = core.TCPStore(host, int(port), False, 1)
-        self._stores.append(store)
-        return store
 
     def _ranks(self, group: Any) -> list[int]:
         return collective._group_map[self._ids[group]].ranks
@@ -133,7 +118,7 @@ class _Groups:
 def install() -> None:
     groups = _Groups()
     collective._new_process_group_impl = parallel._new_process_group_impl = groups.create
-    core.create_or_get_global_tcp_store = _once_listening(core.create_or_get_global_tcp_store)
+    core.create_or_get_global_tcp_store = stores.without_delay(core.create_or_get_global_tcp_store)
 
     for name in _COLLECTIVES:
         setattr(_Gloo, name, _after_meeting(getattr(_Gloo, name), groups))
@@ -165,23 +150,6 @@ def install() -> None:
         return outputs
 
     paddle.DataParallel.forward = forward_then_meet
-
-
-def _once_listening(open_store: Callable[[], Any]) -> Callable[[], Any]:
-    """A rank that comes before rank 0 has opened the store would sleep for three seconds before it tries again."""
-
-    def open_when_ready() -> Any:
-        host, _, port = os.environ.get("PADDLE_MASTER", "").rpartition(":")
-        deadline = time.monotonic() + _POLL_SECONDS  # after which Paddle's own retries and error take over
-        while host and console.process_rank() != 0 and time.monotonic() < deadline:
-            try:
-                socket.create_connection((host, int(port)), timeout=1).close()
-                break
-            except OSError:
-                time.sleep(0.05)
-        return open_store()
-
-    return functools.cache(open_when_ready)
 
 
 def _after_meeting(call: Callable[..., Any], groups: _Groups) -> Callable[..., Any]:

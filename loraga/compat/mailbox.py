@@ -3,8 +3,6 @@
 Gloo offers neither: its sends block, and every call gives up after 30 seconds.
 """
 
-import atexit
-import contextlib
 import hmac
 import json
 import queue
@@ -12,7 +10,6 @@ import secrets
 import socket
 import struct
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from loraga.errors import PeerLostError
@@ -33,21 +30,7 @@ class Mailbox:
         self._listener = socket.create_server((host, 0))
         address = [host, self._listener.getsockname()[1], self._token.hex()]
         store.set(f"loraga/mailbox/{process_rank}", json.dumps(address))
-        self._readers: list[tuple[socket.socket, threading.Thread]] = []
-        self._start_reader(self._accept, self._listener)
-        atexit.register(self._stop_readers)
-
-    def _start_reader(self, read: Callable[[socket.socket], None], source: socket.socket) -> None:
-        thread = threading.Thread(target=read, args=(source,), daemon=True)
-        thread.start()
-        self._readers.append((source, thread))
-
-    def _stop_readers(self) -> None:
-        """A thread that wakes while the interpreter shuts down is ended by force, which can abort the process."""
-        for source, thread in self._readers:
-            with contextlib.suppress(OSError):
-                source.shutdown(socket.SHUT_RD)
-            thread.join(1)
+        threading.Thread(target=self._accept, daemon=True).start()
 
     def send(self, peer: int, channel: int, payload: bytes = b"") -> None:
         try:
@@ -75,10 +58,9 @@ class Mailbox:
                     inbox.put(None)
             return self._inboxes[peer, channel]
 
-    def _accept(self, listener: socket.socket) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                self._start_reader(self._drain, listener.accept()[0])
+    def _accept(self) -> None:
+        while True:
+            threading.Thread(target=self._drain, args=(self._listener.accept()[0],), daemon=True).start()
 
     def _drain(self, connection: socket.socket) -> None:
         peer = None

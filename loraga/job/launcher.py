@@ -4,7 +4,6 @@ Left alone, the launcher shows rank 0's output seconds late, buries an error in 
 ranks behind when it is killed. So the ranks report to the supervisor through a temporary folder.
 """
 
-import atexit
 import contextlib
 import itertools
 import json
@@ -122,18 +121,12 @@ def become_rank() -> None:
     except psutil.NoSuchProcess:
         os._exit(1)
 
-    exiting = threading.Event()
-
     def watch() -> None:
-        while not exiting.wait(0.2):
-            if not all(map(_is_alive, elders)):
-                os._exit(1)
+        while all(map(_is_alive, elders)):
+            time.sleep(0.2)
+        os._exit(1)
 
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    # It must be gone before the interpreter shuts down. These run in reverse order.
-    atexit.register(watcher.join)
-    atexit.register(exiting.set)
+    threading.Thread(target=watch, daemon=True).start()
     if _RELAY in os.environ and console.process_rank() == 0:
         for name, descriptor in _STREAMS.items():
             os.dup2(os.open(Path(os.environ[_RELAY], name), os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)

@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from tests.support.commands import ROOT, SFT, assert_same_run, child, finish, flags, run, spawn, status
+from tests.support.commands import ROOT, SFT, assert_same_run, child, finish, flags, launch, run, spawn, status
 
 TWO_STAGES = {"pipeline_parallel_degree": 2}
 
@@ -91,6 +91,11 @@ def test_a_rank_may_be_slower_than_gloos_timeout(faulty, settings, tmp_path):
     code, output = finish(process)
     assert code == 0, output
     assert_same_run(tmp_path / "out", expected)
+
+
+def test_a_rank_survives_a_peer_that_ends_during_its_own_exit(tmp_path):
+    code, output = launch(3, ROOT / "tests" / "support" / "lingering.py", logs=tmp_path)
+    assert code == 0, output[-4000:]
 
 
 def test_a_full_disk_names_the_file(settings, tmp_path):
