@@ -67,4 +67,4 @@ class Command(ABC):
 
     @abstractmethod
     def run(self, plan: "Plan") -> None:
-        """Do this process's part. Call `import_frameworks` before anything imports Paddle."""
+        """Do this process's part. Call `import_frameworks` before anything imports PaddleNLP."""

@@ -1,7 +1,7 @@
 """Causal attention with rotary positions over rows that lie end to end."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -140,9 +140,14 @@ def rotation(positions: np.ndarray, architecture: Architecture) -> tuple[paddle.
 
 def rotate(x: paddle.Tensor, cos: paddle.Tensor, sin: paddle.Tensor, *, back: bool = False) -> paddle.Tensor:
     """The rotary embedding. The first half of `sin` is negated."""
-    halves = x.reshape([-1, x.shape[-1] // 2])  # gathered in pairs swapped: far quicker on CPU than a roll
-    turned = paddle.gather(halves, paddle.to_tensor(np.arange(len(halves)) ^ 1)).reshape(x.shape) * sin
+    halves = x.reshape([-1, x.shape[-1] // 2])  # swapping them is far quicker on CPU than a roll
+    turned = paddle.gather(halves, _swapped_pairs(len(halves), paddle.get_device())).reshape(x.shape) * sin
     return x * cos - turned if back else x * cos + turned
+
+
+@lru_cache(maxsize=8)
+def _swapped_pairs(count: int, device: str) -> paddle.Tensor:
+    return paddle.to_tensor(np.arange(count) ^ 1, place=device)
 
 
 class _Attention(paddle.autograd.PyLayer):

@@ -13,7 +13,7 @@ from loraga.model.cache import converted
 from loraga.model.checkpoint import Checkpoint
 from loraga.model.fingerprint import checkpoint_fingerprint
 from tests.support import ours, stock, tiny
-from tests.support.commands import INIT, finish, run, spawn
+from tests.support.commands import INIT, finish, run, spawn, worst_error
 
 FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
 ROWS = tiny.token_rows(8, seed=4)
@@ -38,6 +38,17 @@ def test_packed_rows_give_the_stock_logits_and_gradients(tmp_path, model, flash)
     (-log_probs.mean()).backward()
     for name, expected in stock.dense_gradients(reference, rows).items():
         np.testing.assert_allclose(packed.model.state_dict()[f"{name}.weight"].grad.numpy(), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("window", [7, 200])
+def test_a_window_over_a_long_row_gives_the_gradients_of_paddles_fused_attention(tmp_path, window):
+    folder, gradients = tiny.write_model(tmp_path, "mistral", sliding_window=window), []
+    for flash in (False, True):
+        packed = ours.load(folder, flash=flash)
+        (batch,) = packed.batches(ours.as_rows([tiny.long_row(), *ROWS]), 1)
+        packed.score(packed.model(batch["input_ids"], batch["position_ids"]), batch["labels"])[0].mean().backward()
+        gradients.append({name: p.grad.numpy() for name, p in packed.model.state_dict().items() if "_proj" in name})
+    assert worst_error(*gradients) < 1e-4
 
 
 @pytest.mark.parametrize("tied", [False, True])

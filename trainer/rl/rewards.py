@@ -43,7 +43,7 @@ class Reward:
 
     def check(self, prompts: Iterable[Prompt]) -> None:
         """Refuse a row that a built-in reward can't score."""
-        if self._name not in _BUILT_IN:
+        if self._function not in _BUILT_IN.values():
             return
         for prompt in prompts:
             if prompt.answer is None:
