@@ -19,7 +19,7 @@ demo: install
 	$(BIN)/python -m trainer.sft --config configs/demo.yaml --overwrite_output_dir
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # Transformers 5 and PaddleNLP need different versions of tokenizers, so the peers have their own environment.
 $(PEERS)/installed: tests/peers/requirements.txt

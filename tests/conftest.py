@@ -8,15 +8,12 @@ from tests.support import tiny
 
 choose_mkl_kernels()
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads
+# Paddle's launcher picks a port seconds before a rank binds it. Keep each worker's from the others' and the kernel's.
+FIRST_PORT = 20000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+os.environ["PORT_RANGE"] = f"{FIRST_PORT}:{FIRST_PORT + 499}"
 
-# Launches that overlap could be given the same free port, so one worker runs all of these.
-LAUNCHING = {"test_layouts", "test_user_script", "test_faults", "test_packaging"}
 
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        item.add_marker(pytest.mark.xdist_group("launching" if item.path.stem in LAUNCHING else item.path.stem))
+def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all that Paddle and PaddleNLP have imported
 
 

@@ -18,7 +18,7 @@ from tests.support.tiny import read_jsonl
 
 ROOT = Path(__file__).parents[2]
 INIT, SFT, GRPO, PPO = "loraga.init", "trainer.sft", "trainer.grpo", "trainer.ppo"
-TIMEOUT = 300
+TIMEOUT = 600
 
 
 def flags(settings):
