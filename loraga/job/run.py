@@ -22,8 +22,8 @@ from loraga.model.packed import PackedModel
 from loraga.parallel.layout import Layout
 from loraga.storage import writing
 
-# On CPU, larger micro-batches gain about 2% in speed, and cost memory.
-_CPU_BATCH_TOKENS = 384
+# On CPU, larger micro-batches are a few percent quicker, but fragment the heap, so that memory grows with the rows.
+_CPU_BATCH_TOKENS = 256
 
 
 @contextmanager
