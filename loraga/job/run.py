@@ -22,7 +22,7 @@ from loraga.model.packed import PackedModel
 from loraga.parallel.layout import Layout
 from loraga.storage import writing
 
-# On CPU, larger micro-batches are a few percent quicker, but fragment the heap, so that memory grows with the rows.
+# On CPU, larger micro-batches are a few percent quicker, but their peak memory grows more with the rows.
 _CPU_BATCH_TOKENS = 256
 
 
