@@ -15,7 +15,7 @@ class PeerLostError(LoRAGAError):
     """Another process ended. That process holds the real cause."""
 
 
-def refuse(problems: Sequence[str], heading: str = "") -> None:
+def raise_problems(problems: Sequence[str], heading: str = "") -> None:
     """Raise one `InputError` that lists all `problems`, if there are any."""
     if len(problems) == 1:
         raise InputError(f"{heading}: {problems[0]}" if heading else problems[0])
@@ -24,7 +24,7 @@ def refuse(problems: Sequence[str], heading: str = "") -> None:
         raise InputError("\n  - ".join([f"{heading}:", *problems]))
 
 
-def some(names: Sequence[object], limit: int = 4) -> str:
+def abbreviate(names: Sequence[object], limit: int = 4) -> str:
     """The first few of `names`, for a message."""
     shown = ", ".join(map(str, names[:limit]))
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"

@@ -55,7 +55,7 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
             console.warn("the metric or the evaluation data changed, so only later steps can be the best one")
             self.best = None
         path = run.plan.output_dir / "metrics.jsonl"
-        with self.layout.together():
+        with self.layout.all_or_raise():
             if self.layout.is_first and self.config.do_train:
                 checkpoints.begin()
             writes = self.layout.is_first and (self.config.do_train or not path.exists())
@@ -89,7 +89,7 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
             self._note_best()
             if self.best and self.best["step"] != step:
                 step = self.best["step"]
-                with self.layout.together():
+                with self.layout.all_or_raise():
                     set_factors(self.model, self._checkpoints.open_step(step).adapter.factors)
         self._checkpoints.save(self.run, step, {"best": self.best})
         if self.layout.is_first and self.metrics.lines:
@@ -133,7 +133,7 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
         if self.run.plan.model.architecture.experts:
             settle_expert_gradients(self._trained, self.layout)
         if self.layout.world_size > 1 and not self.args.use_hybrid_parallel:
-            fused_allreduce_gradients([p for placement, p in self._trained if not placement.private], None)
+            fused_allreduce_gradients([p for placement, p in self._trained if not placement.expert_local], None)
         (loss,) = self.layout.sum_over_world([float(sum(self._loss_shares)) if self.layout.tp_rank == 0 else 0.0])
         self._pending, self._loss_shares = [], []
         if not math.isfinite(loss) and not self.do_grad_scaling:

@@ -15,7 +15,7 @@ import numpy as np
 from loraga import console
 from loraga.adapter.files import MANIFEST, RECORD, Adapter, Init, Tensors
 from loraga.adapter.request import misfits
-from loraga.errors import InputError, refuse
+from loraga.errors import InputError, raise_problems
 from loraga.job.plan import Plan
 from loraga.model.hub import portable_name
 from loraga.storage import read_json, remove_folder, staged_folder, write_json, writing
@@ -79,7 +79,7 @@ class Checkpoints:
         if not folders:
             return None
         saved, request = open_saved(folders[-1]), self._plan.request
-        refuse(misfits(saved.init(), request.spec, request.modules), f"{saved.folder} doesn't fit this run")
+        raise_problems(misfits(saved.init(), request.spec, request.modules), f"{saved.folder} doesn't fit this run")
         return saved
 
     def _find_resume(self) -> Saved | None:
@@ -92,7 +92,7 @@ class Checkpoints:
             raise InputError(f"resuming from {self._named} would replace {folder}. {remedy}.")
         saved.optimizer_state()
         read_json(folder / TRAINER_STATE)
-        refuse(self._differences(saved), f"{folder} belongs to another run. {remedy}. What differs")
+        raise_problems(self._differences(saved), f"{folder} belongs to another run. {remedy}. What differs")
         if saved.step > self._training["last_step"]:
             raise InputError(f"{folder} is already past this run's {self._training['last_step']} steps. {remedy}.")
         return saved
@@ -126,7 +126,7 @@ class Checkpoints:
         if changes or self.resume is None or now <= before:  # otherwise the run is being extended
             changes += _changes(earlier.training["settings"], self._training["settings"])
             changes += _changes({"the step count": before}, {"the step count": now})
-            refuse(changes, f"{self.adapter_folder} is the result of another run. {remedy}. What differs")
+            raise_problems(changes, f"{self.adapter_folder} is the result of another run. {remedy}. What differs")
             self.is_finished = True
 
     def begin(self) -> None:
@@ -161,7 +161,7 @@ class Checkpoints:
         record = {"init": identity, "training": self._training | {"step": step} | extra}
         tokenizer = self._config.tokenizer_name_or_path
         record["prompting"] = self._plan.encoder.record() | {"tokenizer": tokenizer and portable_name(tokenizer)}
-        with layout.together():
+        with layout.all_or_raise():
             if layout.is_first:
                 with staged_folder(folder) as staging:
                     write_adapter(replace(adapter, record=record), run.model, staging)

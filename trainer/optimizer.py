@@ -10,7 +10,7 @@ import paddle
 from loraga.adapter.files import Tensors
 from loraga.errors import LoRAGAError
 from loraga.parallel.layout import Layout
-from loraga.parallel.placement import Placement, is_private
+from loraga.parallel.placement import Placement, is_expert_local
 
 _MOMENTS = ("moment1", "moment2")
 _POWERS = ("beta1_pow_acc", "beta2_pow_acc")
@@ -36,7 +36,7 @@ class GlobalNormClip(paddle.nn.clip.ClipGradBase):
         present = [(parameter, gradient) for parameter, gradient in params_grads if gradient is not None]
         squares: tuple[list[paddle.Tensor], ...] = ([], [])
         for parameter, gradient in present:
-            is_counted = self._is_first_copy or is_private(parameter)
+            is_counted = self._is_first_copy or is_expert_local(parameter)
             if is_counted and (parameter.is_distributed or self._layout.tp_rank == 0):
                 squares[parameter.name in self._critic].append((gradient * gradient).sum())
         local = [float(paddle.stack(part).astype("float64").sum()) if part else 0.0 for part in squares]
@@ -56,7 +56,7 @@ def settle_expert_gradients(parameters: list[tuple[Placement, Any]], layout: Lay
     for placement, parameter in parameters:
         if parameter._grad_ivar() is None:  # AdamW would skip it on some replicas or steps, and not on others
             parameter.grad = paddle.zeros_like(parameter)
-        elif placement.private:  # it already holds every replica's part, and is left out of the average
+        elif placement.expert_local:  # it already holds every replica's part, and is left out of the average
             parameter._grad_ivar().scale_(1 / layout.replicas)
 
 
@@ -83,7 +83,7 @@ class AdamState:
             for kind in (*_MOMENTS, *_POWERS):
                 split = (placement.shape, placement.axis, placement.indices) if kind in _MOMENTS else ((1,), None, None)
                 yield (
-                    Placement(f"{placement.name}.{kind}", *split, placement.private),
+                    Placement(f"{placement.name}.{kind}", *split, placement.expert_local),
                     self._adam._get_accumulator(kind, parameter),
                 )
 
@@ -91,7 +91,7 @@ class AdamState:
         return [
             (placement, tensor.numpy())
             for placement, tensor in self._accumulators()
-            if self._is_first_copy or placement.private
+            if self._is_first_copy or placement.expert_local
         ]
 
     def restore(self, whole: Tensors) -> None:

@@ -8,7 +8,7 @@ import paddle
 
 from loraga.adapter.files import Spec
 from loraga.adapter.layers import applied_init
-from loraga.errors import InputError, refuse
+from loraga.errors import InputError, raise_problems
 from loraga.model.checkpoint import Checkpoint
 from loraga.model.experts import expert_blocks
 from loraga.model.fingerprint import checkpoint_fingerprint, digest, sample_bits, sample_positions
@@ -16,7 +16,7 @@ from loraga.model.fusion import fused_parts
 from loraga.model.hub import portable_name
 from loraga.model.names import HEAD, layer_index
 from loraga.parallel.layout import Layout
-from loraga.parallel.placement import base_tensors, find_targets, is_private, lora_model_of, unwrap
+from loraga.parallel.placement import base_tensors, find_targets, is_expert_local, lora_model_of, unwrap
 from loraga.tensor_file import Shape
 
 _CONFLICTS = ("pissa", "use_mora", "lora_use_mixer", "loraga", "do_qat")
@@ -24,7 +24,7 @@ _CONFLICTS = ("pissa", "use_mora", "lora_use_mixer", "loraga", "do_qat")
 
 def describe_model(model: Any, method: str, layout: Layout) -> tuple[Spec, dict[str, Shape]]:
     """The spec, and the whole shape of every target on any stage. Call it on every rank."""
-    with layout.together():
+    with layout.all_or_raise():
         _check_supported(model, layout)
         local = {target.name: target.weight.shape for target in find_targets(model)}
     modules = {name: shape for part in layout.gather(local) for name, shape in part.items()}
@@ -64,14 +64,14 @@ def _check_supported(model: Any, layout: Layout) -> None:
         problems.append("the adapter is merged into the base weights. Call unmerge() first.")
     if any(hasattr(parameter, "fw_storage") for parameter in lora_model.parameters()):
         problems.append("sharding stage 3 has already split the weights. Initialize before the model is wrapped.")
-    if any(map(is_private, lora_model.parameters())):
+    if any(map(is_expert_local, lora_model.parameters())):
         problems.append("experts that are spread over data replicas need the commands, with use_expert_parallel")
     if getattr(lora_model.config, "sequence_parallel", False) and any(expert_blocks(lora_model)):
         problems.append("sequence_parallel is not supported for a mixture of experts")
     kv_heads = getattr(lora_model.config, "num_key_value_heads", None)
     if kv_heads and kv_heads % layout.tp_degree:
         problems.append(f"tensor_parallel_degree {layout.tp_degree} doesn't divide num_key_value_heads {kv_heads}")
-    refuse(problems)
+    raise_problems(problems)
 
 
 def _fingerprint(model: Any, source: str | None, layout: Layout) -> str:

@@ -11,7 +11,7 @@ from loraga.adapter.layers import applied_init, cancel_start, mark_applied
 from loraga.adapter.request import misfits
 from loraga.compat.layers import dtype_name, fix_fused_split, set_parameter
 from loraga.compat.routing import repair_stock_routing
-from loraga.errors import InputError, refuse, some
+from loraga.errors import InputError, abbreviate, raise_problems
 from loraga.parallel.assemble import assemble
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import FACTORS, Placement, find_targets, lora_model_of, unwrap
@@ -27,10 +27,10 @@ def apply_init(model: Any, path: str | Path, *, keep_base: KeepBase = "auto") ->
     On a model that already has this init it changes nothing, so an offset is never applied twice.
     """
     layout = Layout.current()
-    with layout.together():
+    with layout.all_or_raise():
         init = Init.load(path)
     spec, modules = describe_model(model, init.spec.method, layout)
-    refuse(misfits(init, spec, modules), f"the init in {init.path} doesn't fit this model")
+    raise_problems(misfits(init, spec, modules), f"the init in {init.path} doesn't fit this model")
     repair_stock_routing(model)
     apply(model, init, keep_base, layout)
     return init
@@ -43,21 +43,21 @@ def save_adapter(model: Any, init: Init, path: str | Path, *, overwrite: bool = 
     """
     layout, folder = Layout.current(), Path(path).expanduser()
     layout.require_shared(folder.parent)
-    with layout.together():
+    with layout.all_or_raise():
         applied = applied_init(model)
         if applied is None or not _same(applied, init):
             raise InputError("this model was not started from the given init. Pass the one that was applied to it.")
         own = {id(parameter) for _, parameter in factor_parameters(model)}
         others = [name for name, p in unwrap(model).named_parameters() if not p.stop_gradient and id(p) not in own]
         if others:
-            raise InputError(f"an adapter holds only lora_A and lora_B, but {some(others)} are trainable too")
+            raise InputError(f"an adapter holds only lora_A and lora_B, but {abbreviate(others)} are trainable too")
         if folder.is_file() or (folder.exists() and any(folder.iterdir())):
             if not ((folder / RECORD).exists() and (folder / LORA_CONFIG).exists()):
                 raise InputError(f"{folder} exists and is not an adapter. Choose another folder.")
             if not overwrite:
                 raise InputError(f"{folder} already holds an adapter. Pass overwrite=True to replace it.")
     adapter = collect_adapter(model, layout, folder)
-    with layout.together():
+    with layout.all_or_raise():
         if layout.is_first:
             with staged_folder(folder) as staging:
                 write_adapter(adapter, model, staging)
@@ -78,7 +78,7 @@ def keeps_base(model: Any, method: str, setting: KeepBase) -> bool:
 
 def apply(model: Any, init: Init, keep_base: KeepBase, layout: Layout) -> None:
     """Start `model` from `init`, which is known to fit it."""
-    with layout.together():
+    with layout.all_or_raise():
         keep = keeps_base(model, init.spec.method, keep_base)
         applied = applied_init(model)
         if applied is not None and not _same(applied, init):

@@ -77,7 +77,7 @@ def _whole_tensors(model: Any, dtype: str | None) -> Iterator[tuple[str, paddle.
                 tensor = _joined(_merged(held[name][1], layers.get(name), home.dtype), placements, layout)
             else:
                 tensor = paddle.empty(placements[0].shape, home.dtype)
-            if home.stage == layout.stage and placements[0].private:
+            if home.stage == layout.stage and placements[0].expert_local:
                 dist.broadcast(tensor, layout.dp_group.ranks[home.dp_rank], layout.dp_group)
             if layout.pp_group is not None:
                 dist.broadcast(tensor, layout.pp_group.ranks[home.stage], layout.pp_group)

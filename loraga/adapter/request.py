@@ -8,7 +8,7 @@ from typing import Any
 from loraga.adapter.files import LORA_CONFIG, RECORD, Init, Spec, module_shapes
 from loraga.config.method import LoRAGAConfig
 from loraga.data.sample import Sample
-from loraga.errors import InputError, refuse, some
+from loraga.errors import InputError, abbreviate, raise_problems
 from loraga.tensor_file import Shape
 
 
@@ -23,7 +23,7 @@ class InitRequest:
 
     def __post_init__(self) -> None:
         if self.sample is not None:
-            refuse(self.config.shape_problems(self.modules, self.spec.lora_rank))
+            raise_problems(self.config.shape_problems(self.modules, self.spec.lora_rank))
 
     def manifest(self) -> dict[str, Any]:
         """The part of the manifest that identifies the init."""
@@ -40,13 +40,13 @@ class InitRequest:
             if not Path(self.config.init_path).expanduser().is_dir():
                 raise InputError(f"loraga_init_path: the folder {self.config.init_path} does not exist")
             init = Init.load(self.config.init_path)
-            refuse(misfits(init, self.spec, self.modules), f"the init in {init.path} doesn't fit this run")
+            raise_problems(misfits(init, self.spec, self.modules), f"the init in {init.path} doesn't fit this run")
             return init
         if not folder.exists():
             return None
         try:
             init = Init.load(folder)
-            refuse(
+            raise_problems(
                 self.differences(init),
                 f"{folder} holds another init. Use a new output_dir, set overwrite_output_dir to replace it, "
                 "or name it in loraga_init_path to use it anyway. What differs",
@@ -79,7 +79,7 @@ def refuse_to_orphan(folder: Path) -> None:
     configs = sorted(folder.parent.glob(f"checkpoint-*/{LORA_CONFIG}"))
     if dependent := [path.parent.name for path in configs if not path.with_name(RECORD).exists()]:
         raise InputError(
-            f"{folder} can't be replaced, because {some(dependent)} beside it mean nothing without it. "
+            f"{folder} can't be replaced, because {abbreviate(dependent)} beside it mean nothing without it. "
             "Use a new output_dir, or remove them first."
         )
 
@@ -101,7 +101,7 @@ def misfits(init: Init, spec: Spec, modules: dict[str, Shape]) -> list[str]:
         )
     cause = "target_modules, fuse_attention_qkv or fuse_attention_ffn changed"
     if lacking := [name for name in modules if stored_modules.get(name) != modules[name]]:
-        problems.append(f"{cause}: it has no factors for {some(lacking)}")
+        problems.append(f"{cause}: it has no factors for {abbreviate(lacking)}")
     elif extra := [name for name in stored_modules if name not in modules]:
-        problems.append(f"{cause}: it also has factors for {some(extra)}")
+        problems.append(f"{cause}: it also has factors for {abbreviate(extra)}")
     return problems

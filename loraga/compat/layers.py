@@ -114,12 +114,12 @@ class KeepsFactorsInFloat32:
         return [layer for layer in model.sublayers() if "lora_A" in layer._parameters]
 
 
-def release(ctx: Any) -> Any:
+def pop_saved(ctx: Any) -> Any:
     """What the forward pass kept. Paddle would hold a `PyLayer`'s saved tensors as long as the loss lives."""
-    kept, ctx.kept = ctx.kept, None
-    return kept
+    saved, ctx.saved = ctx.saved, None
+    return saved
 
 
-def wanted(ctx: Any, *gradients: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+def mask_frozen_grads(ctx: Any, *gradients: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
     """A `PyLayer` must return None for each input that `ctx.frozen` marks."""
     return tuple(None if frozen else gradient for frozen, gradient in zip(ctx.frozen, gradients, strict=True))

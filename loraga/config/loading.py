@@ -14,7 +14,7 @@ from loraga.config import paddlenlp_keys
 from loraga.config.files import parse_yaml, read_config_file
 from loraga.config.rl import GRPOConfig, PPOConfig
 from loraga.config.schema import RunConfig, TrainerKeys
-from loraga.errors import InputError, refuse
+from loraga.errors import InputError, raise_problems
 
 Config = TypeVar("Config", bound=RunConfig)
 _LIST_KEYS = (
@@ -53,7 +53,7 @@ def check_config(given: dict[str, Any], schema: type[Config]) -> Config:
     except ValidationError as error:
         first_per_key = {str(entry["loc"][0]): entry for entry in reversed(error.errors())}
         problems += [_describe(key, entry, values, schema) for key, entry in reversed(first_per_key.items())]
-    refuse(problems, "invalid config")
+    raise_problems(problems, "invalid config")
     return config
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from loraga.errors import refuse
+from loraga.errors import raise_problems
 
 Method = Literal["lora_ga", "lora_one", "standard"]
 Direction = Literal["ArB2r", "A2rBr", "ArBr"]
@@ -52,7 +52,7 @@ class LoRAGAConfig:
             problems.append(f"gradient_offload is {self.gradient_offload!r}, but must be True or False")
         if not isinstance(self.keep_base, bool) and self.keep_base != "auto":
             problems.append(f"keep_base is {self.keep_base!r}, but must be True, False or 'auto'")
-        refuse(problems, "LoRAGAConfig")
+        raise_problems(problems, "LoRAGAConfig")
         object.__setattr__(self, "stable_gamma", float(gamma or DEFAULT_GAMMA[self.method]))
 
     def sample_size(self, batch_size: int, replicas: int) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from loraga.errors import InputError, some
+from loraga.errors import InputError, abbreviate
 
 # For each format, in order of precedence: its columns by role, the required ones first, and their count.
 _FORMATS: list[tuple[dict[str, str], int]] = [
@@ -48,11 +48,11 @@ class Fields:
             wanted = [f"{key} {name!r}" for key, name in (("src_field", self.src), ("tgt_field", self.tgt)) if name]
             advice = f"Check {' and '.join(wanted)}." if wanted else "Set src_field and tgt_field."
             raise InputError(
-                f"no prompt and answer among the columns {some([*map(repr, names)], 12) or '(none)'}. {advice}"
+                f"no prompt and answer among the columns {abbreviate([*map(repr, names)], 12) or '(none)'}. {advice}"
             )
         for name in roles.values():
             if len(twins := [other for other in names if _plain(other) == _plain(name)]) > 1:
-                raise InputError(f"the columns {some([*map(repr, twins)])} mean the same. Keep one.")
+                raise InputError(f"the columns {abbreviate([*map(repr, twins)])} mean the same. Keep one.")
         return roles
 
     def unread_prompt_parts(self, names: Sequence[str]) -> list[str]:

@@ -16,7 +16,7 @@ from loraga.data.readers import read_records
 from loraga.data.rows import Rows
 from loraga.data.sample import Sample, draw_order
 from loraga.data.spool import Spool
-from loraga.errors import InputError, some
+from loraga.errors import InputError, abbreviate
 
 _NO_LABEL = "were dropped, as they have no token to learn from"
 
@@ -33,7 +33,9 @@ def find_files(name: str) -> tuple[Path, Path | None]:
         raise InputError(f"dataset_name_or_path: {name} has no train.* file")
     for files in found.values():
         if len(files) > 1:
-            raise InputError(f"dataset_name_or_path: {name} holds {some([file.name for file in files])}. Name one.")
+            raise InputError(
+                f"dataset_name_or_path: {name} holds {abbreviate([file.name for file in files])}. Name one."
+            )
     return found["train"][0], next(iter(found["dev"]), None)
 
 
@@ -100,7 +102,7 @@ class DataFile:
         if not kept:
             raise InputError("; ".join(lines) + ". No row is left.")
         if others := sorted(self._unread_answers):
-            lines.append(f"{self.path}: rows have no answer. If one of {some(others)} is it, set tgt_field.")
+            lines.append(f"{self.path}: rows have no answer. If one of {abbreviate(others)} is it, set tgt_field.")
         advice = "Join it to the prompt's column, or set src_field and tgt_field to confirm."
         return lines + [
             f"{self.path}: the column {name!r} is not part of the prompt. {advice}" for name in self._unread

@@ -69,7 +69,7 @@ class Gradient(ABC):
         """Sum over the processes a thin matrix whose rows run along `axis` of G. May overwrite `local`."""
         if axis == self._placement.axis:
             local = paddle.scatter(paddle.zeros([self.shape[axis], local.shape[1]]), self._held, local)
-        return self._layout.sum_over_stage(local, shards=self._partial, replicas=not self._placement.private)
+        return self._layout.sum_over_stage(local, shards=self._partial, replicas=not self._placement.expert_local)
 
 
 class ExactGradient(Gradient):

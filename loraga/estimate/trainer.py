@@ -20,7 +20,7 @@ from loraga.compat.routing import repair_stock_routing
 from loraga.config.method import LoRAGAConfig
 from loraga.data.examples import IGNORE
 from loraga.data.sample import Sample
-from loraga.errors import InputError, LoRAGAError, refuse, some
+from loraga.errors import InputError, LoRAGAError, abbreviate, raise_problems
 from loraga.estimate.gradients import ExactGradient, Gradient, SketchedGradient, TestMatrices
 from loraga.estimate.measure import Phases
 from loraga.estimate.solve import solve_module
@@ -62,7 +62,7 @@ class LoRAGATrainer(Trainer):
         with random_state_kept():
             self._layout.require_shared(folder.parent)
             request = self._request()
-            with self._layout.together():
+            with self._layout.all_or_raise():
                 init = self._stored(request, folder)
                 keeps_base(self.model, (init or request).spec.method, keep_base)
             repair_stock_routing(self.model)
@@ -86,7 +86,7 @@ class LoRAGATrainer(Trainer):
     def _request(self) -> InitRequest:
         spec, modules = describe_model(self.model, self.loraga_config.method, self._layout)
         config, args = self.loraga_config, self.args
-        with self._layout.together():
+        with self._layout.all_or_raise():
             sample = None
             if config.init_path is None and config.method != "standard":
                 size = config.sample_size(args.per_device_train_batch_size, self._layout.replicas)
@@ -149,7 +149,7 @@ class LoRAGATrainer(Trainer):
             {"stage": layout.stage, **findings.pop("state"), "phases": dict(self._phases)}
         )
         factors = assemble(pieces, layout, folder)
-        with layout.together():
+        with layout.all_or_raise():
             if layout.is_first:
                 write_init(folder, factors, request.manifest() | findings)
         return Init.load(folder)
@@ -165,7 +165,7 @@ class LoRAGATrainer(Trainer):
         for target in find_targets(self.model):
             padded = self._routes_padding and expert_index(target.name) is not None
             taps.append(Tap(target, self._gradient(target, matrices), loss_scale, padded=padded))
-        with layout.together():
+        with layout.all_or_raise():
             first, second = self._batches(request.sample, [slice(middle), slice(middle, None)])
         losses = []
 
@@ -186,13 +186,15 @@ class LoRAGATrainer(Trainer):
             broken.update(name for name, _, finite in report if not finite)
         if idle := [name for name in request.modules if not tokens[name] and expert_index(name) is None]:
             raise InputError(
-                f"no gradient reached {some(idle)}: the loss never calls them. Leave them out of target_modules."
+                f"no gradient reached {abbreviate(idle)}: the loss never calls them. Leave them out of target_modules."
             )
         if broken and loss_scale > 1:
             return None
         if broken:
             names = [name for name in request.modules if name in broken]
-            raise LoRAGAError(f"the gradient is NaN or infinite in {some(names)}. Check the weights and the data.")
+            raise LoRAGAError(
+                f"the gradient is NaN or infinite in {abbreviate(names)}. Check the weights and the data."
+            )
         (mean,) = layout.sum_over_world([float(sum(losses)) if layout.tp_rank == 0 else 0.0])
         kept = [*halves, *(tensor for tap in taps for tensor in tap.gradient.state)]
         state = matrices.byte_count + 4 * sum(int(tensor.size) for tensor in kept)
@@ -211,9 +213,9 @@ def _check_ranks(modules: dict[str, dict[str, Any]]) -> None:
     """An expert may go short of tokens, which the summary reports. Any other module should not."""
     modules = {name: module for name, module in modules.items() if expert_index(name) is None}
     zero = [name for name, module in modules.items() if not np.any(module["singular_values"])]
-    refuse([f"the gradient of {some(zero)} is zero. Leave them out of target_modules."] if zero else [])
+    raise_problems([f"the gradient of {abbreviate(zero)} is zero. Leave them out of target_modules."] if zero else [])
     if short := [name for name, module in modules.items() if module["completed_directions"]]:
         console.warn(
-            f"the sample gives too few gradient directions for {some(short)}, so seeded ones complete them. "
+            f"the sample gives too few gradient directions for {abbreviate(short)}, so seeded ones complete them. "
             "Raise loraga_init_samples."
         )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from loraga import console
 from loraga.adapter.files import LORA_CONFIG, MANIFEST, RECORD, Adapter, Init, module_shapes
-from loraga.errors import InputError, some
+from loraga.errors import InputError, abbreviate
 from loraga.export.stock import read_stock_adapter
 from loraga.model.checkpoint import Checkpoint
 from loraga.model.fingerprint import checkpoint_fingerprint
@@ -35,7 +35,7 @@ def open_source(args: argparse.Namespace) -> tuple[Adapter, Checkpoint]:
     shapes = base.architecture.linear_modules(fuse_qkv=False, fuse_ffn=False)
     shapes |= base.architecture.linear_modules(fuse_qkv=True, fuse_ffn=True)
     if foreign := [module for module, shape in module_shapes(adapter.factors).items() if shapes.get(module) != shape]:
-        raise InputError(f"{name} is not this adapter's base: it has no layers that fit {some(foreign)}")
+        raise InputError(f"{name} is not this adapter's base: it has no layers that fit {abbreviate(foreign)}")
     fingerprint = checkpoint_fingerprint(base)
     if spec.base_fingerprint is None:
         console.warn(f"{args.adapter} has no fingerprint of its base, so only the shapes of {name} were checked")

@@ -8,7 +8,7 @@ import numpy as np
 
 from loraga.adapter.files import ADAPTER_INDEX, LORA_CONFIG, Adapter, Init, Spec, check_factors, module_shapes
 from loraga.adapter.request import misfits
-from loraga.errors import InputError, refuse
+from loraga.errors import InputError, raise_problems
 from loraga.model.checkpoint import read_pdparams
 from loraga.model.fusion import GATE_UP
 from loraga.model.names import is_split_by_rows
@@ -24,7 +24,7 @@ def read_stock_adapter(folder: Path, named_init: Path | None) -> Adapter:
     config = read_json(folder / LORA_CONFIG)
     problems = [f"{key} is not supported" for key in _VARIANTS if config.get(key)]
     problems += [f"it has no {key}" for key in ("r", "lora_alpha") if not isinstance(config.get(key), int | float)]
-    refuse(problems, str(folder / LORA_CONFIG))
+    raise_problems(problems, str(folder / LORA_CONFIG))
     scale = (config["r"], float(config["lora_alpha"]), bool(config.get("rslora")))
     spec = Spec(config.get("base_model_name_or_path"), None, "lora_ga", *scale)
     degree = max(config.get("tensor_parallel_degree") or 1, 1)
@@ -47,7 +47,7 @@ def read_stock_adapter(folder: Path, named_init: Path | None) -> Adapter:
     init = Init.load(init_path)
     check_factors(factors, spec.lora_rank, folder)
     spec = replace(spec, base_fingerprint=init.spec.base_fingerprint)
-    refuse(misfits(init, spec, module_shapes(factors)), f"{folder} did not start from {init.path}")
+    raise_problems(misfits(init, spec, module_shapes(factors)), f"{folder} did not start from {init.path}")
     if named_init is None and _likeness(factors, init) < _RELATED:
         raise InputError(
             f"the factors in {folder} don't resemble those in {init.path}, so they probably started elsewhere. "

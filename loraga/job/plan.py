@@ -16,7 +16,7 @@ from loraga.data.dataset import DataFile, find_files
 from loraga.data.encoder import Encoder
 from loraga.data.sample import Sample
 from loraga.data.tokenizer import Tokenizer
-from loraga.errors import InputError, refuse
+from loraga.errors import InputError, raise_problems
 from loraga.job.degrees import Degrees, launched_processes
 from loraga.model.architecture import Architecture
 from loraga.model.cache import converted
@@ -65,7 +65,7 @@ class ModelPlan:
         longest = max(map(max, targets.values()), default=1)
         if config.sharding == "stage3" and degrees.sharding > 1 and longest * config.lora_rank > _STAGE3_WHOLE:
             problems.append(f"with sharding stage3, lora_rank can be at most {_STAGE3_WHOLE // longest} for this model")
-        refuse(problems)
+        raise_problems(problems)
         return cls(config, architecture, degrees, device, fuse_qkv, fuse_ffn, targets)
 
     @property
@@ -85,7 +85,7 @@ class Plan:
 
     def __init__(self, config: RunConfig) -> None:
         missing = [key for key in ("dataset_name_or_path", "output_dir") if getattr(config, key) is None]
-        refuse(
+        raise_problems(
             [f"{key} is required: {RunConfig.model_fields[key].description}" for key in missing],
             "invalid config",
         )

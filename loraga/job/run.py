@@ -37,7 +37,7 @@ def started(plan: Plan, **training_arguments: Any) -> Iterator["Run"]:
     layout = Layout.current()
     layout.require_shared(plan.output_dir)
     with ExitStack() as stack:
-        with layout.together():
+        with layout.all_or_raise():
             if layout.is_first:
                 stack.enter_context(_claimed(plan.output_dir))
         yield Run(plan, args, layout)
@@ -118,7 +118,7 @@ class Run:
         packed = PackedModel(base, plan.architecture, self.layout, flash=flash)
         options |= {"rslora": config.rslora, "lora_plus_scale": config.lora_plus_scale}
         model = add_lora(base, targets, r=lora_rank, lora_alpha=lora_alpha, **options)
-        with self.layout.together():
+        with self.layout.all_or_raise():
             if twin is None:
                 load_weights(model, self.plan.checkpoint, hide_progress=config.disable_tqdm)
             else:

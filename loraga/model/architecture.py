@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from loraga.errors import InputError, refuse
+from loraga.errors import InputError, raise_problems
 from loraga.model.families import FAMILIES, ExpertKeys, Family
 from loraga.model.fusion import fused_name
 from loraga.model.names import HEAD, is_router
@@ -98,7 +98,7 @@ class Architecture:
             *(key for key in ("num_key_value_heads", "head_dim") if config.get(key) is not None),
         ]
         bad = [key for key in sizes if type(config.get(key)) is not int or config[key] < 1]
-        refuse([f"{key} must be a whole number above 0" for key in bad], str(path))
+        raise_problems([f"{key} must be a whole number above 0" for key in bad], str(path))
         rope = _rope(config)
         heads = config["num_attention_heads"]
         is_llama3 = rope["rope_type"] == "llama3" and all(key in rope for key in _LLAMA3_KEYS)
@@ -119,7 +119,7 @@ class Architecture:
             experts=Experts.from_config(config, keys) if keys else None,
             config=stored,
         )
-        refuse(architecture._unsupported(rope), str(path))
+        raise_problems(architecture._unsupported(rope), str(path))
         return architecture
 
     def _unsupported(self, rope: dict[str, Any]) -> list[str]:

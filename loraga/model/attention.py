@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 
-from loraga.compat.layers import full_precision, release, wanted
+from loraga.compat.layers import full_precision, mask_frozen_grads, pop_saved
 from loraga.model.architecture import Architecture
 
 # Short rows share a masked block up to this size. Beyond it, the masked-out scores cost more than
@@ -157,12 +157,12 @@ class _Attention(paddle.autograd.PyLayer):
     def forward(ctx: Any, q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor, rows: PackedRows) -> paddle.Tensor:
         ctx.frozen = (q.stop_gradient, k.stop_gradient, v.stop_gradient)
         inputs = (rows.queries.rotate(q), rows.keys.rotate(k), v.detach())
-        ctx.kept = (rows, inputs)
+        ctx.saved = (rows, inputs)
         return rows.queries.join([weights @ values for _, _, values, weights in rows.tiled(*inputs)])
 
     @staticmethod
     def backward(ctx: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
-        rows, inputs = release(ctx)
+        rows, inputs = pop_saved(ctx)
         queries, keys = rows.queries, rows.keys
         dq, dk, dv = [], [], []
         with full_precision():
@@ -171,6 +171,6 @@ class _Attention(paddle.autograd.PyLayer):
                 dq.append(d_scores @ k)
                 dk.append(paddle.matmul(d_scores, q, transpose_x=True))
                 dv.append(paddle.matmul(weights, dy, transpose_x=True))
-        return wanted(
+        return mask_frozen_grads(
             ctx, queries.rotate(queries.join(dq), back=True), keys.rotate(keys.join(dk), back=True), keys.join(dv)
         )

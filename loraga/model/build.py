@@ -69,7 +69,7 @@ def add_lora(model: Any, targets: Collection[str], **options: Any) -> LoRAModel:
     with paddle.LazyGuard():
         lora_model = LoRAModel(model, config)
     for target in find_targets(lora_model):
-        target.layer.lora_A.no_sync = target.layer.lora_B.no_sync = target.weight.private
+        target.layer.lora_A.no_sync = target.layer.lora_B.no_sync = target.weight.expert_local
     return lora_model
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from loraga.errors import InputError, refuse, some
+from loraga.errors import InputError, abbreviate, raise_problems
 from loraga.model.architecture import Architecture
 from loraga.model.fusion import GATE_UP, QKV, fused_name, fused_parts
 from loraga.model.names import HEAD, hugging_face_name, is_transposed
@@ -28,12 +28,12 @@ class Checkpoint:
         self.stored_names = {name: hugging_face_name(name) if self.is_hugging_face else name for name in self.shapes}
         if architecture.tied and self.stored_names[architecture.embedding] not in self.stored:
             self.stored_names[architecture.embedding] = HEAD  # some savers keep only that name
-        refuse(self._mismatches(), f"the weights in {folder} don't match its config.json")
+        raise_problems(self._mismatches(), f"the weights in {folder} don't match its config.json")
 
     def _mismatches(self) -> list[str]:
         expected = set(self.stored_names.values())
         if missing := sorted(expected - set(self.stored)):
-            return [f"missing tensors: {some(missing)}"]
+            return [f"missing tensors: {abbreviate(missing)}"]
         problems = []
         tied = self.architecture.tied
         unused = [name for name in self.stored if name not in expected and not name.endswith("rotary_emb.inv_freq")]
@@ -44,10 +44,10 @@ class Checkpoint:
             if head.shape != embedding.shape or not np.array_equal(head[::step], embedding[::step]):
                 problems.append("tie_word_embeddings is true, but lm_head.weight differs from the embeddings")
         if unused:
-            problems.append(f"tensors that this architecture has no use for: {some(unused)}")
+            problems.append(f"tensors that this architecture has no use for: {abbreviate(unused)}")
         wrong = [name for name, shape in self.shapes.items() if self.read(name).shape != shape]
         if wrong:
-            problems.append(f"wrong shapes: {some([self.stored_names[name] for name in wrong])}")
+            problems.append(f"wrong shapes: {abbreviate([self.stored_names[name] for name in wrong])}")
         return problems
 
     def parts(self, name: str) -> dict[str, np.ndarray]:

@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 import paddle.nn.functional as F
 
-from loraga.compat.layers import full_precision, release, wanted
+from loraga.compat.layers import full_precision, mask_frozen_grads, pop_saved
 from loraga.model.architecture import Architecture
 from loraga.model.families import Family
 from loraga.model.fusion import GATE_UP
@@ -56,12 +56,12 @@ class _RMSNorm(paddle.autograd.PyLayer):
     def forward(ctx: Any, x: paddle.Tensor, weight: paddle.Tensor, eps: float) -> paddle.Tensor:
         scale = paddle.rsqrt(_row_means(x * x) + eps)
         unit = _times(x, scale)
-        ctx.kept = (unit, scale, weight.detach())
+        ctx.saved = (unit, scale, weight.detach())
         return _times(unit, weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor, None]:
-        unit, scale, weight = release(ctx)
+        unit, scale, weight = pop_saved(ctx)
         gradient = _times(gradient, weight)
         return _times(gradient - _times(unit, _row_means(gradient * unit)), scale), None
 
@@ -70,12 +70,12 @@ class _SwiGLU(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, gate: paddle.Tensor, up: paddle.Tensor) -> paddle.Tensor:
         ctx.frozen = (gate.stop_gradient, up.stop_gradient)
-        ctx.kept = (gate.detach(), up.detach())
+        ctx.saved = (gate.detach(), up.detach())
         return F.silu(gate) * up
 
     @staticmethod
     def backward(ctx: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
-        gate, up = release(ctx)
+        gate, up = pop_saved(ctx)
         sigmoid = F.sigmoid(gate)
         silu = gate * sigmoid
-        return wanted(ctx, gradient * up * (sigmoid + silu - silu * sigmoid), gradient * silu)
+        return mask_frozen_grads(ctx, gradient * up * (sigmoid + silu - silu * sigmoid), gradient * silu)

@@ -26,7 +26,7 @@ from loraga.model.fusion import QKV
 from loraga.model.head import score_labels
 from loraga.parallel.layout import Layout
 from loraga.parallel.passes import Batch, is_pipeline
-from loraga.parallel.placement import is_private
+from loraga.parallel.placement import is_expert_local
 
 
 class PackedModel:
@@ -41,7 +41,7 @@ class PackedModel:
         self._flash = flash
         self._sequence_parallel = bool(model.config.sequence_parallel)
         self._recompute = bool(model.config.recompute)
-        self._expert_owners = layout.dp_group if any(map(is_private, model.parameters())) else None
+        self._expert_owners = layout.dp_group if any(map(is_expert_local, model.parameters())) else None
         if is_pipeline(model):
             model.forward = self._run_stage
             model._prepare_pipeline_inputs_func = _stage_inputs

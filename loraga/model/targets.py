@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from loraga.errors import refuse
+from loraga.errors import raise_problems
 from loraga.model.names import hugging_face_name
 from loraga.tensor_file import Shape
 
@@ -31,5 +31,5 @@ def match_targets(
                 f"{key}: {pattern!r} matches nothing. This model has {kinds}, with names such as {next(iter(modules))}."
             )
         chosen |= found
-    refuse(problems)
+    raise_problems(problems)
     return {name: shape for name, shape in modules.items() if name in chosen}

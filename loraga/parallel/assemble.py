@@ -23,14 +23,14 @@ def assemble(pieces: Iterable[tuple[Placement, np.ndarray]], layout: Layout, res
     mine = {placement: piece for placement, piece in pieces if placement.axis is not None or layout.tp_rank == 0}
     whole: dict[str, np.ndarray] = {}
     try:
-        with layout.together():
+        with layout.all_or_raise():
             if mine and not layout.is_first:
                 with writing(scratch):
                     scratch.mkdir(parents=True, exist_ok=True)
                 named = {placement.name: piece for placement, piece in mine.items()}
                 write_tensors(scratch / f"{layout.process_rank}.safetensors", named)
         placements = layout.gather(list(mine))
-        with layout.together():
+        with layout.all_or_raise():
             for process_rank, held in enumerate(placements if layout.is_first else []):
                 if process_rank and held:
                     stored = TensorFiles(scratch / f"{process_rank}.safetensors")

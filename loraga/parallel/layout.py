@@ -71,7 +71,7 @@ class Layout:
 
     def has_first_copy(self, placement: Placement) -> bool:
         """True on exactly one of the data replicas that hold the tensor."""
-        return placement.private or self.replica == 0
+        return placement.expert_local or self.replica == 0
 
     def sum_over_stage(self, tensor: paddle.Tensor, *, shards: bool, replicas: bool) -> paddle.Tensor:
         """Sum `tensor` over this stage's tensor shards, its data replicas, or both."""
@@ -97,7 +97,7 @@ class Layout:
         return values
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def all_or_raise(self) -> Iterator[None]:
         """End the block on every process at once, and raise on all if it failed on any.
 
         The block must not communicate.
@@ -119,12 +119,12 @@ class Layout:
         """Check that every process sees the same `folder`."""
         marker = folder / f".shared-{self.gather(token_hex(8))[0]}"
         try:
-            with self.together():
+            with self.all_or_raise():
                 if self.is_first:
                     with writing(folder):
                         folder.mkdir(parents=True, exist_ok=True)
                     write_text(marker, "")
-            with self.together():
+            with self.all_or_raise():
                 if not marker.exists():
                     raise InputError(
                         f"rank {self.process_rank} doesn't see what rank 0 writes to {folder}. "

@@ -17,7 +17,7 @@ class Placement:
     shape: Shape
     axis: int | None = None
     indices: np.ndarray | None = None
-    private: bool = False  # an expert's tensor that no other data replica holds
+    expert_local: bool = False  # an expert's tensor that no other data replica holds
 
     def held(self, axis: int) -> np.ndarray:
         return self.indices if self.indices is not None and axis == self.axis else np.arange(self.shape[axis])
@@ -40,13 +40,13 @@ class Target:
         long_axis = 0 if which == "lora_A" else 1
         shape[1 - long_axis] = self.layer.r
         axis, indices = (long_axis, self.weight.indices) if self.weight.axis == long_axis else (None, None)
-        return Placement(f"{self.name}.{which}", tuple(shape), axis, indices, self.weight.private)
+        return Placement(f"{self.name}.{which}", tuple(shape), axis, indices, self.weight.expert_local)
 
 
 FACTORS = ("lora_A", "lora_B")
 
 
-def is_private(parameter: Any) -> bool:
+def is_expert_local(parameter: Any) -> bool:
     """Whether it belongs to an expert that no other data replica holds, by fleet's own mark."""
     return bool(getattr(parameter, "no_sync", False))
 
@@ -76,16 +76,16 @@ def base_tensors(model: Any) -> list[tuple[Placement, Any]]:
     for name, tensor in model.state_dict().items():
         if ".lora_" in name:
             continue
-        shape, private = list(tensor.shape), is_private(tensor)
+        shape, expert_local = list(tensor.shape), is_expert_local(tensor)
         action = actions.get(name) or actions.get(name.partition(".")[2])
         if action is None:
             if degree > 1 and getattr(tensor, "is_distributed", False):
                 raise InputError(f"{name} is split, but {type(model).__name__} has no tensor-parallel mapping for it")
-            tensors.append((Placement(name, tuple(shape), private=private), tensor))
+            tensors.append((Placement(name, tuple(shape), expert_local=expert_local), tensor))
             continue
         axis = len(shape) - 1 if action.keywords.get("is_column", True) else 0
         shape[axis] *= degree
-        tensors.append((Placement(name, tuple(shape), axis, action(np.arange(shape[axis])), private), tensor))
+        tensors.append((Placement(name, tuple(shape), axis, action(np.arange(shape[axis])), expert_local), tensor))
     return tensors
 
 

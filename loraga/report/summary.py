@@ -4,7 +4,7 @@ from statistics import median
 
 from loraga.adapter.files import Init
 from loraga.console import byte_size
-from loraga.errors import some
+from loraga.errors import abbreviate
 from loraga.report.findings import captured_shares, experts, sample_advice
 from loraga.report.page import REPORT
 
@@ -39,5 +39,5 @@ def _describe_experts(init: Init) -> list[str]:
         f"  experts   {len(found)} saw {min(tokens)} to {max(tokens)} tokens each, {median(tokens):g} in the median"
     ]
     if short := [f"{layer}.{number} ({e.tokens} tokens)" for (layer, number), e in found.items() if e.completed]:
-        lines.append(f"            seeded directions complete {len(short)}, by layer and number: {some(short)}")
+        lines.append(f"            seeded directions complete {len(short)}, by layer and number: {abbreviate(short)}")
     return lines

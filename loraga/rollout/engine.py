@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 
-from loraga.errors import InputError, LoRAGAError, some
+from loraga.errors import InputError, LoRAGAError, abbreviate
 from loraga.model.build import build_model
 from loraga.model.names import HEAD
 from loraga.model.packed import PackedModel
@@ -45,7 +45,7 @@ class LocalEngine:
                 )
             arrived[name] = None if name == HEAD and self._architecture.tied else tensor.contiguous()
         if missing := [name for name in parameters if name not in arrived]:
-            raise LoRAGAError(f"a refit lacked {some(missing)}")
+            raise LoRAGAError(f"a refit lacked {abbreviate(missing)}")
         for name, tensor in arrived.items():
             if tensor is not None:
                 tensor._share_underline_tensor_to(parameters[name])

@@ -12,7 +12,7 @@ from loraga.data.dataset import DataFile
 from loraga.data.prompts import Prompts
 from loraga.data.rows import Rows
 from loraga.data.sample import Sample, draw_order
-from loraga.errors import InputError, refuse
+from loraga.errors import InputError, raise_problems
 from loraga.export.sources import open_adapter
 from loraga.job.plan import Plan
 from loraga.model.targets import match_targets
@@ -88,7 +88,7 @@ class RLPlan(Plan):
     def _stop_ids(self) -> frozenset[int]:
         tokenizer, model = self.encoder.tokenizer, self.model.architecture
         found = {text: tokenizer.spellings(text, model.vocab_size) for text in self.config.stop_tokens}
-        refuse([f"stop_tokens: {text!r} is no single token" for text, ids in found.items() if not ids])
+        raise_problems([f"stop_tokens: {text!r} is no single token" for text, ids in found.items() if not ids])
         return tokenizer.stop_ids(model.config).union(*found.values())
 
     def _open_adapter(self, path: Path) -> Adapter:
@@ -100,7 +100,7 @@ class RLPlan(Plan):
         if spec.base_fingerprint is None:
             self.notes.append(f"{folder} has no fingerprint of its base, so only the shapes were checked")
             spec = replace(spec, base_fingerprint=request.spec.base_fingerprint)
-        refuse(
+        raise_problems(
             misfits(Init(spec, adapter.factors), request.spec, request.modules),
             f"the adapter in {folder} doesn't fit this run",
         )

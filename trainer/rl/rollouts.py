@@ -39,7 +39,7 @@ class Rollouts:
         self._fitted_step: int | None = None
         self._ahead: _Order | None = None
         self._waiter = ThreadPoolExecutor(1)
-        with self._layout.together():
+        with self._layout.all_or_raise():
             if self._layout.stage == 0 and self._layout.tp_rank == 0:
                 if self._config.rollout_engine == "local":
                     self.engine = LocalEngine(plan.engine_model)
@@ -93,7 +93,7 @@ class Rollouts:
         own = np.array_split(np.arange(len(repeated)), self._layout.replicas)[self._layout.replica]
         requests = [Request(repeated[index].tokens, int(seeds[index])) for index in own]
         completions: Future[list[Completion]] = Future()
-        with self._layout.together():
+        with self._layout.all_or_raise():
             if self.engine and self._config.rollout_ahead:
                 completions = self._waiter.submit(self.engine.sample, requests, sampling)
             else:
@@ -102,7 +102,7 @@ class Rollouts:
 
     def _collect(self, order: _Order) -> Experience:
         plan, scored = self._plan, []
-        with self._layout.together():
+        with self._layout.all_or_raise():
             for prompt, completion in zip(order.own, order.completions.result(), strict=True):
                 text = plan.encoder.tokenizer.decode(completion.tokens, plan.sampling.stop_ids)
                 scored.append((completion, plan.reward(prompt, text)))
