@@ -39,13 +39,13 @@ class _InitCommand(Command):
 
     def run(self, plan: "Plan") -> None:
         import_frameworks(mute=not plan.config.verbose)
-        from loraga.job.estimate import PackedLoRAGATrainer
+        from loraga.job.estimate import AnswerObjective, initialize
         from loraga.job.run import started
         from loraga.report.summary import describe_init
 
         with started(plan) as run:
             console.warn(*plan.sample_notes)
-            console.say(describe_init(PackedLoRAGATrainer(run, afresh=True).initialize()))
+            console.say(describe_init(initialize(run, AnswerObjective(run), afresh=True)))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

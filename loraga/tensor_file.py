@@ -31,6 +31,7 @@ _CODES: dict[str, np.dtype] = {
     "F16": np.dtype("float16"),
     "BF16": BFLOAT16,
     "I64": np.dtype("int64"),
+    "U8": np.dtype("uint8"),
 }
 
 Shape = tuple[int, ...]

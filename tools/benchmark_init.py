@@ -15,8 +15,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean, median
 
+from loraga.base.hub import locate
 from loraga.compat.cpu import choose_mkl_kernels
-from loraga.model.hub import locate
 from tools.bench import common
 
 HERE = Path(__file__).with_name("bench")

@@ -10,12 +10,23 @@ from dataclasses import asdict
 from typing import Any
 
 import paddle
+from paddle import nn
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
-from paddlenlp.trainer import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
+from paddle.optimizer import Optimizer
+from paddle.optimizer.lr import LRScheduler
+from paddlenlp.trainer import (
+    PrinterCallback,
+    ProgressCallback,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
 from loraga import console, seeding
 from loraga.adapter.live import factor_parameters, set_factors
-from loraga.compat.layers import KeepsFactorsInFloat32, set_parameter
+from loraga.compat.layers import KeepsFloat32, set_parameter
 from loraga.errors import LoRAGAError
 from loraga.job.run import Run
 from loraga.parallel.passes import Batch, Passes
@@ -26,10 +37,10 @@ from trainer.metrics import MetricsLog
 from trainer.optimizer import AdamState, GlobalNormClip, settle_expert_gradients
 
 
-class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
+class AdapterTrainer(KeepsFloat32, Trainer):
     """A subclass supplies `epoch_batches`, `summed_loss` and, if it has evaluation data, `measure`."""
 
-    control: Any
+    control: TrainerControl
     headline = "loss"  # the held-out metric that is printed
 
     def __init__(self, run: Run, checkpoints: Checkpoints, steps_per_epoch: int, *, eval_digest: str | None) -> None:
@@ -41,7 +52,9 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
         self.train_dataset = range(steps_per_epoch)  # the stock loop only asks for its length
         self.evaluates = eval_digest is not None
         self.step_metrics: dict[str, Any] = {}
-        self.critic_parameters: list[tuple[Placement, Any]] = []  # trained and checkpointed beside the adapter
+        self.critic_parameters: list[
+            tuple[Placement, paddle.Tensor]
+        ] = []  # trained and checkpointed beside the adapter
         self.saved_step: int | None = None  # of the last checkpoint that this trainer wrote
         self._checkpoints = checkpoints
         self._steps_per_epoch = steps_per_epoch
@@ -49,9 +62,10 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
         self._loss_shares: list[paddle.Tensor] = []
         self._passes: Passes | None = None
         resume = checkpoints.resume
-        self._contest = [self.args.metric_for_best_model, self.args.greater_is_better, eval_digest]
+        # A best step counts only against steps with the same metric and evaluation data.
+        self._best_metric_key = [self.args.metric_for_best_model, self.args.greater_is_better, eval_digest]
         self.best: dict[str, Any] | None = resume.training.get("best") if resume else None
-        if self.best and self.best["contest"] != self._contest and self.config.do_train:
+        if self.best and self.best["metric_key"] != self._best_metric_key and self.config.do_train:
             console.warn("the metric or the evaluation data changed, so only later steps can be the best one")
             self.best = None
         path = run.plan.output_dir / "metrics.jsonl"
@@ -113,11 +127,11 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
     def scaled(self, loss: paddle.Tensor) -> paddle.Tensor:
         return self.scaler.scale(loss) if self.do_grad_scaling else loss
 
-    def compute_loss(self, model: Any, inputs: Batch, return_outputs: bool = False) -> paddle.Tensor:
+    def compute_loss(self, model: nn.Layer, inputs: Batch, return_outputs: bool = False) -> paddle.Tensor:
         output = model(input_ids=inputs["input_ids"], position_ids=inputs["position_ids"])
         return self._share(output, inputs["labels"], inputs["count"]) * self.args.gradient_accumulation_steps
 
-    def training_step(self, model: Any, inputs: Batch, step_control: int = 0) -> paddle.Tensor:
+    def training_step(self, model: nn.Layer, inputs: Batch, step_control: int = 0) -> paddle.Tensor:
         self._pending.append(inputs)
         if self.layout.stages == 1:
             super().training_step(model, inputs)
@@ -146,17 +160,17 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
     def passes(self) -> Passes:
         if self._passes is None:
             schedule = self.model_wrapped if self.model_wrapped is not self.model else None
-            self._passes = Passes(self.run.packed.model, self.autocast_smart_context_manager, schedule)
+            self._passes = Passes(self.run.decoder, self.autocast_smart_context_manager, schedule)
         return self._passes
 
-    def _wrap_model(self, model: Any, training: bool = True) -> Any:
+    def _wrap_model(self, model: nn.Layer, training: bool = True) -> nn.Layer:
         # Plain replicas sum their few gradients once a step. DataParallel would also broadcast the base,
         # and on CPU give up on a replica that is 30 seconds behind.
         return super()._wrap_model(model, training) if self.args.use_hybrid_parallel else model
 
     # The optimizer
 
-    def create_optimizer(self, lr_scheduler: Any = None) -> Any:
+    def create_optimizer(self, lr_scheduler: LRScheduler | None = None) -> Optimizer:
         # Given the frozen weights too, sharding would allocate and reduce gradients for them. A stage
         # without targets gets a parameter that nothing uses, as Paddle refuses an empty list.
         self._trained = factor_parameters(self.model) + self.critic_parameters
@@ -204,9 +218,9 @@ class AdapterTrainer(KeepsFactorsInFloat32, Trainer):
         if self.args.metric_for_best_model and (line := self._evaluation_now()):
             value = line["eval_" + self.args.metric_for_best_model.removeprefix("eval_")]
             if self.best is None or (value - self.best["value"]) * (1 if self.args.greater_is_better else -1) > 0:
-                self.best = {"step": line["step"], "value": value, "contest": self._contest}
+                self.best = {"step": line["step"], "value": value, "metric_key": self._best_metric_key}
 
-    def _save_checkpoint(self, model: Any, metrics: Any = None) -> None:
+    def _save_checkpoint(self, model: nn.Layer, metrics: dict[str, float] | None = None) -> None:
         self._note_best()
         extra = {"best": self.best, "scheduler_step": self.lr_scheduler.last_epoch}
         if self.do_grad_scaling:
@@ -250,22 +264,28 @@ class _Events(TrainerCallback):
     def __init__(self, trainer: AdapterTrainer) -> None:
         self._trainer = trainer
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         if state.global_step == 0:
             self._trainer.evaluate_once()
         self._bar = console.progress(
             "Training", state.max_steps, "step", hidden=args.disable_tqdm, done=state.global_step
         )
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         # Tensor shards must draw the same dropout mask for the input that they share.
         layout = self._trainer.layout
         paddle.seed(int(seeding.generator(args.seed, state.global_step, layout.replica, layout.stage).integers(2**31)))
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         name = self._trainer.headline
         self._bar.set_postfix({name: f"{self._trainer.step_metrics[name]:.4f}"}, refresh=False)
         self._bar.update()
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         self._bar.close()

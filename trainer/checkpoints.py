@@ -15,14 +15,16 @@ import numpy as np
 from loraga import console
 from loraga.adapter.files import MANIFEST, RECORD, Adapter, Init, Tensors
 from loraga.adapter.request import misfits
+from loraga.base.hub import portable_name
 from loraga.errors import InputError, raise_problems
 from loraga.job.plan import Plan
-from loraga.model.hub import portable_name
 from loraga.storage import read_json, remove_folder, staged_folder, write_json, writing
 from loraga.tensor_file import TensorFiles, write_tensors
+from trainer.resume_keys import describe_changes, with_current_keys
 
 if TYPE_CHECKING:
     from loraga.job.run import Run
+    from loraga.parallel.placement import Placement
 
 OPTIMIZER = "optimizer_state.safetensors"
 TRAINER_STATE = "trainer_state.json"  # the stock loop reads it
@@ -42,7 +44,8 @@ class Saved:
 
     @property
     def training(self) -> dict[str, Any]:
-        return self.adapter.record["training"]
+        stored = self.adapter.record["training"]
+        return stored | {part: with_current_keys(stored[part]) for part in ("order", "best") if stored.get(part)}
 
     @property
     def step(self) -> int:
@@ -105,7 +108,7 @@ class Checkpoints:
 
     def _differences(self, saved: Saved) -> list[str]:
         request, init = self._plan.request, saved.init()
-        problems = _changes(saved.training["order"], self._training["order"])
+        problems = describe_changes(saved.training["order"], self._training["order"])
         if request.config.init_path is None:
             return problems + request.differences(init)
         named = request.find_stored(self._folder / "init", overwrite=False)
@@ -124,8 +127,8 @@ class Checkpoints:
         before, now = earlier.training["last_step"], self._training["last_step"]
         changes = self._differences(earlier)
         if changes or self.resume is None or now <= before:  # otherwise the run is being extended
-            changes += _changes(earlier.training["settings"], self._training["settings"])
-            changes += _changes({"the step count": before}, {"the step count": now})
+            changes += describe_changes(earlier.training["settings"], self._training["settings"])
+            changes += describe_changes({"last_step": before}, {"last_step": now})
             raise_problems(changes, f"{self.adapter_folder} is the result of another run. {remedy}. What differs")
             self.is_finished = True
 
@@ -133,7 +136,7 @@ class Checkpoints:
         """Clear what `overwrite_output_dir` gives up. For the first process, once the run is sure to start."""
         if self.resume:
             console.say(f"Resuming from {self.resume.folder}.")
-            console.warn(*_changes(self.resume.training["settings"], self._training["settings"]))
+            console.warn(*describe_changes(self.resume.training["settings"], self._training["settings"]))
         if self._config.overwrite_output_dir:
             remove_folder(self.adapter_folder)
             if self._plan.request.sample is None and self._plan.request.config.init_path is None:
@@ -142,7 +145,14 @@ class Checkpoints:
                 if step > (self.own_step or 0):
                     remove_folder(folder)
 
-    def save(self, run: "Run", step: int, extra: dict[str, Any], pieces: Any = (), state: Any = None) -> None:
+    def save(
+        self,
+        run: "Run",
+        step: int,
+        extra: dict[str, Any],
+        pieces: Sequence[tuple["Placement", np.ndarray]] = (),
+        state: dict[str, Any] | None = None,
+    ) -> None:
         """Write `checkpoint-<step>/` or, without the trainer's `state`, the final `adapter/`. Call it on every rank.
 
         `pieces` are this process's parts of the further tensors that resuming needs.
@@ -216,12 +226,6 @@ def open_saved(folder: Path) -> Saved:
 
 def _identity(init: Init) -> dict[str, Any]:
     return {key: init.manifest[key] for key in ("format_version", "base", "settings", "sample") if key in init.manifest}
-
-
-def _changes(before: Any, now: Any) -> list[str]:
-    return [
-        f"{key} was {before[key]} and is now {value}" for key, value in now.items() if before.get(key, value) != value
-    ]
 
 
 def _set_aside(folder: Path) -> None:

@@ -12,7 +12,7 @@ from loraga.config.rates import rate_warning
 from loraga.errors import InputError
 
 if TYPE_CHECKING:
-    from loraga.job.estimate import PackedLoRAGATrainer
+    from loraga.estimate.objective import Objective
     from loraga.job.plan import Plan
     from loraga.job.run import Run
     from trainer.base import AdapterTrainer
@@ -58,20 +58,21 @@ def train(
         arguments["evaluation_strategy"] = "no"
     with started(plan, report_to=config.report_to, **arguments) as run, prepared(run) as trainer:
         init = applied_init(run.model)
-        if init and init.spec.method == "lora_ga" and config.do_train and (warning := rate_warning(config)):
-            console.warn(warning)
+        if init and init.spec.method == "lora_ga" and config.do_train:
+            console.warn(*filter(None, [rate_warning(config, init.manifest.get("settings", {}))]))
         trainer.fit(last_step)
     if config.do_train:
         _say_result(trainer, checkpoints, last_step, time.perf_counter() - start)
 
 
-def start_adapter(run: "Run", checkpoints: "Checkpoints", estimator: "PackedLoRAGATrainer") -> None:
+def start_adapter(run: "Run", checkpoints: "Checkpoints", objective: "Objective", *, afresh: bool = False) -> None:
     """Apply the start that the resumed checkpoint holds, the stored init, or a new one."""
+    from loraga.job.estimate import initialize
     from loraga.report.summary import describe_init
 
     if checkpoints.resume:
         run.start_from(checkpoints.resume.init())
-    elif (init := estimator.initialize()).path:
+    elif (init := initialize(run, objective, afresh=afresh)).path:
         console.say(describe_init(init) if "estimate" in run.phases else f"Reusing the init in {init.path}.")
 
 

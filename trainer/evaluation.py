@@ -18,7 +18,7 @@ def answer_metrics(trainer: AdapterTrainer, data: Rows) -> dict[str, float]:
     waiting: list[Batch] = []
 
     def tally(output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
-        log_probs, correct = trainer.run.packed.score(output, labels)
+        log_probs, correct = trainer.run.decoder.score(output, labels)
         # Batches come in their order. Fillers without labels may follow.
         if waiting and (batch := waiting.pop(0)) and trainer.layout.tp_rank == 0:
             totals[0] -= float(log_probs.sum())
@@ -33,7 +33,7 @@ def answer_metrics(trainer: AdapterTrainer, data: Rows) -> dict[str, float]:
         for start in range(0, len(data), width * _EVAL_MICRO_BATCHES):
             rows = [data[i] for i in range(start, min(start + width * _EVAL_MICRO_BATCHES, len(data)))]
             label_count += sum(row.label_count for row in rows)
-            batches = trainer.run.packed.batches(rows, -(-len(rows) // width))
+            batches = trainer.run.packer.batches(rows, -(-len(rows) // width))
             waiting[:] = batches
             trainer.passes.run(batches, tally, backward=False, tick=lambda: bar.update(min(width, len(data) - bar.n)))
     loss, correct, exact = trainer.layout.sum_over_world(totals)

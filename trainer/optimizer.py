@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import paddle
+from paddle.optimizer import Optimizer
 
 from loraga.adapter.files import Tensors
 from loraga.errors import LoRAGAError
@@ -19,7 +19,7 @@ _POWERS = ("beta1_pow_acc", "beta2_pow_acc")
 class GlobalNormClip(paddle.nn.clip.ClipGradBase):
     """Clips by the norm of the whole model's gradient, and keeps that norm, which fleet's own does not."""
 
-    def __init__(self, threshold: float, layout: Layout, critic: Iterable[Any], *, sharded: bool) -> None:
+    def __init__(self, threshold: float, layout: Layout, critic: Iterable[paddle.Tensor], *, sharded: bool) -> None:
         """The parameters of a `critic` are clipped by a norm of their own, which is not kept.
 
         With `sharded`, each rank of a sharding group is given only the gradients that it owns.
@@ -32,7 +32,9 @@ class GlobalNormClip(paddle.nn.clip.ClipGradBase):
         self._is_first_copy = layout.dp_rank == 0 and (sharded or layout.sharding_rank == 0)
 
     @paddle.no_grad()
-    def _dygraph_clip(self, params_grads: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    def _dygraph_clip(
+        self, params_grads: list[tuple[paddle.Tensor, paddle.Tensor]]
+    ) -> list[tuple[paddle.Tensor, paddle.Tensor]]:
         present = [(parameter, gradient) for parameter, gradient in params_grads if gradient is not None]
         squares: tuple[list[paddle.Tensor], ...] = ([], [])
         for parameter, gradient in present:
@@ -51,7 +53,7 @@ class GlobalNormClip(paddle.nn.clip.ClipGradBase):
 
 
 @paddle.no_grad()
-def settle_expert_gradients(parameters: list[tuple[Placement, Any]], layout: Layout) -> None:
+def settle_expert_gradients(parameters: list[tuple[Placement, paddle.Tensor]], layout: Layout) -> None:
     """Before the replicas average their gradients."""
     for placement, parameter in parameters:
         if parameter._grad_ivar() is None:  # AdamW would skip it on some replicas or steps, and not on others
@@ -63,7 +65,9 @@ def settle_expert_gradients(parameters: list[tuple[Placement, Any]], layout: Lay
 class AdamState:
     """The optimizer's state under the factors' single-model names. Paddle's own names shift with the layout."""
 
-    def __init__(self, adam: Any, wrapped: Any, parameters: list[tuple[Placement, Any]], layout: Layout) -> None:
+    def __init__(
+        self, adam: Optimizer, wrapped: Optimizer, parameters: list[tuple[Placement, paddle.Tensor]], layout: Layout
+    ) -> None:
         """`wrapped` is `adam` inside fleet's wrappers, which know each parameter's owner under sharding."""
         self._adam = adam
         owners = getattr(wrapped, "_param2rank", None)
@@ -74,7 +78,7 @@ class AdamState:
         ]
         self._is_first_copy = layout.dp_rank == 0 and (owners is not None or layout.sharding_rank == 0)
 
-    def _accumulators(self) -> Iterator[tuple[Placement, Any]]:
+    def _accumulators(self) -> Iterator[tuple[Placement, paddle.Tensor]]:
         block = paddle.base.framework.default_main_program().global_block()
         if self._adam.helper is None:  # it is made in the first step
             self._adam.helper = paddle.base.layer_helper.LayerHelper(type(self._adam).__name__)

@@ -41,10 +41,10 @@ class _SFTCommand(Command):
 
         @contextmanager
         def prepared(run: "Run") -> Iterator["AdapterTrainer"]:
-            from loraga.job.estimate import PackedLoRAGATrainer
+            from loraga.job.estimate import AnswerObjective
             from trainer.supervised import SFTTrainer
 
-            start_adapter(run, checkpoints, PackedLoRAGATrainer(run))
+            start_adapter(run, checkpoints, AnswerObjective(run))
             yield SFTTrainer(run, checkpoints, steps, eval_rows)
 
         train(plan, checkpoints, steps.total, prepared)

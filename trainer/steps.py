@@ -74,10 +74,10 @@ class Steps:
         """What a run must share with its checkpoint for the step count to be a position in the data."""
         return {
             "seed": self.config.seed,
-            "the global batch size": self.batch_size,
-            "the length of zero_padding": self.config.zero_padding and self.config.max_length,
+            "global_batch_size": self.batch_size,
+            "zero_padding_length": self.config.zero_padding and self.config.max_length,
             "dataloader_drop_last": self.config.dataloader_drop_last,
-            "the digest of the tokenized training data": self.rows.digest[:16],
+            "data_digest": self.rows.digest[:16],
         }
 
     def indices(self, step: int) -> list[int]:

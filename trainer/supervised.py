@@ -21,11 +21,11 @@ class SFTTrainer(AdapterTrainer):
 
     def epoch_batches(self, epoch: int) -> Iterator[tuple[list[Batch], int]]:
         for rows in self._steps.epoch(epoch):
-            batches = self.run.packed.batches(rows, self.args.gradient_accumulation_steps)
+            batches = self.run.packer.batches(rows, self.args.gradient_accumulation_steps)
             yield batches, sum(row.label_count for row in rows)
 
     def summed_loss(self, output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
-        return -self.run.packed.score(output, labels)[0].sum()
+        return -self.run.decoder.score(output, labels)[0].sum()
 
     def measure(self) -> dict[str, float]:
         assert self._eval_rows is not None

@@ -12,8 +12,7 @@ import numpy.typing as npt
 
 from loraga.config.method import lora_scaling
 from loraga.errors import InputError
-from loraga.model.fusion import other_forms
-from loraga.report.page import REPORT, render_report
+from loraga.spec.fusion import other_forms
 from loraga.storage import read_json, staged_folder, write_json, write_text
 from loraga.tensor_file import Shape, TensorFiles, write_tensors
 
@@ -79,7 +78,9 @@ def check_factors(factors: Tensors, lora_rank: int, source: Path) -> None:
     for name in factors:
         module, _, which = name.rpartition(".")
         if which not in ("lora_A", "lora_B"):
-            raise InputError(f"{source} holds {name}, and only lora_A and lora_B are supported")
+            raise InputError(
+                f"{source} holds {name}, and only lora_A and lora_B are supported. Load it with LoRAModel."
+            )
         if not all(f"{module}.{other}" in factors for other in ("lora_A", "lora_B")):
             raise InputError(f"{source} is damaged: {module} has only one factor")
         shape = factors[name].shape
@@ -112,11 +113,13 @@ class Init:
         return cls(spec, factors, manifest, folder)
 
 
-def write_init(folder: Path, factors: Tensors, manifest: dict[str, Any]) -> None:
+def write_init(folder: Path, factors: Tensors, manifest: dict[str, Any], pages: Mapping[str, str]) -> None:
+    """`pages` are further text files for the folder, by name."""
     with staged_folder(folder) as staging:
         write_tensors(staging / INIT_TENSORS, dict(sorted(factors.items())))
         write_json(staging / MANIFEST, manifest)
-        write_text(staging / REPORT, render_report(manifest))
+        for name, text in pages.items():
+            write_text(staging / name, text)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +130,7 @@ class Adapter:
     factors: Tensors
     start: Tensors | None
     record: dict[str, Any] = field(default_factory=dict)
+    trained: Tensors = field(default_factory=dict)  # A script may train whole tensors too, such as a task's head.
 
     @classmethod
     def load(cls, folder: Path) -> "Adapter":
@@ -173,8 +177,11 @@ class Adapter:
         """Write the plain form into the existing `folder`, for a model of `layers` layers in `dtype`."""
         factors, lora_rank, lora_alpha = self.plain()
         factors = {name: factor.astype(store_as, copy=False) for name, factor in factors.items()}
-        options = {"r": lora_rank, "lora_alpha": lora_alpha, "rslora": self.spec.rslora, "dtype": dtype}
-        write_lora_folder(folder, factors, layers, options | {"base_model_name_or_path": self.spec.base_name})
+        options: dict[str, Any] = {"r": lora_rank, "lora_alpha": lora_alpha, "rslora": self.spec.rslora, "dtype": dtype}
+        options["base_model_name_or_path"] = self.spec.base_name
+        if self.trained:
+            options["trainable_modules"] = [rf"(.*\.)?{re.escape(name)}" for name in self.trained]
+        write_lora_folder(folder, factors | dict(self.trained), layers, options)
         write_json(folder / RECORD, self.record | self.spec.record())
 
 

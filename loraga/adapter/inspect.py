@@ -1,28 +1,27 @@
 """Describes a live `LoRAModel` in the terms that stored inits use."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import paddle
+from paddle import nn
 
 from loraga.adapter.files import Spec
 from loraga.adapter.layers import applied_init
+from loraga.base.checkpoint import Checkpoint
+from loraga.base.fingerprint import checkpoint_fingerprint, digest, sample_bits, sample_positions
+from loraga.base.hub import portable_name
 from loraga.errors import InputError, raise_problems
-from loraga.model.checkpoint import Checkpoint
-from loraga.model.experts import expert_blocks
-from loraga.model.fingerprint import checkpoint_fingerprint, digest, sample_bits, sample_positions
-from loraga.model.fusion import fused_parts
-from loraga.model.hub import portable_name
-from loraga.model.names import HEAD, layer_index
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import base_tensors, find_targets, is_expert_local, lora_model_of, unwrap
+from loraga.spec.fusion import fused_parts
+from loraga.spec.names import HEAD, layer_index
 from loraga.tensor_file import Shape
 
 _CONFLICTS = ("pissa", "use_mora", "lora_use_mixer", "loraga", "do_qat")
 
 
-def describe_model(model: Any, method: str, layout: Layout) -> tuple[Spec, dict[str, Shape]]:
+def describe_model(model: nn.Layer, method: str, layout: Layout) -> tuple[Spec, dict[str, Shape]]:
     """The spec, and the whole shape of every target on any stage. Call it on every rank."""
     with layout.all_or_raise():
         _check_supported(model, layout)
@@ -34,22 +33,20 @@ def describe_model(model: Any, method: str, layout: Layout) -> tuple[Spec, dict[
             f"target_modules {lora.target_modules} matches nothing. In a pipeline, LoRAConfig matches names "
             "that are local to a stage, so use patterns such as '.*q_proj'."
         )
-    config = unwrap(model).config
-    source = getattr(config, "name_or_path", None)
-    applied = applied_init(model)  # after which the live weights may be offset
-    fingerprint = applied.spec.base_fingerprint if applied else _fingerprint(model, source, layout)
-    spec = Spec(
-        portable_name(source) if source else None,
-        fingerprint,
-        method,
-        lora.r,
-        float(lora.lora_alpha),
-        lora.rslora,
-    )
+    applied = applied_init(model)  # Once there is one, the live weights may be offset.
+    fingerprint = applied.spec.base_fingerprint if applied else _fingerprint(model, layout)
+    spec = Spec(base_name(model), fingerprint, method, lora.r, float(lora.lora_alpha), lora.rslora)
     return spec, dict(sorted(modules.items(), key=lambda item: layer_index(item[0]) or 0))
 
 
-def _check_supported(model: Any, layout: Layout) -> None:
+def base_name(model: nn.Layer) -> str | None:
+    """Where the base is, if the model's config or its `LoRAConfig` says so."""
+    name = getattr(unwrap(model).config, "name_or_path", None)
+    name = name or lora_model_of(model).lora_config.base_model_name_or_path
+    return portable_name(name) if name else None
+
+
+def _check_supported(model: nn.Layer, layout: Layout) -> None:
     lora_model = lora_model_of(model)
     if "lora_config" not in vars(lora_model):
         raise InputError(f"expected a paddlenlp.peft.LoRAModel, not a {type(lora_model).__name__}")
@@ -66,7 +63,8 @@ def _check_supported(model: Any, layout: Layout) -> None:
         problems.append("sharding stage 3 has already split the weights. Initialize before the model is wrapped.")
     if any(map(is_expert_local, lora_model.parameters())):
         problems.append("experts that are spread over data replicas need the commands, with use_expert_parallel")
-    if getattr(lora_model.config, "sequence_parallel", False) and any(expert_blocks(lora_model)):
+    has_experts = any("experts" in layer._sub_layers for layer in lora_model.sublayers())
+    if getattr(lora_model.config, "sequence_parallel", False) and has_experts:
         problems.append("sequence_parallel is not supported for a mixture of experts")
     kv_heads = getattr(lora_model.config, "num_key_value_heads", None)
     if kv_heads and kv_heads % layout.tp_degree:
@@ -74,16 +72,17 @@ def _check_supported(model: Any, layout: Layout) -> None:
     raise_problems(problems)
 
 
-def _fingerprint(model: Any, source: str | None, layout: Layout) -> str:
+def _fingerprint(model: nn.Layer, layout: Layout) -> str:
     """`checkpoint_fingerprint` of the checkpoint that the live model came from."""
     config, tensors = unwrap(model).config, base_tensors(model)
+    source = getattr(config, "name_or_path", None)
     if source and Path(source).is_dir() and any(tensor.dtype == paddle.float16 for _, tensor in tensors):
         return checkpoint_fingerprint(Checkpoint(Path(source)))  # float16 has lost some of bfloat16's values
-    heads = config.num_attention_heads
+    heads = getattr(config, "num_attention_heads", 1)
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     local = {}
     for placement, tensor in tensors:
-        if not placement.shape or (placement.name == HEAD and config.tie_word_embeddings):
+        if not placement.shape or (placement.name == HEAD and getattr(config, "tie_word_embeddings", False)):
             continue
         *leading, width = placement.shape
         parts = fused_parts(placement.name, width, heads, kv_heads) or {placement.name: np.arange(width)}

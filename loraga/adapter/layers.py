@@ -5,11 +5,13 @@ layer subtracts `s·x·A₀·B₀` itself. Both work by lending the stock layer 
 its communication and dropout stay as they are.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import paddle
+from paddle import nn
 
 from loraga.adapter.files import Init
 from loraga.compat.layers import full_precision
@@ -24,16 +26,16 @@ class _Start:
     keep_base: bool
 
 
-def applied_init(model: Any) -> Init | None:
+def applied_init(model: nn.Layer) -> Init | None:
     return vars(unwrap(model)).get("_loraga_init")
 
 
-def mark_applied(model: Any, init: Init) -> None:
+def mark_applied(model: nn.Layer, init: Init) -> None:
     vars(unwrap(model))["_loraga_init"] = init
 
 
 @paddle.no_grad()
-def cancel_start(layer: Any, *, keep_base: bool) -> None:
+def cancel_start(layer: nn.Layer, *, keep_base: bool) -> None:
     """Take the layer's present factors as A₀ and B₀, so that its output stays the base's."""
     start = layer._loraga_start = _Start(layer.lora_A.detach().clone(), layer.lora_B.detach().clone(), keep_base)
     if keep_base:
@@ -46,7 +48,7 @@ def cancel_start(layer: Any, *, keep_base: bool) -> None:
         layer.forward = partial(_forward_with_offset, layer)
 
 
-def update_factors(layer: Any, dtype: Any) -> tuple[paddle.Tensor, paddle.Tensor]:
+def update_factors(layer: nn.Layer, dtype: paddle.dtype | str) -> tuple[paddle.Tensor, paddle.Tensor]:
     """Two matrices whose product, times `s`, is what the adapter adds to the stored weight.
 
     With the base kept they are [A − A₀, A₀] and [B; B − B₀]. Each half has a zero factor at step 0, so
@@ -61,13 +63,13 @@ def update_factors(layer: Any, dtype: Any) -> tuple[paddle.Tensor, paddle.Tensor
         return paddle.concat([a - a0, a0], axis=1), paddle.concat([b, b - b0], axis=0)
 
 
-def _with_difference(layer: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
+def _with_difference(layer: nn.Layer, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     a, b = update_factors(layer, layer.lora_A.dtype)
     with overridden(layer, lora_A=a, lora_B=b, _use_quick_lora=False):
         return method(layer, *args, **kwargs)
 
 
-def _forward_with_offset(layer: Any, *args: Any, **kwargs: Any) -> paddle.Tensor:
+def _forward_with_offset(layer: nn.Layer, *args: Any, **kwargs: Any) -> paddle.Tensor:
     if not layer.disable_lora:
         return type(layer).forward(layer, *args, **kwargs)
     # Switching the adapter off must give the original model, so the offset is added back.

@@ -1,27 +1,31 @@
 """Moves factors between a live `LoRAModel`, in any layout, and their whole stored form."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
+import paddle
+from paddle import nn
+from paddlenlp.trainer import TrainingArguments
 
 from loraga.adapter.files import LORA_CONFIG, RECORD, Adapter, Init, Tensors
-from loraga.adapter.inspect import describe_model
+from loraga.adapter.inspect import base_name, describe_model
 from loraga.adapter.layers import applied_init, cancel_start, mark_applied
 from loraga.adapter.request import misfits
-from loraga.compat.layers import dtype_name, fix_fused_split, set_parameter
-from loraga.compat.routing import repair_stock_routing
+from loraga.adapter.stock_repairs import repair_fused_split, repair_stock_routing
+from loraga.compat.layers import dtype_name, set_parameter, to_array
 from loraga.errors import InputError, abbreviate, raise_problems
 from loraga.parallel.assemble import assemble
 from loraga.parallel.layout import Layout
-from loraga.parallel.placement import FACTORS, Placement, find_targets, lora_model_of, unwrap
+from loraga.parallel.placement import FACTORS, Placement, base_tensors, find_targets, lora_model_of, unwrap
 from loraga.storage import staged_folder
 from loraga.tensor_file import FLOAT_DTYPES
 
 KeepBase = bool | Literal["auto"]
 
 
-def apply_init(model: Any, path: str | Path, *, keep_base: KeepBase = "auto") -> Init:
+def apply_init(model: nn.Layer, path: str | Path, *, keep_base: KeepBase = "auto") -> Init:
     """Set `model`'s factors from the `init/` folder at `path`, and return that init. Call it on every rank.
 
     On a model that already has this init it changes nothing, so an offset is never applied twice.
@@ -36,7 +40,7 @@ def apply_init(model: Any, path: str | Path, *, keep_base: KeepBase = "auto") ->
     return init
 
 
-def save_adapter(model: Any, init: Init, path: str | Path, *, overwrite: bool = False) -> None:
+def save_adapter(model: nn.Layer, init: Init, path: str | Path, *, overwrite: bool = False) -> None:
     """Write an ordinary PaddleNLP LoRA adapter for the original base. Call it on every rank.
 
     `init` is what `initialize` or `apply_init` returned. `overwrite` allows replacing an earlier adapter.
@@ -47,28 +51,40 @@ def save_adapter(model: Any, init: Init, path: str | Path, *, overwrite: bool = 
         applied = applied_init(model)
         if applied is None or not _same(applied, init):
             raise InputError("this model was not started from the given init. Pass the one that was applied to it.")
-        own = {id(parameter) for _, parameter in factor_parameters(model)}
-        others = [name for name, p in unwrap(model).named_parameters() if not p.stop_gradient and id(p) not in own]
-        if others:
-            raise InputError(f"an adapter holds only lora_A and lora_B, but {abbreviate(others)} are trainable too")
+        trained = _other_trained_tensors(model)
         if folder.is_file() or (folder.exists() and any(folder.iterdir())):
             if not ((folder / RECORD).exists() and (folder / LORA_CONFIG).exists()):
                 raise InputError(f"{folder} exists and is not an adapter. Choose another folder.")
             if not overwrite:
                 raise InputError(f"{folder} already holds an adapter. Pass overwrite=True to replace it.")
     adapter = collect_adapter(model, layout, folder)
+    pieces = [(placement, to_array(tensor)) for placement, tensor in trained if layout.has_first_copy(placement)]
+    spec = replace(adapter.spec, base_name=adapter.spec.base_name or base_name(model))
+    adapter = replace(adapter, spec=spec, trained=assemble(pieces, layout, folder))
     with layout.all_or_raise():
         if layout.is_first:
             with staged_folder(folder) as staging:
                 write_adapter(adapter, model, staging)
 
 
-def keep_base_under(args: Any, setting: KeepBase) -> KeepBase:
+def _other_trained_tensors(model: nn.Layer) -> list[tuple[Placement, paddle.Tensor]]:
+    """What is trainable besides the factors, such as a classifier's head."""
+    trained = [(placement, tensor) for placement, tensor in base_tensors(model) if not tensor.stop_gradient]
+    adapted = {target.weight.name for target in find_targets(model)}
+    if unfit := [place.name for place, _ in trained if place.axis is not None or place.name in adapted]:
+        raise InputError(
+            f"{abbreviate(unfit)} are trainable too, but an adapter can't hold the weight of a LoRA layer or a "
+            "tensor that is split over tensor shards. Leave them out of trainable_modules."
+        )
+    return trained
+
+
+def keep_base_under(args: TrainingArguments, setting: KeepBase) -> KeepBase:
     """Mixed precision rounds the weights at each use, even where it stores them in float32."""
     return True if setting == "auto" and (args.bf16 or args.fp16) else setting
 
 
-def keeps_base(model: Any, method: str, setting: KeepBase) -> bool:
+def keeps_base(model: nn.Layer, method: str, setting: KeepBase) -> bool:
     """Resolve `loraga_keep_base`: the offset is lost to rounding in 16 bits and can't cancel under dropout."""
     dropout = lora_model_of(model).lora_config.lora_dropout > 0
     if method == "lora_ga" and setting is False and dropout:
@@ -76,7 +92,7 @@ def keeps_base(model: Any, method: str, setting: KeepBase) -> bool:
     return dropout or _weight_dtype(model) != "float32" if setting == "auto" else bool(setting)
 
 
-def apply(model: Any, init: Init, keep_base: KeepBase, layout: Layout) -> None:
+def apply(model: nn.Layer, init: Init, keep_base: KeepBase, layout: Layout) -> None:
     """Start `model` from `init`, which is known to fit it."""
     with layout.all_or_raise():
         keep = keeps_base(model, init.spec.method, keep_base)
@@ -88,7 +104,7 @@ def apply(model: Any, init: Init, keep_base: KeepBase, layout: Layout) -> None:
         for target in find_targets(model) if init.spec.method == "lora_ga" else []:
             cancel_start(target.layer, keep_base=keep)
         if layout.tp_degree > 1:
-            fix_fused_split(lora_model_of(model))
+            repair_fused_split(lora_model_of(model))
         mark_applied(model, init)
 
 
@@ -97,16 +113,16 @@ def _same(first: Init, second: Init) -> bool:
     return first is second or (set(one) == set(other) and all(np.array_equal(one[name], other[name]) for name in one))
 
 
-def factor_parameters(model: Any) -> list[tuple[Placement, Any]]:
+def factor_parameters(model: nn.Layer) -> list[tuple[Placement, paddle.Tensor]]:
     return [(target.factor(which), getattr(target.layer, which)) for target in find_targets(model) for which in FACTORS]
 
 
-def set_factors(model: Any, factors: Tensors) -> None:
+def set_factors(model: nn.Layer, factors: Tensors) -> None:
     for placement, parameter in factor_parameters(model):
         set_parameter(parameter, placement.take(factors[placement.name]))
 
 
-def collect_adapter(model: Any, layout: Layout, result: Path) -> Adapter:
+def collect_adapter(model: nn.Layer, layout: Layout, result: Path) -> Adapter:
     """The model's present adapter, on its way to the folder `result`. Only the first process's has tensors."""
     init, parameters = applied_init(model), factor_parameters(model)
     assert init is not None
@@ -121,10 +137,10 @@ def collect_adapter(model: Any, layout: Layout, result: Path) -> Adapter:
     return Adapter(init.spec, factors, {name: init.factors[name].astype(dtype).astype(np.float32) for name in factors})
 
 
-def write_adapter(adapter: Adapter, model: Any, folder: Path) -> None:
-    adapter.write(folder, unwrap(model).config.num_hidden_layers, _weight_dtype(model))
+def write_adapter(adapter: Adapter, model: nn.Layer, folder: Path) -> None:
+    adapter.write(folder, getattr(unwrap(model).config, "num_hidden_layers", 0), _weight_dtype(model))
 
 
-def _weight_dtype(model: Any) -> str:
+def _weight_dtype(model: nn.Layer) -> str:
     """The dtype of the largest tensor, since mixed precision may leave norms in float32."""
     return dtype_name(max(unwrap(model).parameters(), key=lambda parameter: np.prod(parameter.shape)))

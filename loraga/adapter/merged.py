@@ -2,25 +2,27 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
+from paddle import nn
+from paddlenlp.transformers import PretrainedConfig
 
 from loraga.adapter.layers import update_factors
 from loraga.compat.layers import dtype_name, full_precision
 from loraga.compat.patching import overridden
 from loraga.errors import InputError
-from loraga.model.fusion import fused_parts
-from loraga.model.names import HEAD, hugging_face_name, is_transposed
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import Placement, base_tensors, find_targets, unwrap
+from loraga.spec.fusion import fused_parts
+from loraga.spec.names import HEAD, hugging_face_name, is_transposed
 from loraga.tensor_file import FLOAT_DTYPES
 
 
 @contextmanager
-def adapter_disabled(model: Any) -> Iterator[None]:
+def adapter_disabled(model: nn.Layer) -> Iterator[None]:
     """Within the block, `model` gives the original model's outputs, whether or not its base is offset."""
     layers = [target.layer for target in find_targets(model)]
     if any(layer.merged for layer in layers):
@@ -32,7 +34,7 @@ def adapter_disabled(model: Any) -> Iterator[None]:
 
 
 def merged_weights(
-    model: Any, *, naming: Literal["paddlenlp", "huggingface"] = "paddlenlp", dtype: str | None = None
+    model: nn.Layer, *, naming: Literal["paddlenlp", "huggingface"] = "paddlenlp", dtype: str | None = None
 ) -> Iterator[tuple[str, paddle.Tensor]]:
     """Yield `(name, tensor)` for every tensor of the whole model, with the adapter merged in.
 
@@ -57,7 +59,7 @@ class _Home(NamedTuple):
     dtype: str
 
 
-def _whole_tensors(model: Any, dtype: str | None) -> Iterator[tuple[str, paddle.Tensor]]:
+def _whole_tensors(model: nn.Layer, dtype: str | None) -> Iterator[tuple[str, paddle.Tensor]]:
     layout = Layout.current()
     held = {placement.name: (placement, tensor) for placement, tensor in base_tensors(model)}
     layers = {target.weight.name: target.layer for target in find_targets(model)}
@@ -77,7 +79,7 @@ def _whole_tensors(model: Any, dtype: str | None) -> Iterator[tuple[str, paddle.
                 tensor = _joined(_merged(held[name][1], layers.get(name), home.dtype), placements, layout)
             else:
                 tensor = paddle.empty(placements[0].shape, home.dtype)
-            if home.stage == layout.stage and placements[0].expert_local:
+            if home.stage == layout.stage and placements[0].expert_local and layout.dp_group is not None:
                 dist.broadcast(tensor, layout.dp_group.ranks[home.dp_rank], layout.dp_group)
             if layout.pp_group is not None:
                 dist.broadcast(tensor, layout.pp_group.ranks[home.stage], layout.pp_group)
@@ -85,7 +87,7 @@ def _whole_tensors(model: Any, dtype: str | None) -> Iterator[tuple[str, paddle.
         del tensor
 
 
-def _merged(weight: paddle.Tensor, layer: Any, dtype: str) -> paddle.Tensor:
+def _merged(weight: paddle.Tensor, layer: nn.Layer | None, dtype: str) -> paddle.Tensor:
     weight = weight.detach()
     if layer is None or layer.merged:
         return weight.clone().astype(dtype)
@@ -105,7 +107,9 @@ def _joined(shard: paddle.Tensor, placements: list[Placement], layout: Layout) -
     return whole if (np.diff(order) == 1).all() else paddle.index_select(whole, paddle.to_tensor(order), axis)
 
 
-def _renamed(stream: Iterator[tuple[str, paddle.Tensor]], config: Any) -> Iterator[tuple[str, paddle.Tensor]]:
+def _renamed(
+    stream: Iterator[tuple[str, paddle.Tensor]], config: PretrainedConfig
+) -> Iterator[tuple[str, paddle.Tensor]]:
     for name, whole in stream:
         parts = fused_parts(name, whole.shape[-1], config.num_attention_heads, config.num_key_value_heads)
         for part in parts or [name]:

@@ -1,42 +1,16 @@
 """Workarounds for how PaddleNLP builds, runs and saves its models."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
-from types import SimpleNamespace
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import paddle
+from paddle import nn
+from paddle.autograd import PyLayerContext
+from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
-from loraga.compat.patching import do_nothing, overridden
-from loraga.model.fusion import GATE_UP
+from loraga.compat.patching import do_nothing
 from loraga.tensor_file import BFLOAT16
-
-
-@contextmanager
-def without_weights(model_class: type) -> Iterator[None]:
-    """Build layers with shapes but no values. PaddleNLP would fill them with random numbers twice."""
-    from paddlenlp.transformers.model_utils import no_init_weights
-
-    unfilled = overridden(model_class, _init_weights=do_nothing, _synchronize_shared_weights=do_nothing)
-    with paddle.LazyGuard(), no_init_weights(), unfilled:
-        yield
-
-
-def stage_boundaries(stage_layers: list[list[int]]) -> AbstractContextManager[None]:
-    """Build a Pipe model with these decoder layers on each stage. Its class fixes a split of its own."""
-    from paddle.distributed.fleet.meta_parallel.parallel_layers.pp_layers import SegmentLayers
-
-    starts = [1 + layers[0] for layers in stage_layers[1:]]  # the embedding is item 0
-    return overridden(SegmentLayers, do_segment=lambda segments: [0, *starts, segments.num_items])
-
-
-def with_every_expert() -> AbstractContextManager[None]:
-    """Under fleet, Qwen2-MoE spreads its experts over the data replicas without being asked to."""
-    from paddlenlp.transformers import moe_layer
-
-    return overridden(moe_layer, dist=SimpleNamespace(fleet=moe_layer.dist.fleet, get_world_size=lambda: 1))
 
 
 def full_precision() -> AbstractContextManager[Any]:
@@ -49,15 +23,20 @@ def dtype_name(tensor: paddle.Tensor) -> str:
     return str(tensor.dtype).removeprefix("paddle.")
 
 
-def to_tensor(array: np.ndarray, dtype: Any) -> paddle.Tensor:
+def to_tensor(array: np.ndarray, dtype: paddle.dtype) -> paddle.Tensor:
     """A copy of `array` on the current device. Paddle doesn't know NumPy's bfloat16."""
     if array.dtype == BFLOAT16 and dtype == paddle.bfloat16:
         return paddle.to_tensor(np.ascontiguousarray(array).view(np.uint16))
     return paddle.to_tensor(np.ascontiguousarray(array, np.float32)).astype(dtype)
 
 
+def to_array(tensor: paddle.Tensor) -> np.ndarray:
+    """The inverse of `to_tensor`. Paddle gives bfloat16 as the integers that hold its bits."""
+    return tensor.numpy().view(BFLOAT16) if tensor.dtype == paddle.bfloat16 else tensor.numpy()
+
+
 def set_parameter(parameter: paddle.Tensor, array: np.ndarray) -> None:
-    """Like `set_value`, which can't fill a parameter that was built `without_weights`."""
+    """Like `set_value`, which can't fill a parameter that was built under `LazyGuard`."""
     value = to_tensor(array, parameter.dtype)
     if list(value.shape) != list(parameter.shape):
         raise ValueError(f"{parameter.name} has shape {parameter.shape}, not {value.shape}")
@@ -65,22 +44,6 @@ def set_parameter(parameter: paddle.Tensor, array: np.ndarray) -> None:
         parameter.set_value(value)
     else:
         value._share_underline_tensor_to(parameter)
-
-
-def fix_fused_split(lora_model: Any) -> None:
-    """Make `LoRAModel` split and merge a fused gate_up's lora_B as it does the base weight.
-
-    It cuts B into consecutive blocks, while each rank holds a block of gate and a block of up.
-    """
-    stock = type(lora_model)._get_tensor_parallel_mappings
-
-    def mappings(config: Any, is_split: bool = True) -> dict[str, Any]:
-        return {
-            name: partial(action, is_naive_2fuse=True) if f"{GATE_UP}.lora_B" in name else action
-            for name, action in stock(lora_model, config, is_split).items()
-        }
-
-    lora_model._get_tensor_parallel_mappings = mappings
 
 
 def needing_gradient(tensor: paddle.Tensor) -> paddle.Tensor:
@@ -92,7 +55,7 @@ def needing_gradient(tensor: paddle.Tensor) -> paddle.Tensor:
     return tensor + zero
 
 
-def frozen_pipeline_overrides(pipe: Any) -> dict[str, Any]:
+def frozen_pipeline_overrides(pipe: PipelineLayer) -> dict[str, Any]:
     """Attributes that let fleet's schedule run a `PipelineLayer` whose base weights are frozen."""
     forward = pipe.forward
 
@@ -107,19 +70,23 @@ def frozen_pipeline_overrides(pipe: Any) -> dict[str, Any]:
     return {"forward": forward_with_graph, "allreduce_shared_weight_gradients": do_nothing}
 
 
-class KeepsFactorsInFloat32:
-    """For a `Trainer`: O2 would cast the factors to 16 bits with the rest of the model."""
+class KeepsFloat32:
+    """For a `Trainer` whose model already has its dtypes. O2 would cast the factors and routers to 16 bits."""
 
-    def _decorate_exclude_layers(self, model: Any) -> list[Any]:
-        return [layer for layer in model.sublayers() if "lora_A" in layer._parameters]
+    def _decorate_exclude_layers(self, model: nn.Layer) -> list[nn.Layer]:
+        return [
+            layer
+            for layer in model.sublayers()
+            if any(parameter.dtype == paddle.float32 for parameter in layer.parameters(include_sublayers=False))
+        ]
 
 
-def pop_saved(ctx: Any) -> Any:
+def pop_saved(ctx: PyLayerContext) -> Any:
     """What the forward pass kept. Paddle would hold a `PyLayer`'s saved tensors as long as the loss lives."""
     saved, ctx.saved = ctx.saved, None
     return saved
 
 
-def mask_frozen_grads(ctx: Any, *gradients: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+def mask_frozen_grads(ctx: PyLayerContext, *gradients: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
     """A `PyLayer` must return None for each input that `ctx.frozen` marks."""
     return tuple(None if frozen else gradient for frozen, gradient in zip(ctx.frozen, gradients, strict=True))

@@ -1,7 +1,7 @@
 """The settings of the init itself."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -12,7 +12,7 @@ Direction = Literal["ArB2r", "A2rBr", "ArBr"]
 Scale = Literal["stable", "unit", "gd"]
 Estimator = Literal["exact", "sketch"]
 
-DEFAULT_GAMMA = {"lora_ga": 64.0, "lora_one": 128.0, "standard": 64.0}
+DEFAULT_GAMMA = {"lora_ga": 64, "lora_one": 128, "standard": 64}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +33,10 @@ class LoRAGAConfig:
     sketch_width: int | None = None
     gradient_offload: bool = False
     keep_base: bool | Literal["auto"] = "auto"
+    # `dataclasses.replace` passes this on, so that a default γ is told from a chosen one and follows the method.
+    _default_gamma: InitVar[float | None] = None
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _default_gamma: float | None) -> None:
         choices = {"method": Method, "direction": Direction, "scale": Scale, "estimator": Estimator}
         problems = [
             f"{key} is {getattr(self, key)!r}, but must be one of {', '.join(get_args(allowed))}"
@@ -53,7 +55,10 @@ class LoRAGAConfig:
         if not isinstance(self.keep_base, bool) and self.keep_base != "auto":
             problems.append(f"keep_base is {self.keep_base!r}, but must be True, False or 'auto'")
         raise_problems(problems, "LoRAGAConfig")
-        object.__setattr__(self, "stable_gamma", float(gamma or DEFAULT_GAMMA[self.method]))
+        if gamma is None or gamma is _default_gamma:
+            gamma = float(DEFAULT_GAMMA[self.method])  # This is a new object, which no caller's value can be.
+            object.__setattr__(self, "_default_gamma", gamma)
+        object.__setattr__(self, "stable_gamma", float(gamma))
 
     def sample_size(self, batch_size: int, replicas: int) -> int:
         return self.init_iters * batch_size * replicas if self.init_iters else self.init_samples

@@ -1,6 +1,8 @@
 """The learning rates at which LoRA-GA trained well in the study of docs/comparison.md."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from loraga.config.schema import RunConfig
 
@@ -9,11 +11,14 @@ _GAMMA, _LARGEST_GAMMA = 64, 1024  # between them, the range rose with the squar
 _SCALING = 16 / math.sqrt(8)
 
 
-def rate_warning(config: RunConfig) -> str | None:
-    """A message if the learning rate is at least twice the top of the useful range."""
-    gamma = config.loraga_config().stable_gamma
-    assert gamma is not None
-    factor = math.sqrt(min(gamma, _LARGEST_GAMMA) / _GAMMA) if config.loraga_scale == "stable" else 1.0
+def rate_warning(config: RunConfig, init_settings: Mapping[str, Any]) -> str | None:
+    """A message if the learning rate is at least twice the top of the useful range.
+
+    `init_settings` are those in the manifest of the init that is applied, which may come from another config.
+    """
+    gamma = init_settings.get("loraga_stable_gamma", config.loraga_config().stable_gamma)
+    is_stable = init_settings.get("loraga_scale", config.loraga_scale) == "stable"
+    factor = math.sqrt(min(gamma, _LARGEST_GAMMA) / _GAMMA) if is_stable else 1.0
     # A step changes the weights in proportion to s, and to B's rate under LoRA+.
     factor /= max(1.0, config.scaling / _SCALING) * max(1.0, config.lora_plus_scale)
     low, high = (rate * factor for rate in _USEFUL)

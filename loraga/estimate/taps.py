@@ -3,10 +3,10 @@
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import numpy as np
 import paddle
+from paddle import nn
 from paddle.distributed.fleet.utils.sequence_parallel_utils import all_gather
 
 from loraga.compat.layers import full_precision, needing_gradient
@@ -26,7 +26,7 @@ class Tap:
         self._loss_scale = loss_scale
         self._padded = padded
 
-    def __call__(self, layer: Any, inputs: tuple[paddle.Tensor, ...], output: paddle.Tensor) -> paddle.Tensor:
+    def __call__(self, layer: nn.Layer, inputs: tuple[paddle.Tensor, ...], output: paddle.Tensor) -> paddle.Tensor:
         if not paddle.is_grad_enabled():  # the first of recompute's two passes
             return output
         # The graph starts at the first target, so the layers below it need no backward pass.
@@ -57,7 +57,7 @@ class Tap:
 
 
 @contextmanager
-def tapped(model: Any, taps: Sequence[Tap]) -> Iterator[None]:
+def tapped(model: nn.Layer, taps: Sequence[Tap]) -> Iterator[None]:
     """`model` as its frozen base, without dropout, with `taps` on. All of it is undone afterwards."""
     with ExitStack() as stack:
         for layer in model.sublayers(include_self=True):

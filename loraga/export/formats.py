@@ -4,19 +4,22 @@ import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from loraga import console
-from loraga.adapter.files import Adapter, Tensors, module_shapes, write_lora_folder
+from loraga.adapter.files import Adapter, write_lora_folder
+from loraga.base.checkpoint import Checkpoint
+from loraga.errors import InputError
+from loraga.export.peft import write_peft
 from loraga.export.sources import tokenizer_folder
-from loraga.export.update import Rounding, Update, merged_blocks, unfused
-from loraga.model.architecture import Architecture
-from loraga.model.checkpoint import Checkpoint
-from loraga.model.fusion import GATE_UP, QKV
-from loraga.model.names import hugging_face_name, is_transposed
+from loraga.export.update import Rounding, Update, joined_pair, merged_blocks, unfused
+from loraga.families import stock_config
+from loraga.spec.architecture import Architecture
+from loraga.spec.fusion import GATE_UP, QKV, UNFUSED
 from loraga.storage import read_json, write_json, writing
-from loraga.tensor_file import Shape, TensorFiles, stream_tensors, write_tensors
+from loraga.tensor_file import Shape, TensorFiles, stream_tensors
 
 _FLOAT32 = np.dtype("float32")
 _SHARD_BYTES = 5 * 10**9
@@ -33,93 +36,85 @@ _WEIGHT_SUFFIXES = (
     ".index.json",
 )
 _TOKENIZER_FILES = ("*token*", "*.model", "vocab.*", "merges.txt", "chat_template.*")
+_DTYPE_KEYS = ("torch_dtype", "dtype")
 _LITTLE_SURVIVED = 0.9
 
 Contents = dict[str, tuple[Shape, np.dtype]]
 
 
-def write_peft(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> None:
-    factors, lora_rank, lora_alpha = unfused(adapter, base).plain()
-    rslora = adapter.spec.rslora
-    if base.architecture.experts:
-        # For Transformers 5, PEFT stacks the experts' factors and joins gate and up. It needs all three of every
-        # expert for that, and doubles both rank and alpha, which keeps the scale only without rsLoRA.
-        factors = _zeros_for_the_rest(factors, base.architecture, lora_rank)
-        lora_alpha, rslora = adapter.spec.scaling * lora_rank, False
-    tensors = {
-        f"base_model.model.{hugging_face_name(n)}.weight": f.T.astype(dtype or _FLOAT32) for n, f in factors.items()
-    }
-    write_tensors(folder / "adapter_model.safetensors", tensors, "pt")
-    modules = [hugging_face_name(name) for name in module_shapes(factors)]
-    kinds = {name.rsplit(".", 1)[1] for name in modules}
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": adapter.spec.base_name,
-        "r": lora_rank,
-        "lora_alpha": int(lora_alpha) if float(lora_alpha).is_integer() else lora_alpha,
-        "use_rslora": rslora,
-        "lora_dropout": 0.0,
-        "bias": "none",
-        "inference_mode": True,
-        "target_modules": sorted(kinds if len(modules) == len(_modules_of(kinds, base.architecture)) else modules),
-    }
-    write_json(folder / "adapter_config.json", config)
-
-
-def _modules_of(kinds: set[str], architecture: Architecture) -> dict[str, Shape]:
-    modules = architecture.linear_modules(fuse_qkv=False, fuse_ffn=False)
-    return {name: shape for name, shape in modules.items() if name.rsplit(".", 1)[1] in kinds}
-
-
-def _zeros_for_the_rest(factors: Tensors, architecture: Architecture, lora_rank: int) -> dict[str, np.ndarray]:
-    """`factors`, with zeros for the other modules of the same kinds. Those of the MLP count as one kind."""
-    kinds, joined = {name.split(".")[-2] for name in factors}, set(architecture.family.mlp)
-    zeros = {}
-    for name, (rows, columns) in _modules_of(kinds | joined if kinds & joined else kinds, architecture).items():
-        zeros[f"{name}.lora_A"], zeros[f"{name}.lora_B"] = np.zeros((rows, lora_rank)), np.zeros((lora_rank, columns))
-    return zeros | dict(factors)
-
-
 def write_paddlenlp(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> None:
     """Fused factors stay so only where the base's config.json makes PaddleNLP build fused layers."""
-    config = base.architecture.config if base.architecture.family.keeps_fusion else {}
-    keys = {QKV: "fuse_attention_qkv", GATE_UP: "fuse_attention_ffn"}
-    adapter = unfused(adapter, base, tuple(kind for kind, key in keys.items() if not config.get(key)))
+    architecture = base.architecture
+    _stock_config(architecture, "paddlenlp")
+    fusion = architecture.fusion if architecture.model_type == "qwen2" else UNFUSED  # Its Llama drops those keys.
+    adapter = unfused(adapter, base, tuple(kind for kind, kept in zip((QKV, GATE_UP), fusion, strict=True) if not kept))
     record = {key: value for key, value in adapter.record.items() if key == "prompting"}
     dtype = dtype or _FLOAT32
-    replace(adapter, record=record).write(folder, base.architecture.layers, dtype.name, store_as=dtype)
+    replace(adapter, record=record).write(folder, len(architecture.layers), dtype.name, store_as=dtype)
+
+
+def _stock_config(architecture: Architecture, format_name: str) -> dict[str, Any]:
+    try:
+        return stock_config(architecture)
+    except InputError as error:
+        raise InputError(f"--format {format_name} can't hold this model: {error}. Use peft or merged.") from error
 
 
 def write_merged(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> None:
-    """The base's own names, shards and dtypes. Only a base in pickles changes, to safetensors."""
+    """The base's own names, shards and dtypes. Pickles become safetensors, and MXFP4 becomes bfloat16."""
     update, rounding, stored = Update(adapter, base), Rounding(), base.stored
-    names = {stored_name: name for name, stored_name in base.stored_names.items()}
-    contents = {name: (stored[name].shape, dtype or stored[name].dtype) for name in stored}
+    contents = {}
+    for name, tensor in stored.items():
+        contents[name] = (tensor.shape, dtype if dtype and tensor.dtype.kind not in "iu" else tensor.dtype)
+    parts: dict[tuple[str, int | None], list[str]] = {}
+    for name, place in base.places.items():
+        parts.setdefault((place.name, place.expert), []).append(name)
+
+    def merged(matrix: np.ndarray, stored_name: str, expert: int | None) -> Iterator[np.ndarray]:
+        names = parts.get((stored_name, expert), [])
+        pairs = [(base.places[name], pair) for name in names if (pair := update.pair(name))]
+        pair = joined_pair(pairs) if pairs else None
+        if pair and pairs[0][0].transposed:
+            pair = (pair[1].T, pair[0].T)
+        return merged_blocks(matrix, pair, contents[stored_name][1], rounding)
 
     def produce(stored_name: str) -> Iterator[np.ndarray]:
-        pair = update.pair(names[stored_name]) if stored_name in names else None
-        if pair and base.is_hugging_face and is_transposed(names[stored_name], stored[stored_name].shape):
-            pair = (pair[1].T, pair[0].T)
-        return merged_blocks(stored[stored_name], pair, contents[stored_name][1], rounding)
+        tensor = stored[stored_name]
+        if isinstance(tensor, np.ndarray) and (stored_name, 0) not in parts:
+            yield from merged(tensor, stored_name, None)
+            return
+        for expert in range(tensor.shape[0]):
+            matrix = tensor[expert] if isinstance(tensor, np.ndarray) else tensor.unpack(expert)
+            yield from merged(matrix, stored_name, expert)
 
-    files = {name: stored.path(name).name for name in stored} if isinstance(stored, TensorFiles) else _shards(contents)
+    files = _shards(contents)
+    if isinstance(base.in_files, TensorFiles) and not stored.packed:
+        files = {name: base.in_files.path(name).name for name in stored}
     _write_model(folder, contents, files, produce, "pt" if base.is_hugging_face else "np")
     _copy_small_files(adapter, base, folder)
-    if dtype:
-        config = base.architecture.config
-        keys = [key for key in ("torch_dtype", "dtype") if key in config] or ["dtype"]
-        write_json(folder / "config.json", config | dict.fromkeys(keys, dtype.name))
+    if dtype or stored.packed:
+        config = {key: value for key, value in base.architecture.config.items() if key != "quantization_config"}
+        write_json(folder / "config.json", _with_dtype(config, dtype) if dtype else config)
+    if stored.packed:
+        console.say(f"The base's MXFP4 experts are written as {contents[min(stored.packed)][1].name}.")
     _report(rounding, contents, "update")
+
+
+def _with_dtype(config: dict[str, Any], dtype: np.dtype) -> dict[str, Any]:
+    """Transformers takes the dtype of a multimodal model's parts from their own sections."""
+    sections = {key: value for key, value in config.items() if key.endswith("_config") and isinstance(value, dict)}
+    changed = {key: value | {k: dtype.name for k in _DTYPE_KEYS if k in value} for key, value in sections.items()}
+    return config | changed | dict.fromkeys([key for key in _DTYPE_KEYS if key in config] or ["dtype"], dtype.name)
 
 
 def write_offset_base(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> None:
     """`W − s·A₀·B₀` and the rank-r factors in one folder, unfused, as PaddleNLP loads a model by default."""
+    config = _stock_config(base.architecture, "offset-base")
     if any(f".{kind}." in name for kind in (QKV, GATE_UP) for name in adapter.factors):
         console.warn("the fused layers are split, so each part will train its own copy of A from here on")
     adapter = unfused(adapter, base)
     architecture, spec, dtype = base.architecture, adapter.spec, dtype or _FLOAT32
-    contents = {name: (shape, dtype) for name, shape in architecture.shapes().items()}
+    contents = {name: (entry.shape, dtype) for name, entry in base.table.items()}
     update, rounding = Update(adapter, base, offset=True), Rounding()
     _write_model(
         folder,
@@ -130,9 +125,11 @@ def write_offset_base(adapter: Adapter, base: Checkpoint, folder: Path, dtype: n
     )
     _copy_small_files(adapter, base, folder)
     _adapt_tokenizer(folder)
-    write_json(folder / "config.json", architecture.paddlenlp_config() | {"dtype": dtype.name})
+    write_json(folder / "config.json", config | {"dtype": dtype.name})
     options = {"r": spec.lora_rank, "lora_alpha": spec.lora_alpha, "rslora": spec.rslora, "dtype": dtype.name}
-    write_lora_folder(folder, {n: f.astype(dtype) for n, f in adapter.factors.items()}, architecture.layers, options)
+    write_lora_folder(
+        folder, {n: f.astype(dtype) for n, f in adapter.factors.items()}, len(architecture.layers), options
+    )
     _report(rounding, contents, "offset")
 
 

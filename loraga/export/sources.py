@@ -6,11 +6,14 @@ from pathlib import Path
 
 from loraga import console
 from loraga.adapter.files import LORA_CONFIG, MANIFEST, RECORD, Adapter, Init, module_shapes
+from loraga.base.checkpoint import Checkpoint
+from loraga.base.fingerprint import checkpoint_fingerprint
+from loraga.base.hub import locate, portable_name
 from loraga.errors import InputError, abbreviate
 from loraga.export.stock import read_stock_adapter
-from loraga.model.checkpoint import Checkpoint
-from loraga.model.fingerprint import checkpoint_fingerprint
-from loraga.model.hub import locate, portable_name
+from loraga.spec.fusion import FUSED
+from loraga.spec.tensors import linear_modules
+from loraga.storage import read_json
 
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,14 +29,13 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
 def open_source(args: argparse.Namespace) -> tuple[Adapter, Checkpoint]:
     adapter = open_adapter(args.adapter.expanduser(), args.init)
     spec = adapter.spec
-    name = args.base or spec.base_name
+    name = args.base or spec.base_name or _configured_base(args.adapter.expanduser())
     if name is None:
         raise InputError(f"{args.adapter} doesn't record where its base model is. Name it with --base.")
     key = "--base" if args.base else "the recorded base (name another place with --base)"
     base = Checkpoint(locate(name, key=key))
 
-    shapes = base.architecture.linear_modules(fuse_qkv=False, fuse_ffn=False)
-    shapes |= base.architecture.linear_modules(fuse_qkv=True, fuse_ffn=True)
+    shapes = linear_modules(base.architecture) | linear_modules(base.architecture, FUSED)
     if foreign := [module for module, shape in module_shapes(adapter.factors).items() if shapes.get(module) != shape]:
         raise InputError(f"{name} is not this adapter's base: it has no layers that fit {abbreviate(foreign)}")
     fingerprint = checkpoint_fingerprint(base)
@@ -45,6 +47,11 @@ def open_source(args: argparse.Namespace) -> tuple[Adapter, Checkpoint]:
             f"that the adapter was made for{f', {spec.base_name}' * bool(spec.base_name)}."
         )
     return replace(adapter, spec=replace(spec, base_name=portable_name(name), base_fingerprint=fingerprint)), base
+
+
+def _configured_base(folder: Path) -> str | None:
+    path = folder / LORA_CONFIG
+    return read_json(path).get("base_model_name_or_path") if path.is_file() else None
 
 
 def tokenizer_folder(adapter: Adapter, base: Checkpoint) -> Path:

@@ -8,10 +8,10 @@ import numpy as np
 
 from loraga.adapter.files import ADAPTER_INDEX, LORA_CONFIG, Adapter, Init, Spec, check_factors, module_shapes
 from loraga.adapter.request import misfits
+from loraga.base.checkpoint import read_pdparams
 from loraga.errors import InputError, raise_problems
-from loraga.model.checkpoint import read_pdparams
-from loraga.model.fusion import GATE_UP
-from loraga.model.names import is_split_by_rows
+from loraga.spec.fusion import GATE_UP
+from loraga.spec.names import is_split_by_rows
 from loraga.storage import read_json
 from loraga.tensor_file import TensorFiles
 

@@ -1,13 +1,14 @@
 """What an adapter adds to the base's tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from loraga.adapter.files import Adapter, Tensors, module_shapes
-from loraga.model.checkpoint import Checkpoint
-from loraga.model.fusion import GATE_UP, QKV
+from loraga.base.checkpoint import Checkpoint
+from loraga.spec.fusion import GATE_UP, QKV
+from loraga.spec.storage import Place
 
 _BLOCK = 2**18  # elements that are merged at a time
 
@@ -30,28 +31,28 @@ def unfused(adapter: Adapter, base: Checkpoint, kinds: tuple[str, ...] = (QKV, G
     return replace(adapter, factors=split(adapter.factors), start=adapter.start and split(adapter.start))
 
 
+def joined_pair(parts: Sequence[tuple[Place, Pair]]) -> Pair:
+    """One pair for modules that lie side by side in a stored weight. Parts that share their left matrix add no rank."""
+    lefts: list[np.ndarray] = []
+    rights: list[np.ndarray] = []
+    for place, (left, right) in parts:
+        index = next((i for i, other in enumerate(lefts) if np.array_equal(left, other)), len(lefts))
+        if index == len(lefts):
+            lefts.append(left)
+            rights.append(np.zeros((len(right), place.width), np.float32))
+        rights[index][:, place.columns] = right
+    return np.hstack(lefts), np.vstack(rights)
+
+
 class Update:
     """The adapter's change to each weight or, with `offset`, just the `−s·A₀·B₀` in it."""
 
     def __init__(self, adapter: Adapter, base: Checkpoint, *, offset: bool = False) -> None:
         self._adapter = unfused(adapter, base)
-        self._base = base
         self._offset = offset
 
     def pair(self, name: str) -> Pair | None:
-        """For the tensor `name`, fused or not."""
-        parts = self._base.parts(name)
-        if not parts:
-            return self._unfused_pair(name)
-        lefts, rights = [], []
-        for part, columns in parts.items():
-            if pair := self._unfused_pair(part):
-                lefts.append(pair[0])
-                rights.append(np.zeros((len(pair[1]), sum(map(len, parts.values()))), np.float32))
-                rights[-1][:, columns] = pair[1]
-        return (np.hstack(lefts), np.vstack(rights)) if lefts else None
-
-    def _unfused_pair(self, name: str) -> Pair | None:
+        """For an unfused tensor of the table."""
         adapter, scaling = self._adapter, np.float32(self._adapter.spec.scaling)
         keys = [f"{name.removesuffix('.weight')}.lora_{which}" for which in "AB"]
         if keys[0] not in adapter.factors:
@@ -78,6 +79,7 @@ class Rounding:
 
 def merged_blocks(weight: np.ndarray, pair: Pair | None, dtype: np.dtype, rounding: Rounding) -> Iterator[np.ndarray]:
     """`weight + left @ right` in blocks of rows, formed in float32 and rounded once."""
+    weight = np.atleast_1d(weight)
     rows = max(1, _BLOCK * len(weight) // max(weight.size, 1))
     for start in range(0, len(weight), rows):
         block = weight[start : start + rows]

@@ -1,6 +1,7 @@
 """A and B for each method. A layer computes `x·W + s·x·A·B` with W[in, out], A[in, r] and B[r, out]."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +10,22 @@ from loraga.config.method import LoRAGAConfig
 from loraga.tensor_file import Shape
 
 Factors = tuple[np.ndarray, np.ndarray]
+
+
+class Directions(NamedTuple):
+    """The top of a gradient's SVD: G ≈ left · diag(values) · rightᵀ, with left [in, k] and right [out, k]."""
+
+    left: np.ndarray
+    values: np.ndarray
+    right: np.ndarray
+
+
+def factors(top: Directions, lora_rank: int, scaling: float, config: LoRAGAConfig) -> Factors:
+    """A and B for the method in `config`, which is one of those that start from a gradient."""
+    assert config.stable_gamma is not None
+    if config.method == "lora_one":
+        return lora_one(*top, lora_rank, config.stable_gamma)
+    return lora_ga(top.left, top.right, lora_rank, scaling, config)
 
 
 def lora_ga(left: np.ndarray, right: np.ndarray, lora_rank: int, scaling: float, config: LoRAGAConfig) -> Factors:

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from loraga.config.schema import RunConfig
-from loraga.model.architecture import Architecture
+from loraga.spec.architecture import Architecture
 
 
 def launched_processes() -> int | None:
@@ -57,15 +57,10 @@ class Degrees:
         return " x ".join(f"{name} {degree}" for name, degree in named.items() if degree > 1) or "one process"
 
     def problems(self, config: RunConfig, model: Architecture, device: str) -> list[str]:
-        family, world = model.family, launched_processes()
-        split = {
-            "num_attention_heads": model.heads,
-            "num_key_value_heads": model.kv_heads,
-        }
-        widths = (family.experts.ffn_size, family.experts.shared_ffn_size) if family.experts else ("intermediate_size",)
-        split |= {key: model.config[key] for key in widths if key}
-        if family.model_type == "mistral" or (family.gemma and self.pp > 1):
-            split["vocab_size"] = model.vocab_size  # the other classes can leave the vocabulary whole
+        world, layers = launched_processes(), len(model.layers)
+        split = {"num_attention_heads": model.heads}
+        for mlp in (mlp for layer in model.layers for mlp in layer.mlps):
+            split.setdefault(mlp.size_key, mlp.size)
         undivided = [f"{key} {size}" for key, size in split.items() if size % self.tp]
         high_sharding = config.sharding in ("stage2", "stage3") and self.sharding > 1
         rules = [
@@ -77,36 +72,24 @@ class Degrees:
             ),
             (
                 undivided,
-                f"tensor_parallel_degree {self.tp} must divide the heads, KV heads and widths, "
+                f"tensor_parallel_degree {self.tp} must divide the heads and widths, "
                 f"but the model has {', '.join(undivided)}",
             ),
             (
-                self.pp > 1 and not family.pipeline,
-                f"pipeline_parallel_degree must be 1: PaddleNLP has no pipeline class for {family.model_type}",
-            ),
-            (
-                self.pp > model.layers,
-                f"pipeline_parallel_degree {self.pp} gives more stages than the model's {model.layers} layers",
-            ),
-            (
-                self.pp > 1 and family.gemma and not model.tied,
-                "pipeline_parallel_degree must be 1: Gemma's pipeline class needs tie_word_embeddings",
+                self.pp > layers,
+                f"pipeline_parallel_degree {self.pp} gives more stages than the model's {layers} layers",
             ),
             (
                 self.virtual > 1 and self.pp < 3,
                 "virtual_pp_degree needs a pipeline_parallel_degree of 3 or more",
             ),
             (
-                self.virtual > 1 and model.layers % (self.pp * self.virtual),
-                f"pipeline_parallel_degree x virtual_pp_degree must divide the model's {model.layers} layers",
-            ),
-            (
-                config.sequence_parallel and self.tp > 1 and not family.sequence_parallel,
-                f"sequence_parallel is not supported for {family.model_type}",
+                self.virtual > 1 and layers % (self.pp * self.virtual),
+                f"pipeline_parallel_degree x virtual_pp_degree must divide the model's {layers} layers",
             ),
             (
                 config.use_expert_parallel and not model.experts,
-                f"use_expert_parallel needs a mixture of experts, which {family.model_type} is not",
+                f"use_expert_parallel needs a mixture of experts, which {model.model_type} is not",
             ),
             (
                 self.spread_experts and model.experts and model.experts.count % self.dp,

@@ -7,7 +7,9 @@ from loraga.config.schema import RunConfig
 from loraga.console import byte_size
 from loraga.estimate.sizes import Block, state_bytes
 from loraga.job.plan import ModelPlan
-from loraga.model.names import HEAD, expert_index, is_router, is_split_by_rows, layer_index
+from loraga.spec.names import expert_index
+from loraga.spec.tensors import stage_layers, stage_table, tensor_table
+from loraga.tensor_file import FLOAT_DTYPES
 
 
 @dataclass(frozen=True)
@@ -23,33 +25,18 @@ class StageMemory:
 
 def stage_memory(plan: ModelPlan) -> list[StageMemory]:
     model, degrees, config = plan.architecture, plan.degrees, plan.config
-    shapes = model.shapes(fuse_qkv=plan.fuse_qkv, fuse_ffn=plan.fuse_ffn)
-    vocabulary = math.prod(shapes[model.embedding]) // (1 if model.vocab_size % degrees.tp else degrees.tp)
+    table = tensor_table(model, plan.fusion, degrees.tp)
     sketch_width = config.loraga_config().sketch_columns(config.lora_rank)
     held_experts = model.experts.count // (degrees.dp if degrees.spread_experts else 1) if model.experts else 1
+    width = FLOAT_DTYPES[plan.weight_dtype].itemsize
     stages = []
-    for stage, layers in enumerate(model.stage_layers(degrees.pp, degrees.virtual)):
-        own = {name for name in shapes if layer_index(name) in layers and (expert_index(name) or 0) < held_experts}
-        count = sum(math.prod(shapes[n]) // (1 if "layernorm" in n or is_router(n) else degrees.tp) for n in own)
-        count += vocabulary * (stage == 0)
-        if stage == degrees.pp - 1:  # a tied head is a copy, unless the embedding is here too
-            count += model.hidden_size + vocabulary * (HEAD in shapes or stage > 0)
-        modules = [name for name in plan.targets if f"{name}.weight" in own]
-        blocks = []
-        for name in modules:
-            rows, columns = plan.targets[name]
-            by_rows = is_split_by_rows(name)
-            blocks.append(
-                Block(
-                    rows,
-                    columns,
-                    rows // (degrees.tp if by_rows else 1),
-                    columns // (1 if by_rows else degrees.tp),
-                )
-            )
-        weights = count * (4 if plan.weight_dtype == "float32" else 2)
+    for layers in stage_layers(model, degrees.pp, degrees.virtual):
+        own = {n: e for n, e in stage_table(model, table, layers).items() if (expert_index(n) or 0) < held_experts}
+        weights = sum(math.prod(e.held_shape(degrees.tp)) * (4 if e.role == "router" else width) for e in own.values())
+        modules = {name: own[f"{name}.weight"] for name in plan.targets if f"{name}.weight" in own}
+        blocks = [Block(*entry.shape, *entry.held_shape(degrees.tp)) for entry in modules.values()]
         stages.append(
-            StageMemory(layers, modules, weights, state_bytes(blocks, None), state_bytes(blocks, sketch_width))
+            StageMemory(layers, list(modules), weights, state_bytes(blocks, None), state_bytes(blocks, sketch_width))
         )
     return stages
 

@@ -9,6 +9,10 @@ from pathlib import Path
 from loraga import console
 from loraga.adapter.files import Spec
 from loraga.adapter.request import InitRequest
+from loraga.base.cache import converted
+from loraga.base.checkpoint import Checkpoint
+from loraga.base.fingerprint import checkpoint_fingerprint
+from loraga.base.hub import locate, portable_name
 from loraga.config.schema import RunConfig
 from loraga.data.chat import ChatTemplate, choose_template
 from loraga.data.columns import Fields
@@ -17,13 +21,12 @@ from loraga.data.encoder import Encoder
 from loraga.data.sample import Sample
 from loraga.data.tokenizer import Tokenizer
 from loraga.errors import InputError, raise_problems
+from loraga.families import open_architecture
 from loraga.job.degrees import Degrees, launched_processes
-from loraga.model.architecture import Architecture
-from loraga.model.cache import converted
-from loraga.model.checkpoint import Checkpoint
-from loraga.model.fingerprint import checkpoint_fingerprint
-from loraga.model.hub import locate, portable_name
-from loraga.model.targets import match_targets
+from loraga.spec.architecture import Architecture
+from loraga.spec.fusion import GATE_UP, PARTS, Fusion
+from loraga.spec.targets import match_targets
+from loraga.spec.tensors import linear_modules
 from loraga.tensor_file import Shape
 
 # Sharding stage 3 slices every parameter above this size, and checkpoints need whole factors.
@@ -38,26 +41,21 @@ class ModelPlan:
     architecture: Architecture
     degrees: Degrees
     device: str
-    fuse_qkv: bool
-    fuse_ffn: bool
+    fusion: Fusion
     targets: dict[str, Shape]
 
     @classmethod
     def make(cls, config: RunConfig, device: str) -> "ModelPlan":
-        architecture = Architecture.from_folder(locate(config.model_name_or_path, weights=False))
-        family, degrees = architecture.family, Degrees.from_config(config)
+        architecture = open_architecture(locate(config.model_name_or_path, weights=False))
+        degrees = Degrees.from_config(config)
         problems = degrees.problems(config, architecture, device)
-        fusions = []
-        for key in ("fuse_attention_qkv", "fuse_attention_ffn"):
-            chosen = getattr(config, key)
-            fusions.append(family.fusion and bool(architecture.config.get(key) if chosen is None else chosen))
-            if chosen and not family.fusion:
-                problems.append(f"{key} is not supported for {family.model_type}")
-        fuse_qkv, fuse_ffn = fusions
+        asked = (config.fuse_attention_qkv, config.fuse_attention_ffn)
+        fusion = Fusion(*(own if key is None else key for key, own in zip(asked, architecture.fusion, strict=True)))
+        if fusion.ffn and any(mlp.names[:2] != PARTS[GATE_UP] for layer in architecture.layers for mlp in layer.mlps):
+            problems.append(f"fuse_attention_ffn is not supported for {architecture.model_type}")
         targets: dict[str, Shape] = {}
         try:
-            modules = architecture.linear_modules(fuse_qkv=fuse_qkv, fuse_ffn=fuse_ffn)
-            targets = match_targets(modules, config.target_modules)
+            targets = match_targets(linear_modules(architecture, fusion), config.target_modules)
         except InputError as error:
             problems.append(str(error))
         if config.estimates:
@@ -66,7 +64,7 @@ class ModelPlan:
         if config.sharding == "stage3" and degrees.sharding > 1 and longest * config.lora_rank > _STAGE3_WHOLE:
             problems.append(f"with sharding stage3, lora_rank can be at most {_STAGE3_WHOLE // longest} for this model")
         raise_problems(problems)
-        return cls(config, architecture, degrees, device, fuse_qkv, fuse_ffn, targets)
+        return cls(config, architecture, degrees, device, fusion, targets)
 
     @property
     def amp_dtype(self) -> str | None:
@@ -148,6 +146,9 @@ class Plan:
         gpu_only = [key for key in ("bf16", "fp16", "use_flash_attention") if getattr(config, key)]
         if gpu_only and model.device == "cpu":
             console.say(f"On CPU, {' and '.join(gpu_only)} can't be used: this run is plain float32.")
+        elif config.use_flash_attention and not all(x.attention.fits_fused_kernel for x in model.architecture.layers):
+            console.warn("use_flash_attention has no effect: the fused kernel lacks this model's sinks or score cap.")
+        console.warn(*model.architecture.notes)
         if config.prompt_template and self.encoder.chat_template:
             console.warn("prompt_template is not used, because there is a chat template. Set chat_template to none.")
         console.say(

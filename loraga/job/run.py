@@ -7,6 +7,7 @@ from typing import Any
 
 import paddle
 from filelock import FileLock, Timeout
+from paddlenlp.peft import LoRAModel
 from paddlenlp.trainer import TrainingArguments
 
 from loraga.adapter.files import Init
@@ -17,8 +18,10 @@ from loraga.config.schema import TrainerKeys
 from loraga.errors import InputError
 from loraga.estimate.measure import Phases
 from loraga.job.plan import Plan
-from loraga.model.build import add_lora, build_model, load_weights, share_weights
-from loraga.model.packed import PackedModel
+from loraga.model.build import add_lora, build_decoder, load_weights, share_weights
+from loraga.model.builder import Options
+from loraga.model.decoder import Decoder
+from loraga.parallel.batches import Packer
 from loraga.parallel.layout import Layout
 from loraga.storage import writing
 
@@ -92,32 +95,36 @@ class Run:
     def __init__(self, plan: Plan, args: TrainingArguments, layout: Layout) -> None:
         self.plan, self.args, self.layout = plan, args, layout
         self.phases = Phases()
+        self.packer = Packer(layout, args.sequence_parallel)
         config = plan.config
         with self.phases.measure("load"):
-            self.model, self.packed = self.load(
+            self.model, self.decoder = self.load(
                 plan.model.targets, config.lora_rank, config.alpha, lora_dropout=config.lora_dropout
             )
 
     def load(
-        self, targets: Collection[str], lora_rank: int, lora_alpha: float, *, twin: Any = None, **options: Any
-    ) -> tuple[Any, PackedModel]:
-        """A `LoRAModel` and its packed form. With a `twin`, it shares the memory of that model's base weights."""
+        self,
+        targets: Collection[str],
+        lora_rank: int,
+        lora_alpha: float,
+        *,
+        twin: LoRAModel | None = None,
+        **options: Any,
+    ) -> tuple[LoRAModel, Decoder]:
+        """A `LoRAModel` and the decoder inside it. With a `twin`, it shares the memory of that model's base weights."""
         config, plan = self.plan.config, self.plan.model
-        base = build_model(
-            plan.architecture,
-            self.layout,
+        how = Options(
             dtype=plan.weight_dtype,
-            spread_experts=plan.degrees.spread_experts,
-            fuse_attention_qkv=plan.fuse_qkv,
-            fuse_attention_ffn=plan.fuse_ffn,
+            fusion=plan.fusion,
+            virtual_stages=plan.degrees.virtual,
             sequence_parallel=self.args.sequence_parallel,
-            virtual_pp_degree=plan.degrees.virtual,
+            spread_experts=plan.degrees.spread_experts,
             recompute=config.recompute,
+            flash=config.use_flash_attention and plan.amp_dtype is not None,
         )
-        flash = config.use_flash_attention and plan.amp_dtype is not None
-        packed = PackedModel(base, plan.architecture, self.layout, flash=flash)
+        decoder = build_decoder(plan.architecture, self.layout, how)
         options |= {"rslora": config.rslora, "lora_plus_scale": config.lora_plus_scale}
-        model = add_lora(base, targets, r=lora_rank, lora_alpha=lora_alpha, **options)
+        model = add_lora(decoder, targets, r=lora_rank, lora_alpha=lora_alpha, **options)
         with self.layout.all_or_raise():
             if twin is None:
                 load_weights(model, self.plan.checkpoint, hide_progress=config.disable_tqdm)
@@ -127,7 +134,7 @@ class Run:
         for parameter in model.parameters():
             if not parameter._is_initialized():
                 parameter.initialize()
-        return model, packed
+        return model, decoder
 
     def start_from(self, init: Init) -> None:
         """Apply an init that is known to fit."""

@@ -1,1 +1,1 @@
-"""Base models: finding, checking, converting, loading and running them."""
+"""The one decoder that the commands run, for every family and layout."""

@@ -1,16 +1,19 @@
-"""Causal attention with rotary positions over rows that lie end to end."""
+"""Causal attention over rows that lie end to end."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import paddle
 import paddle.nn.functional as F
+from paddle.autograd import PyLayer, PyLayerContext
 
 from loraga.compat.layers import full_precision, mask_frozen_grads, pop_saved
-from loraga.model.architecture import Architecture
+from loraga.data.packing import PADDING
+from loraga.model.rotation import Rotations
+from loraga.spec.architecture import Attention
 
 # Short rows share a masked block up to this size. Beyond it, the masked-out scores cost more than
 # the extra calls would.
@@ -19,72 +22,111 @@ _BLOCK_TOKENS = 96
 _TILE_TOKENS, _MOST_TILES = 160, 8
 _MASKED = -1e30
 
-Attend = Callable[[paddle.Tensor, paddle.Tensor, paddle.Tensor], paddle.Tensor]  # as `PackedRows.attend`
+
+class Heads(NamedTuple):
+    """What one layer attends with. `spec` counts only the heads of this process."""
+
+    layer: int
+    spec: Attention
+    q: paddle.Tensor  # [tokens, heads * head_dim], not yet rotated
+    k: paddle.Tensor  # [tokens, kv_heads * head_dim], not yet rotated
+    v: paddle.Tensor  # [tokens, kv_heads * head_dim]
+    sinks: paddle.Tensor | None  # [heads], in float32
 
 
-class _Heads:
-    """Moves [tokens, heads * head_dim] to [kv_heads, heads per kv head * tokens, head_dim] for each span, and back."""
+class Rows(Protocol):
+    """The tokens of one forward pass: what each of them may attend to."""
 
-    def __init__(
-        self, spans: Sequence[range], count: int, kv_heads: int, cos: paddle.Tensor, sin: paddle.Tensor
-    ) -> None:
-        self._tokens, self._size = cos.shape
-        self._kv_heads = kv_heads
-        grid = np.arange(self._tokens * count).reshape(-1, count)
-        self._order = paddle.to_tensor(np.concatenate([grid[span].T.ravel() for span in spans]))
-        self._bounds = list(pairwise(accumulate((len(span) * count for span in spans), initial=0)))
-        self._rotation = [paddle.gather(table, paddle.to_tensor(grid.ravel() // count)) for table in (cos, sin)]
+    real: int  # The tokens from here on are padding.
 
-    def rotate(self, x: paddle.Tensor, *, back: bool = False) -> paddle.Tensor:
-        return rotate(x.reshape([-1, self._size]), *self._rotation, back=back).reshape(x.shape)
-
-    def split(self, x: paddle.Tensor) -> list[paddle.Tensor]:
-        x = paddle.gather(x.reshape([-1, self._size]), self._order)  # far quicker on CPU than a transpose
-        return [x[start:end].reshape([self._kv_heads, -1, self._size]) for start, end in self._bounds]
-
-    def join(self, parts: Sequence[paddle.Tensor]) -> paddle.Tensor:
-        """The transpose of `split`: where spans overlap, their parts are summed."""
-        x = paddle.concat([part.reshape([-1, self._size]) for part in parts])
-        whole = paddle.scatter(paddle.zeros_like(self._rotation[0]), self._order, x, overwrite=False)
-        return whole.reshape([self._tokens, -1])
+    def attend(self, heads: Heads) -> paddle.Tensor:
+        """The heads' outputs, [tokens, heads * head_dim]."""
 
 
 class PackedRows:
-    """What every layer's attention needs to know about one micro-batch."""
+    """One micro-batch, in which a position of 0 starts a row."""
 
-    def __init__(self, positions: np.ndarray, architecture: Architecture, tp_degree: int, flash: bool) -> None:
-        self._positions = np.maximum(positions, 0)  # each padding token is a row of its own
-        # How many tokens before it each token sees.
-        self._reach = np.minimum(self._positions, (architecture.sliding_window or len(positions)) - 1)
-        self._architecture = architecture
-        self._heads = architecture.heads // tp_degree
-        self._kv_heads = architecture.kv_heads // tp_degree
+    def __init__(self, positions: np.ndarray, *, flash: bool = False) -> None:
+        self.real = int((positions != PADDING).sum())
+        self._positions = np.maximum(positions, 0)  # Each padding token is a row of its own.
         self._flash = flash
+        self._plans: dict[Attention, AttentionPlan] = {}
+
+    def plan(self, spec: Attention) -> "AttentionPlan":
+        if (plan := self._plans.get(spec)) is None:
+            plan = self._plans[spec] = AttentionPlan(self._positions, spec)
+        return plan
+
+    def attend(self, heads: Heads) -> paddle.Tensor:
+        plan = self.plan(heads.spec)
+        if self._flash and heads.spec.fits_fused_kernel:
+            return plan.attend_fused(heads.q, heads.k, heads.v)
+        with full_precision():
+            inputs = (x.astype("float32") for x in (heads.q, heads.k, heads.v))
+            return _TiledAttention.apply(*inputs, _Tiling(plan, heads.sinks)).astype(heads.q.dtype)
+
+
+def additive_mask(allowed: np.ndarray) -> paddle.Tensor:
+    return paddle.to_tensor(np.where(allowed, np.float32(0), np.float32(_MASKED)))
+
+
+def softmax_with_sinks(scores: paddle.Tensor, sinks: paddle.Tensor | None) -> paddle.Tensor:
+    """The weights for scores of [..., kv_heads, heads per KV head * queries, keys]. A sink takes part of the sum."""
+    if sinks is None:
+        return F.softmax(scores)
+    kv_heads, rows = scores.shape[-3:-1]
+    column = sinks[:, None].tile([1, kv_heads * rows // len(sinks)]).reshape([kv_heads, rows, 1])
+    return F.softmax(paddle.concat([scores, column.expand([*scores.shape[:-1], 1])], axis=-1))[..., :-1].contiguous()
+
+
+class _Spans:
+    """Moves [tokens, heads * head_dim] to [kv_heads, heads per KV head * tokens, head_dim] for each span, and back."""
+
+    def __init__(self, spans: Sequence[range], tokens: int, heads: int, spec: Attention) -> None:
+        self._tokens, self._heads, self._spec = tokens, heads, spec
+        grid = np.arange(tokens * heads).reshape(-1, heads)
+        self._order = paddle.to_tensor(np.concatenate([grid[span].T.ravel() for span in spans]))
+        self._bounds = list(pairwise(accumulate((len(span) * heads for span in spans), initial=0)))
+
+    def split(self, x: paddle.Tensor) -> list[paddle.Tensor]:
+        size = self._spec.head_dim
+        x = paddle.gather(x.reshape([-1, size]), self._order)  # This is far quicker on CPU than a transpose.
+        return [x[start:end].reshape([self._spec.kv_heads, -1, size]) for start, end in self._bounds]
+
+    def join(self, parts: Sequence[paddle.Tensor]) -> paddle.Tensor:
+        """The transpose of `split`: where spans overlap, their parts are summed."""
+        size = self._spec.head_dim
+        x = paddle.concat([part.reshape([-1, size]) for part in parts])
+        whole = paddle.zeros([self._tokens * self._heads, size], "float32")
+        return paddle.scatter(whole, self._order, x, overwrite=False).reshape([self._tokens, -1])
+
+
+class AttentionPlan:
+    """The rotations, masks and tiles of one micro-batch, which all layers with the same `spec` share."""
+
+    def __init__(self, positions: np.ndarray, spec: Attention) -> None:
+        self.spec = spec
+        # This is how many tokens before it each token sees.
+        self._reach = np.minimum(positions, (spec.window or len(positions)) - 1)
+        bounds = [*np.flatnonzero(positions == 0).tolist(), len(positions)]
+        self.rotate = Rotations(spec, positions, np.repeat(np.diff(bounds), np.diff(bounds)))
         self._blocks: list[range] = []
-        starts = np.flatnonzero(self._positions == 0).tolist()
-        for start, end in zip(starts, [*starts[1:], len(positions)], strict=True):
+        for start, end in pairwise(bounds):
             if self._blocks and end - self._blocks[-1].start <= _BLOCK_TOKENS:
                 start = self._blocks.pop().start
             self._blocks.append(range(start, end))
 
-    def attend(self, q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor) -> paddle.Tensor:
-        """q is [tokens, heads * head_dim], and k and v are [tokens, kv_heads * head_dim]."""
-        if self._flash:
-            return self._attend_fused(q, k, v)
-        with full_precision():
-            return _Attention.apply(*(x.astype("float32") for x in (q, k, v)), self).astype(q.dtype)
-
-    def _attend_fused(self, q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor) -> paddle.Tensor:
-        q, k, v = (x.reshape([1, len(x), -1, self._architecture.head_dim]) for x in (q, k, v))
-        cos, sin = (table.unsqueeze(1) for table in self._rotation)
-        q, k = (rotate(x.astype("float32"), cos, sin).astype(v.dtype) for x in (q, k))
+    def attend_fused(self, q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor) -> paddle.Tensor:
+        size = self.spec.head_dim
+        q = self.rotate.queries(q.astype("float32") * size**0.5).astype(v.dtype)  # The kernel divides by this.
+        q, k, v = (x.reshape([1, len(x), -1, size]) for x in (q, self.rotate.keys(k).astype(v.dtype), v))
         outputs = []
         for block in self._blocks:
             one_row = self._reach[block[-1]] == len(block) - 1
             mask = None if one_row else paddle.to_tensor(self._allowed(block, block)[None, None])
             parts = (x[:, block.start : block.stop] for x in (q, k, v))
             outputs.append(F.scaled_dot_product_attention(*parts, attn_mask=mask, is_causal=bool(one_row)))
-        return paddle.concat(outputs, axis=1).reshape([len(self._positions), -1])
+        return paddle.concat(outputs, axis=1).reshape([len(self._reach), -1])
 
     def _allowed(self, queries: range, keys: range) -> np.ndarray:
         distance = np.subtract.outer(queries, keys)
@@ -105,72 +147,68 @@ class PackedRows:
         return [additive_mask(self._allowed(*tile)) for tile in self._tiles]
 
     @cached_property
-    def _rotation(self) -> tuple[paddle.Tensor, paddle.Tensor]:
-        return rotation(self._positions, self._architecture)
+    def queries(self) -> _Spans:
+        return _Spans([queries for queries, _ in self._tiles], len(self._reach), self.spec.heads, self.spec)
 
     @cached_property
-    def queries(self) -> _Heads:
-        cos, sin = (table * self._architecture.head_dim**-0.5 for table in self._rotation)
-        return _Heads([queries for queries, _ in self._tiles], self._heads, self._kv_heads, cos, sin)
+    def keys(self) -> _Spans:
+        return _Spans([keys for _, keys in self._tiles], len(self._reach), self.spec.kv_heads, self.spec)
 
-    @cached_property
-    def keys(self) -> _Heads:
-        return _Heads([keys for _, keys in self._tiles], self._kv_heads, self._kv_heads, *self._rotation)
 
-    def tiled(self, q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor) -> Iterator[tuple[paddle.Tensor, ...]]:
-        """Each tile's queries, keys, values and attention weights."""
-        parts = zip(self.queries.split(q), self.keys.split(k), self.keys.split(v), self.masks, strict=True)
+class _Tile(NamedTuple):
+    q: paddle.Tensor
+    k: paddle.Tensor
+    v: paddle.Tensor
+    weights: paddle.Tensor
+    tanh: paddle.Tensor | None  # Where scores are capped, this is tanh(score / cap).
+
+
+class _Tiling:
+    """One layer's use of a plan. The sinks travel in here, so that the `PyLayer` doesn't take them for an input."""
+
+    def __init__(self, plan: AttentionPlan, sinks: paddle.Tensor | None) -> None:
+        self.plan, self._sinks = plan, sinks
+
+    def tiles(self, q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor) -> Iterator[_Tile]:
+        plan, cap = self.plan, self.plan.spec.score_cap
+        parts = zip(plan.queries.split(q), plan.keys.split(k), plan.keys.split(v), plan.masks, strict=True)
         for queries, keys, values, mask in parts:
-            scores = paddle.matmul(queries, keys, transpose_y=True)
+            scores, tanh = paddle.matmul(queries, keys, transpose_y=True), None
+            if cap:
+                tanh = paddle.tanh(scores / cap)
+                scores = tanh * cap
             # On CPU, a sum that broadcasts takes several times as long as the copies do.
-            scores.add_(paddle.tile(mask, [self._heads, 1]).reshape(scores.shape))
-            yield queries, keys, values, F.softmax(scores)
+            scores.add_(paddle.tile(mask, [plan.spec.heads, 1]).reshape(scores.shape))
+            yield _Tile(queries, keys, values, softmax_with_sinks(scores, self._sinks), tanh)
 
 
-def additive_mask(allowed: np.ndarray) -> paddle.Tensor:
-    return paddle.to_tensor(np.where(allowed, np.float32(0), np.float32(_MASKED)))
-
-
-def rotation(positions: np.ndarray, architecture: Architecture) -> tuple[paddle.Tensor, paddle.Tensor]:
-    """The `cos` and `sin` that `rotate` takes, each [positions, head_dim]."""
-    angles = np.outer(positions.astype(np.float32), architecture.rotary_frequencies())
-    cos, sin = np.cos(angles), np.sin(angles)
-    return paddle.to_tensor(np.hstack([cos, cos])), paddle.to_tensor(np.hstack([-sin, sin]))
-
-
-def rotate(x: paddle.Tensor, cos: paddle.Tensor, sin: paddle.Tensor, *, back: bool = False) -> paddle.Tensor:
-    """The rotary embedding. The first half of `sin` is negated."""
-    halves = x.reshape([-1, x.shape[-1] // 2])  # swapping them is far quicker on CPU than a roll
-    turned = paddle.gather(halves, _swapped_pairs(len(halves), paddle.get_device())).reshape(x.shape) * sin
-    return x * cos - turned if back else x * cos + turned
-
-
-@lru_cache(maxsize=8)
-def _swapped_pairs(count: int, device: str) -> paddle.Tensor:
-    return paddle.to_tensor(np.arange(count) ^ 1, place=device)
-
-
-class _Attention(paddle.autograd.PyLayer):
+class _TiledAttention(PyLayer):
     """The backward pass computes the weights again, so that what a layer keeps is linear in a row's length."""
 
     @staticmethod
-    def forward(ctx: Any, q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor, rows: PackedRows) -> paddle.Tensor:
+    def forward(
+        ctx: PyLayerContext, q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor, tiling: _Tiling
+    ) -> paddle.Tensor:
+        plan = tiling.plan
         ctx.frozen = (q.stop_gradient, k.stop_gradient, v.stop_gradient)
-        inputs = (rows.queries.rotate(q), rows.keys.rotate(k), v.detach())
-        ctx.saved = (rows, inputs)
-        return rows.queries.join([weights @ values for _, _, values, weights in rows.tiled(*inputs)])
+        inputs = (plan.rotate.queries(q), plan.rotate.keys(k), v.detach())
+        ctx.saved = (tiling, inputs)
+        return plan.queries.join([tile.weights @ tile.v for tile in tiling.tiles(*inputs)])
 
     @staticmethod
-    def backward(ctx: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
-        rows, inputs = pop_saved(ctx)
-        queries, keys = rows.queries, rows.keys
+    def backward(ctx: PyLayerContext, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+        tiling, inputs = pop_saved(ctx)
+        queries, keys, rotate = tiling.plan.queries, tiling.plan.keys, tiling.plan.rotate
         dq, dk, dv = [], [], []
         with full_precision():
-            for (q, k, v, weights), dy in zip(rows.tiled(*inputs), queries.split(gradient), strict=True):
-                d_scores = paddle._C_ops.softmax_grad(weights, paddle.matmul(dy, v, transpose_y=True), -1)
-                dq.append(d_scores @ k)
-                dk.append(paddle.matmul(d_scores, q, transpose_x=True))
-                dv.append(paddle.matmul(weights, dy, transpose_x=True))
+            for tile, dy in zip(tiling.tiles(*inputs), queries.split(gradient), strict=True):
+                # A sink has no value, so it adds no term to the softmax's gradient.
+                d_scores = paddle._C_ops.softmax_grad(tile.weights, paddle.matmul(dy, tile.v, transpose_y=True), -1)
+                if tile.tanh is not None:
+                    d_scores = d_scores * (1 - tile.tanh * tile.tanh)
+                dq.append(d_scores @ tile.k)
+                dk.append(paddle.matmul(d_scores, tile.q, transpose_x=True))
+                dv.append(paddle.matmul(tile.weights, dy, transpose_x=True))
         return mask_frozen_grads(
-            ctx, queries.rotate(queries.join(dq), back=True), keys.rotate(keys.join(dk), back=True), keys.join(dv)
+            ctx, rotate.queries(queries.join(dq), back=True), rotate.keys(keys.join(dk), back=True), keys.join(dv)
         )

@@ -6,67 +6,94 @@ parallelism are combined in the same way, by their log-sum-exp.
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import paddle
 import paddle.distributed as dist
 import paddle.nn.functional as F
+from paddle import nn
+from paddle.autograd import PyLayer, PyLayerContext
+from paddle.distributed.communication.group import Group
 
 from loraga.compat.layers import full_precision
+from loraga.model.builder import Builder
 
 _VOCAB_TILES = 32
-_TILE_LOGITS = {"cpu": 2**20, "gpu": 2**26}  # on CPU, a tile should stay in the cache
+_TILE_LOGITS = {"cpu": 2**20, "gpu": 2**26}  # On CPU, a tile should stay in the cache.
 
 
-def score_labels(
-    hidden: paddle.Tensor, labels: paddle.Tensor, weight: paddle.Tensor, vocab_axis: int, shards: Any
-) -> tuple[paddle.Tensor, paddle.Tensor]:
-    """Each label's log-probability, and whether it is the likeliest token.
+class Head(nn.Layer):
+    """Its weight gets no gradient. It is [vocab, hidden] if it is tied, and otherwise [hidden, vocab]."""
 
-    `hidden` is [tokens, hidden_size] and `weight` is frozen. `shards` is the group that the vocabulary
-    is split over, or None.
-    """
-    tiles = math.gcd(weight.shape[vocab_axis], _VOCAB_TILES)
-    budget = _TILE_LOGITS["cpu" if hidden.place.is_cpu_place() else "gpu"]
-    rows = max(256, budget * tiles // weight.shape[vocab_axis])
-    with_slope = paddle.is_grad_enabled() and not hidden.stop_gradient
-    with paddle.no_grad(), full_precision():
-        head = _Head(weight, vocab_axis, tiles, shards, with_slope)
-        blocks = [head.score(hidden[i : i + rows], labels[i : i + rows]) for i in range(0, len(labels), rows)]
-        log_probs, correct, *slope = (paddle.concat(parts) for parts in zip(*blocks, strict=True))
-    return _Attach.apply(hidden, lambda: (log_probs, *slope)) if with_slope else log_probs, correct
+    def __init__(self, builder: Builder, name: str) -> None:
+        super().__init__()
+        architecture = builder.architecture
+        source = architecture.embedding if architecture.tied else f"{name}.weight"
+        self.weight = builder.parameter(source)
+        self._vocab_axis, self._cap = 0 if architecture.tied else 1, architecture.logit_cap
+        self._shards = builder.layout.tp_group if builder.is_split(source) else None
+
+    def logits(self, hidden: paddle.Tensor) -> paddle.Tensor:
+        """This process's part of the logits, all at once and in float32."""
+        logits = paddle.matmul(hidden, self.weight, transpose_y=self._vocab_axis == 0).astype("float32")
+        return paddle.tanh(logits / self._cap) * self._cap if self._cap else logits
+
+    def forward(
+        self, hidden: paddle.Tensor, labels: paddle.Tensor, temperature: float = 1.0
+    ) -> tuple[paddle.Tensor, paddle.Tensor]:
+        """Each label's log-probability, and whether it is the likeliest token, for `hidden` of [tokens, hidden]."""
+        # Dividing a capped logit by the temperature is the same as dividing both the input and the cap by it.
+        hidden, cap = hidden if temperature == 1 else hidden / temperature, self._cap and self._cap / temperature
+        with_grad = paddle.is_grad_enabled() and not hidden.stop_gradient
+        with paddle.no_grad(), full_precision():
+            tiles = _Tiles(self.weight.detach(), self._vocab_axis, self._shards, cap, with_grad)
+            rows = max(256, _TILE_LOGITS["cpu" if hidden.place.is_cpu_place() else "gpu"] // tiles.width)
+            blocks = [tiles.score(hidden[i : i + rows], labels[i : i + rows]) for i in range(0, len(labels), rows)]
+            log_probs, correct, *grad = (paddle.concat(parts) for parts in zip(*blocks, strict=True))
+        return _Attach.apply(hidden, lambda: (log_probs, *grad)) if with_grad else log_probs, correct
 
 
-class _Head:
-    def __init__(self, weight: paddle.Tensor, vocab_axis: int, tiles: int, shards: Any, with_slope: bool) -> None:
-        self._weight, self._axis, self._tiles = weight.detach(), vocab_axis, tiles
-        self._shards, self._with_slope = shards, with_slope
-        self._width = weight.shape[vocab_axis] // tiles
+class _Tiles:
+    """The head's weight, cut along the vocabulary into tiles of equal `width`."""
+
+    def __init__(
+        self, weight: paddle.Tensor, vocab_axis: int, shards: Group | None, cap: float | None, with_grad: bool
+    ) -> None:
+        self._weight, self._axis, self._shards = weight, vocab_axis, shards
+        self._cap, self._with_grad = cap, with_grad
+        self._count = math.gcd(weight.shape[vocab_axis], _VOCAB_TILES)
+        self.width = weight.shape[vocab_axis] // self._count
 
     def _tile(self, index: int) -> paddle.Tensor:
         if self._axis == 0:
-            return self._weight[index * self._width : (index + 1) * self._width]
-        rows = paddle.arange(len(self._weight)) * self._tiles + index  # far quicker on CPU than a slice
-        return paddle.gather(self._weight.reshape([-1, self._width]), rows)
+            return self._weight[index * self.width : (index + 1) * self.width]
+        rows = paddle.arange(len(self._weight)) * self._count + index  # This is far quicker on CPU than a slice.
+        return paddle.gather(self._weight.reshape([-1, self.width]), rows)
+
+    def _through_cap(self, gradient: paddle.Tensor, logits: paddle.Tensor) -> paddle.Tensor:
+        """Takes a gradient at the capped `logits` back to the uncapped ones."""
+        return gradient * (1 - (logits / self._cap).square()) if self._cap else gradient
 
     def score(self, hidden: paddle.Tensor, labels: paddle.Tensor) -> list[paddle.Tensor]:
-        """Log-probabilities, hits and, if wanted, d log p / d hidden."""
+        """Log-probabilities, hits and, if it is wanted, d log p / d hidden = w[label] − Σ p[i]·w[i]."""
         hidden = hidden.astype(self._weight.dtype)
-        first = self._shards.rank * self._tiles if self._shards else 0
-        column, home = labels % self._width, labels // self._width - first
-        flat = paddle.arange(len(labels)) * self._width + column
+        first = self._shards.rank * self._count if self._shards else 0
+        column, home = labels % self.width, labels // self.width - first
+        flat = paddle.arange(len(labels)) * self.width + column
         log_total = top = paddle.full([len(labels)], -math.inf, "float32")
         chosen = paddle.zeros([len(labels)], "float32")
-        expected = paddle.zeros(hidden.shape, "float32")  # the mean output vector under the softmax so far
-        for index in range(self._tiles):
+        expected = paddle.zeros(hidden.shape, "float32")  # This is Σ p[i]·w[i] under the softmax of the tiles so far.
+        for index in range(self._count):
             tile = self._tile(index)
             logits = paddle.matmul(hidden, tile, transpose_y=self._axis == 0).astype("float32")
+            if self._cap:
+                logits = paddle.tanh(logits / self._cap) * self._cap
             chosen = paddle.where(home == index, paddle.gather(logits.reshape([-1]), flat), chosen)
             probs, tile_top = F.softmax(logits), logits.max(-1)
             tile_total = tile_top - probs.max(-1).log()
             log_total, top = paddle.logaddexp(log_total, tile_total), paddle.maximum(top, tile_top)
-            if self._with_slope:
-                mean = paddle.matmul(probs.astype(tile.dtype), tile, transpose_y=self._axis == 1).astype("float32")
+            if self._with_grad:
+                shares = self._through_cap(probs, logits).astype(tile.dtype)
+                mean = paddle.matmul(shares, tile, transpose_y=self._axis == 1).astype("float32")
                 expected = expected + (mean - expected) * (tile_total - log_total).exp()[:, None]
 
         own_total = log_total
@@ -76,30 +103,28 @@ class _Head:
             log_totals, tops, chosens = paddle.stack(parts, axis=1)
             log_total, top, chosen = paddle.logsumexp(log_totals, 0), tops.max(0), chosens.sum(0)
         results = [chosen - log_total, (chosen >= top).astype("float32")]
-        if self._with_slope:  # the label's output vector minus the expected one
-            local = home.clip(0, self._tiles - 1) * self._width + column
-            own = (
-                paddle.gather(self._weight, local) if self._axis == 0 else paddle.index_select(self._weight, local, 1).T
-            )
-            held = ((home >= 0) & (home < self._tiles)).astype("float32")
-            slope = (
-                own.astype("float32") * held[:, None] - expected * (own_total - log_total).exp()[:, None]
-            ).contiguous()
+        if self._with_grad:
+            local, weight = home.clip(0, self._count - 1) * self.width + column, self._weight
+            own = paddle.gather(weight, local) if self._axis == 0 else paddle.index_select(weight, local, 1).T
+            held = self._through_cap(((home >= 0) & (home < self._count)).astype("float32"), chosen)
+            grad = own.astype("float32") * held[:, None] - expected * (own_total - log_total).exp()[:, None]
+            results.append(grad.contiguous())
             if self._shards:
-                dist.all_reduce(slope, group=self._shards)
-            results.append(slope)
+                dist.all_reduce(results[-1], group=self._shards)
         return results
 
 
-class _Attach(paddle.autograd.PyLayer):
+class _Attach(PyLayer):
     """Joins values to the graph, given each one's gradient with respect to its row of `hidden`."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: paddle.Tensor, computed: Callable[[], Any]) -> paddle.Tensor:
-        values, ctx.slope = computed()  # as tensor arguments, they would count as inputs
+    def forward(
+        ctx: PyLayerContext, hidden: paddle.Tensor, computed: Callable[[], tuple[paddle.Tensor, ...]]
+    ) -> paddle.Tensor:
+        values, ctx.grad = computed()  # As tensor arguments, they would count as inputs.
         ctx.dtype = hidden.dtype
         return values.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: paddle.Tensor) -> paddle.Tensor:
-        return (ctx.slope * gradient[:, None]).astype(ctx.dtype)
+    def backward(ctx: PyLayerContext, gradient: paddle.Tensor) -> paddle.Tensor:
+        return (ctx.grad * gradient[:, None]).astype(ctx.dtype)

@@ -1,45 +1,30 @@
-"""RMSNorm and the gated MLP in the operations that Paddle runs quickly, for frozen base weights.
+"""RMSNorm and the gated activations, in the operations that Paddle runs quickly.
 
-On CPU, PaddleNLP's own forms (`pow`, `swiglu`, broadcasts and sums along an axis) take longer than the
-matrix products around them.
+On CPU, the usual forms (`pow`, `swiglu`, broadcasts and sums along an axis) take longer than the matrix
+products around them.
 """
-
-from functools import partial
-from typing import Any
 
 import paddle
 import paddle.nn.functional as F
+from paddle.autograd import PyLayer, PyLayerContext
 
 from loraga.compat.layers import full_precision, mask_frozen_grads, pop_saved
-from loraga.model.architecture import Architecture
-from loraga.model.families import Family
-from loraga.model.fusion import GATE_UP
+from loraga.spec.architecture import Activation, ClampedSwiGLU, Norm
 
 
-def use_fast_layers(model: Any, architecture: Architecture) -> None:
-    gemma = architecture.family.gemma
-    for layer in model.sublayers():
-        if hasattr(layer, "variance_epsilon"):
-            layer.forward = partial(_norm, layer, architecture.norm_eps, gemma)
-        elif architecture.family.mlp[2] in layer._sub_layers:
-            layer.forward = partial(_mlp, layer, architecture.family)
-
-
-def _norm(layer: Any, eps: float, gemma: bool, x: paddle.Tensor) -> paddle.Tensor:
+def rms_norm(x: paddle.Tensor, weight: paddle.Tensor, spec: Norm) -> paddle.Tensor:
+    """Normalizes the last axis in float32. The result has the dtype of `weight`, which gets no gradient."""
     with full_precision():
-        weight = layer.weight.detach().astype("float32")
-        normed = _RMSNorm.apply(x.astype("float32"), weight + 1 if gemma else weight, eps)
-        return normed.astype(layer.weight.dtype)
+        factor = weight.detach().astype("float32")
+        normed = _RMSNorm.apply(x.astype("float32"), factor + spec.offset if spec.offset else factor, spec.eps)
+        return normed.astype(weight.dtype)
 
 
-def _mlp(layer: Any, family: Family, x: paddle.Tensor) -> paddle.Tensor:
-    gate_proj, up_proj, down_proj = map(layer._sub_layers.get, family.mlp)
-    if GATE_UP in layer._sub_layers:
-        gate, up = paddle.split(getattr(layer, GATE_UP)(x), 2, axis=-1)
-    else:
-        gate, up = gate_proj(x), up_proj(x)
-    # Gemma was trained with the tanh form of GELU. PaddleNLP's layer has the exact one.
-    return down_proj(F.gelu(gate, approximate=True) * up if family.gemma else _SwiGLU.apply(gate, up))
+def gated(gate: paddle.Tensor, up: paddle.Tensor, activation: Activation) -> paddle.Tensor:
+    if isinstance(activation, ClampedSwiGLU):
+        gate, up = gate.clip(max=activation.limit), up.clip(-activation.limit, activation.limit)
+        return gate * F.sigmoid(gate * activation.alpha) * (up + 1)
+    return F.gelu(gate, approximate=True) * up if activation == "gelu_tanh" else _SwiGLU.apply(gate, up)
 
 
 def _times(x: paddle.Tensor, factor: paddle.Tensor) -> paddle.Tensor:
@@ -51,30 +36,30 @@ def _row_means(x: paddle.Tensor) -> paddle.Tensor:
     return paddle.mv(x.reshape([-1, width]), paddle.full([width], 1 / width, x.dtype)).reshape([*x.shape[:-1], 1])
 
 
-class _RMSNorm(paddle.autograd.PyLayer):
+class _RMSNorm(PyLayer):
     @staticmethod
-    def forward(ctx: Any, x: paddle.Tensor, weight: paddle.Tensor, eps: float) -> paddle.Tensor:
+    def forward(ctx: PyLayerContext, x: paddle.Tensor, weight: paddle.Tensor, eps: float) -> paddle.Tensor:
         scale = paddle.rsqrt(_row_means(x * x) + eps)
         unit = _times(x, scale)
         ctx.saved = (unit, scale, weight.detach())
         return _times(unit, weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor, None]:
+    def backward(ctx: PyLayerContext, gradient: paddle.Tensor) -> tuple[paddle.Tensor, None]:
         unit, scale, weight = pop_saved(ctx)
         gradient = _times(gradient, weight)
         return _times(gradient - _times(unit, _row_means(gradient * unit)), scale), None
 
 
-class _SwiGLU(paddle.autograd.PyLayer):
+class _SwiGLU(PyLayer):
     @staticmethod
-    def forward(ctx: Any, gate: paddle.Tensor, up: paddle.Tensor) -> paddle.Tensor:
+    def forward(ctx: PyLayerContext, gate: paddle.Tensor, up: paddle.Tensor) -> paddle.Tensor:
         ctx.frozen = (gate.stop_gradient, up.stop_gradient)
         ctx.saved = (gate.detach(), up.detach())
         return F.silu(gate) * up
 
     @staticmethod
-    def backward(ctx: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+    def backward(ctx: PyLayerContext, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
         gate, up = pop_saved(ctx)
         sigmoid = F.sigmoid(gate)
         silu = gate * sigmoid

@@ -5,11 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from secrets import token_hex
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import paddle
 import paddle.distributed as dist
 from paddle.distributed import fleet
+from paddle.distributed.communication.group import Group
 
 from loraga.errors import InputError, LoRAGAError
 from loraga.parallel.placement import Placement
@@ -32,10 +33,10 @@ class Layout:
     dp_degree: int = 1
     sharding_rank: int = 0
     sharding_degree: int = 1
-    pp_group: Any = None
-    tp_group: Any = None
-    dp_group: Any = None
-    sharding_group: Any = None
+    pp_group: Group | None = None
+    tp_group: Group | None = None
+    dp_group: Group | None = None
+    sharding_group: Group | None = None
 
     @classmethod
     def current(cls) -> "Layout":

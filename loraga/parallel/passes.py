@@ -2,24 +2,32 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from itertools import count, groupby
 from typing import Any, TypeVar
 
 import paddle
+from paddle import nn
 from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_parallel import PipelineLayer, PipelineParallel
 
 from loraga.compat.layers import frozen_pipeline_overrides, full_precision, needing_gradient
 from loraga.compat.patching import overridden
 from loraga.data.examples import IGNORE
 from loraga.data.packing import PADDING
 
-Batch = dict[str, Any]  # the model's keyword arguments, and "labels"
-Loss = Callable[[paddle.Tensor, paddle.Tensor], paddle.Tensor]  # (the model's output, labels) -> scalar
+Batch = dict[str, Any]  # It holds the model's keyword arguments, and "labels".
+Loss = Callable[[paddle.Tensor, paddle.Tensor], paddle.Tensor]  # It maps the output and the labels to a scalar.
 T = TypeVar("T")
 
 
-def is_pipeline(model: Any) -> bool:
-    return isinstance(model, fleet.meta_parallel.PipelineLayer)
+def is_pipeline(model: nn.Layer) -> bool:
+    return isinstance(model, PipelineLayer)
+
+
+def call_without_labels(model: nn.Layer, batch: Batch) -> paddle.Tensor:
+    output = model(**{key: value for key, value in batch.items() if key != "labels"})
+    return output if isinstance(output, paddle.Tensor) else output[0]
 
 
 class Passes:
@@ -28,11 +36,20 @@ class Passes:
     Gradients accumulate as the sum over the micro-batches. Replicas exchange nothing.
     """
 
-    def __init__(self, model: Any, autocast: Callable[[], AbstractContextManager[Any]], schedule: Any = None) -> None:
-        """`schedule` is fleet's wrapper of a pipeline `model`, if one exists already."""
+    def __init__(
+        self,
+        model: nn.Layer,
+        autocast: Callable[[], AbstractContextManager[object]],
+        schedule: PipelineParallel | None = None,
+        *,
+        forward: Callable[[Batch], paddle.Tensor] | None = None,
+    ) -> None:
+        """`schedule` is fleet's wrapper of a pipeline `model`, if one exists already. `forward` runs any other."""
+        self._forward = forward or partial(call_without_labels, model)
         self._model = model
         self._autocast = autocast
-        self._schedule = fleet.distributed_model(model) if schedule is None and is_pipeline(model) else schedule
+        if is_pipeline(model):
+            self._schedule: PipelineParallel = fleet.distributed_model(model) if schedule is None else schedule
 
     def run(
         self, batches: Sequence[Batch], loss: Loss, *, backward: bool, tick: Callable[[], Any] = lambda: None
@@ -46,9 +63,7 @@ class Passes:
                 return
             for batch in batches:
                 with self._autocast():
-                    output = self._model(**{key: value for key, value in batch.items() if key != "labels"})
-                    value = loss(output if isinstance(output, paddle.Tensor) else output[0], batch["labels"])
-                del output
+                    value = loss(self._forward(batch), batch.get("labels"))
                 if backward:
                     needing_gradient(value).backward()
                 tick()
@@ -88,7 +103,9 @@ class Passes:
             stages = schedule.num_stages
             least = stages if schedule.accumulate_steps < 2 * stages else 2 * stages
             blank = batches[0] | {"labels": paddle.full_like(batches[0]["labels"], IGNORE)}
-            if blank["labels"].ndim == 1:  # packed rows, where padding costs nothing and reaches no expert
+            if (
+                "position_ids" in blank and blank["position_ids"].ndim == 1
+            ):  # The rows are packed, so padding costs nothing and reaches no expert.
                 blank["position_ids"] = paddle.full_like(blank["position_ids"], PADDING)
             batches = batches + [blank] * (max(least, real + -real % stages) - real)
 
@@ -108,7 +125,7 @@ class Passes:
                 schedule.eval_batch(feed(), compute_loss=True)
 
 
-def stage_inputs(pipe: Any, batch: Batch) -> Sequence[Any]:
+def stage_inputs(pipe: PipelineLayer, batch: Batch) -> Sequence[Any]:
     """What the first stage and the last stage each take from `batch`."""
     if hasattr(pipe, "_prepare_pipeline_inputs_func"):
         return pipe._prepare_pipeline_inputs_func(dict(batch))  # it pops the keys
@@ -120,7 +137,7 @@ def _shapes(batch: Batch) -> list[tuple[str, list[int]]]:
 
 
 @contextmanager
-def _scheduled(schedule: Any, steps: int, loss: Loss) -> Iterator[None]:
+def _scheduled(schedule: PipelineParallel, steps: int, loss: Loss) -> Iterator[None]:
     """Set fleet's wrapper up for `steps` micro-batches of a new shape, and restore it afterwards."""
     pipe = schedule._layers
     schedule._p2p_helper.clear_meta_cache()

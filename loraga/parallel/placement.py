@@ -1,9 +1,10 @@
 """Describes each tensor once: its single-model name, its whole shape, and the part held here."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+import paddle
+from paddle import nn
 
 from loraga.errors import InputError
 from loraga.tensor_file import Shape
@@ -17,7 +18,7 @@ class Placement:
     shape: Shape
     axis: int | None = None
     indices: np.ndarray | None = None
-    expert_local: bool = False  # an expert's tensor that no other data replica holds
+    expert_local: bool = False  # It belongs to an expert that no other data replica holds.
 
     def held(self, axis: int) -> np.ndarray:
         return self.indices if self.indices is not None and axis == self.axis else np.arange(self.shape[axis])
@@ -31,7 +32,7 @@ class Target:
     """A LoRA layer of this process. Its factors are split as its base weight is."""
 
     name: str
-    layer: Any
+    layer: nn.Layer
     weight: Placement
 
     def factor(self, which: str) -> Placement:
@@ -46,24 +47,24 @@ class Target:
 FACTORS = ("lora_A", "lora_B")
 
 
-def is_expert_local(parameter: Any) -> bool:
+def is_expert_local(parameter: paddle.Tensor) -> bool:
     """Whether it belongs to an expert that no other data replica holds, by fleet's own mark."""
     return bool(getattr(parameter, "no_sync", False))
 
 
-def unwrap(model: Any) -> Any:
+def unwrap(model: nn.Layer) -> nn.Layer:
     """The PaddleNLP model inside fleet's wrappers and `LoRAModel`."""
     model = lora_model_of(model)
     return model.model if "lora_config" in vars(model) else model
 
 
-def lora_model_of(model: Any) -> Any:
+def lora_model_of(model: nn.Layer) -> nn.Layer:
     while "_layers" in model._sub_layers:
         model = model._layers
     return model
 
 
-def base_tensors(model: Any) -> list[tuple[Placement, Any]]:
+def base_tensors(model: nn.Layer) -> list[tuple[Placement, paddle.Tensor]]:
     """This process's base-model tensors.
 
     A Pipe model's `state_dict` gives single-model names through its pp-to-single mapping. The held indices
@@ -89,7 +90,7 @@ def base_tensors(model: Any) -> list[tuple[Placement, Any]]:
     return tensors
 
 
-def find_targets(model: Any) -> list[Target]:
+def find_targets(model: nn.Layer) -> list[Target]:
     """This process's LoRA layers, in the model's order. A stage may have none."""
     weights = {id(tensor): placement for placement, tensor in base_tensors(model)}
     targets = []

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from statistics import median
 from typing import Any, NamedTuple
 
-from loraga.model.names import expert_index, layer_index
+from loraga.spec.names import expert_index, layer_index
 
 Manifest = Mapping[str, Any]
 

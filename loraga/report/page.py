@@ -8,9 +8,9 @@ from typing import Any
 import jinja2
 
 from loraga.console import byte_size
-from loraga.model.names import expert_index, layer_index
 from loraga.report import findings
 from loraga.report.findings import Manifest
+from loraga.spec.names import expert_index, layer_index
 
 REPORT = "report.html"
 _DECADES = 3  # on a spectrum's axis
@@ -46,7 +46,7 @@ def render_report(manifest: Manifest) -> str:
 
 def _place(name: str) -> tuple[int, str]:
     """A module's layer and kind."""
-    owner = "experts' " if expert_index(name) is not None else "shared " if ".shared_expert." in name else ""
+    owner = "experts' " if expert_index(name) is not None else "shared " if ".shared_expert" in name else ""
     return layer_index(name) or 0, owner + name.rsplit(".", 1)[-1]
 
 

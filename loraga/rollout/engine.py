@@ -1,4 +1,4 @@
-"""A rollout engine in this process: PaddleNLP's plain model, decoded with a KV cache."""
+"""A rollout engine in this process: the whole decoder, run with a KV cache."""
 
 from collections.abc import Sequence
 
@@ -7,12 +7,12 @@ import paddle
 import paddle.nn.functional as F
 
 from loraga.errors import InputError, LoRAGAError, abbreviate
-from loraga.model.build import build_model
-from loraga.model.names import HEAD
-from loraga.model.packed import PackedModel
+from loraga.model.build import build_decoder
+from loraga.model.builder import Options
 from loraga.parallel.layout import Layout
 from loraga.rollout.cache import KVCache
 from loraga.rollout.interface import Completion, EngineModel, Request, Sampling, WeightStream
+from loraga.spec.names import HEAD
 from loraga.tensor_file import FLOAT_DTYPES
 
 
@@ -23,10 +23,10 @@ class LocalEngine:
         if held.dtype not in FLOAT_DTYPES:
             raise InputError(f"a quantized rollout engine ({held.dtype}) is not supported")
         self._architecture = held.architecture
-        fusions = {"fuse_attention_qkv": held.fuse_qkv, "fuse_attention_ffn": held.fuse_ffn}
-        self.model = build_model(held.architecture, Layout(), dtype=held.dtype, **fusions)
+        self.model = build_decoder(held.architecture, Layout(), Options(held.dtype, held.fusion))
         self.model.eval()
-        self._packed = PackedModel(self.model, held.architecture, Layout())
+        # A row that grows past one of these lengths is rotated differently from its start, so it is read again.
+        self._rotary_changes = {layer.attention.rotary.long_after for layer in held.architecture.layers}
         self._is_fitted = False
 
     def refit(self, weights: WeightStream) -> None:
@@ -61,15 +61,17 @@ class LocalEngine:
     def close(self) -> None:
         """The weights go with the object."""
 
-    def _decode(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        # Requests with one prompt share its forward pass.
+    def _prefill(self, prompts: Sequence[tuple[int, ...]]) -> tuple[KVCache, paddle.Tensor]:
+        """The cache, and each prompt's last hidden state. Equal prompts share their forward pass."""
         numbers: dict[tuple[int, ...], int] = {}
-        owners = [numbers.setdefault(request.prompt, len(numbers)) for request in requests]
+        owners = [numbers.setdefault(prompt, len(numbers)) for prompt in prompts]
         lengths = [len(prompt) for prompt in numbers]
-        cache = KVCache(self._architecture, lengths, owners)
-        hidden = self._packed.run_with(paddle.to_tensor(np.concatenate(list(numbers))), cache.prefill())
-        hidden = paddle.gather(hidden, paddle.to_tensor(np.cumsum(lengths)[owners] - 1))
+        cache = KVCache(lengths, owners)
+        hidden = self.model.run(paddle.to_tensor(np.concatenate(list(numbers))), cache.prefill())
+        return cache, paddle.gather(hidden, paddle.to_tensor(np.cumsum(lengths)[owners] - 1))
 
+    def _decode(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        cache, hidden = self._prefill([request.prompt for request in requests])
         completions = [Completion([], []) for _ in requests]
         generators = [np.random.default_rng(request.seed) for request in requests]
         running = np.arange(len(requests))
@@ -83,13 +85,15 @@ class LocalEngine:
             if not len(kept) or length == sampling.max_new_tokens:
                 break
             running = running[kept]
-            hidden = self._packed.run_with(paddle.to_tensor(tokens[kept]), cache.advance(kept))
+            if any(len(requests[index].prompt) + length - 1 in self._rotary_changes for index in running):
+                cache, hidden = self._prefill([(*requests[i].prompt, *completions[i].tokens) for i in running])
+            else:
+                hidden = self.model.run(paddle.to_tensor(tokens[kept]), cache.advance(kept))
         return completions
 
     def _choose(self, hidden: paddle.Tensor, draws: np.ndarray, temperature: float) -> tuple[np.ndarray, np.ndarray]:
         """Each row's token, where its uniform draw falls in the cumulative distribution, and its log-probability."""
-        logits = paddle.matmul(hidden, self.model.lm_head.weight, transpose_y=self._architecture.tied)
-        probs = F.softmax(logits.astype("float32") / (temperature or 1))
+        probs = F.softmax(self.model.head.logits(hidden) / (temperature or 1))
         if temperature:
             cumulative = probs.astype("float64").cumsum(-1)
             points = paddle.to_tensor(draws[:, None]) * cumulative[:, -1:]

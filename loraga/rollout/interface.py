@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from loraga.model.architecture import Architecture
+from loraga.spec.architecture import Architecture
+from loraga.spec.fusion import UNFUSED, Fusion
 
 if TYPE_CHECKING:
     import paddle
@@ -18,8 +19,7 @@ class EngineModel:
 
     architecture: Architecture
     dtype: str = "float32"
-    fuse_qkv: bool = False
-    fuse_ffn: bool = False
+    fusion: Fusion = UNFUSED
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from paddlenlp.trainer import Trainer
 from safetensors.numpy import load_file, save_file
 
 import loraga
-from loraga.compat.routing import repair_stock_routing
+from loraga.adapter.stock_repairs import repair_stock_routing
 from tests.support import ours, stock, tiny
 from tests.support.commands import INIT, SFT, adapter_factors, export, init_factors, manifest, run, status, worst_error
 
@@ -108,13 +108,12 @@ def test_stock_paddlenlp_loads_the_exports_for_it(moe, settings, data, tmp_path)
 @pytest.mark.parametrize(
     ("config", "keys", "cause"),
     [
-        ({"decoder_sparse_step": 2}, {}, "decoder_sparse_step = 2 is not supported"),
-        ({"mlp_only_layers": [0]}, {}, "mlp_only_layers = [0]"),
+        ({"router_jitter_noise": 0.1}, {}, "router_jitter_noise = 0.1 is not supported"),
+        ({"mlp_only_layers": [0]}, {}, "missing tensors: model.layers.0.mlp.down_proj"),
         ({"num_experts_per_tok": 7}, {}, "num_experts_per_tok = 7"),
         ({"moe_intermediate_size": None}, {}, "moe_intermediate_size must be"),
         ({}, {"use_expert_parallel": True, "data_parallel_degree": 4}, "must divide the model's 6 experts"),
         ({}, {"use_expert_parallel": True, "sharding_parallel_degree": 2}, "can't be combined with sharding"),
-        ({}, {"tensor_parallel_degree": 2, "sequence_parallel": True}, "sequence_parallel is not supported"),
         ({"moe_intermediate_size": 41}, {"tensor_parallel_degree": 2}, "moe_intermediate_size 41"),
         ({}, {"target_modules": "mlp.gate"}, "matches nothing"),
         ({"model_type": "qwen2"}, {"use_expert_parallel": True}, "needs a mixture of experts"),

@@ -9,9 +9,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from loraga.model.cache import converted
-from loraga.model.checkpoint import Checkpoint
-from loraga.model.fingerprint import checkpoint_fingerprint
+from loraga.base.cache import converted
+from loraga.base.checkpoint import Checkpoint
+from loraga.base.fingerprint import checkpoint_fingerprint
+from loraga.spec import fusion
 from tests.support import ours, stock, tiny
 from tests.support.commands import INIT, finish, run, spawn, worst_error
 
@@ -29,25 +30,19 @@ def fingerprint(folder):
 )
 def test_packed_rows_give_the_stock_logits_and_gradients(tmp_path, model, flash):
     folder = tiny.write_model(tmp_path, max_position_embeddings=512, **model)
-    packed, reference = ours.load(folder, flash=flash), stock.load(folder)
+    decoder, reference = ours.load(folder, flash=flash), stock.load(folder)
     rows = [*ROWS[:6], tiny.long_row(), *ROWS[6:]]
-    np.testing.assert_allclose(ours.logits(packed, rows), stock.logits(reference, rows), atol=1e-5)
+    np.testing.assert_allclose(ours.logits(decoder, rows), stock.logits(reference, rows), atol=1e-5)
 
-    (batch,) = packed.batches(ours.as_rows(rows), 1)
-    log_probs, _ = packed.score(packed.model(batch["input_ids"], batch["position_ids"]), batch["labels"])
-    (-log_probs.mean()).backward()
+    found = ours.gradients(decoder, rows)
     for name, expected in stock.dense_gradients(reference, rows).items():
-        np.testing.assert_allclose(packed.model.state_dict()[f"{name}.weight"].grad.numpy(), expected, atol=1e-6)
+        np.testing.assert_allclose(found[name], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("window", [7, 200])
 def test_a_window_over_a_long_row_gives_the_gradients_of_paddles_fused_attention(tmp_path, window):
-    folder, gradients = tiny.write_model(tmp_path, "mistral", sliding_window=window), []
-    for flash in (False, True):
-        packed = ours.load(folder, flash=flash)
-        (batch,) = packed.batches(ours.as_rows([tiny.long_row(), *ROWS]), 1)
-        packed.score(packed.model(batch["input_ids"], batch["position_ids"]), batch["labels"])[0].mean().backward()
-        gradients.append({name: p.grad.numpy() for name, p in packed.model.state_dict().items() if "_proj" in name})
+    folder, rows = tiny.write_model(tmp_path, "mistral", sliding_window=window), [tiny.long_row(), *ROWS]
+    gradients = [ours.gradients(ours.load(folder, flash=flash), rows) for flash in (False, True)]
     assert worst_error(*gradients) < 1e-4
 
 
@@ -68,12 +63,12 @@ def test_every_format_gives_the_same_function_and_fingerprint(tmp_path, tied):
     LlamaForCausalLM.from_pretrained(str(tmp_path / "safe"), config=config).save_pretrained(
         str(tmp_path / "fused"), safe_serialization=True
     )
-    assert Checkpoint(tmp_path / "fused").fused_qkv
+    assert "llama.layers.0.self_attn.qkv_proj.weight" in Checkpoint(tmp_path / "fused").stored
 
     expected = stock.logits(stock.load(source), ROWS)
     for folder in (*folders, tmp_path / "fused"):
         assert fingerprint(folder) == fingerprint(source), folder
-        for settings in ({}, FUSED):
+        for settings in ({}, {"fusion": fusion.FUSED}):
             np.testing.assert_allclose(ours.logits(ours.load(folder, **settings), ROWS), expected, atol=1e-5)
 
 
@@ -106,8 +101,8 @@ def test_the_cache_keeps_the_dtype_follows_the_source_and_may_be_deleted(setting
 def test_runs_that_start_together_convert_once(llama, tmp_path):
     script = f"""
 from pathlib import Path
-from loraga.model import cache
-from loraga.model.checkpoint import Checkpoint
+from loraga.base import cache
+from loraga.base.checkpoint import Checkpoint
 import time
 convert = cache._convert
 cache._convert = lambda *args: (print("converting"), time.sleep(1), convert(*args))

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from loraga.base.hub import locate
 from loraga.config.loading import check_config
 from loraga.config.schema import RunConfig
 from loraga.job.plan import Plan
-from loraga.model.hub import locate
 from tests.support import tiny
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from loraga.model.hub import locate
+from loraga.base.hub import locate
 from tests.support import tiny
 from tests.support.commands import SFT, export, on_ranks
 from tests.support.rank_jobs import PROBE

@@ -2,7 +2,7 @@
 
 import pytest
 
-from loraga.model.hub import locate
+from loraga.base.hub import locate
 from tests.support import tiny
 from tests.support.commands import SFT, child, finish, init_factors, metrics, run, worst_error
 

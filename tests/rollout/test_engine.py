@@ -8,10 +8,11 @@ import paddle
 import pytest
 
 from loraga.errors import InputError, LoRAGAError
-from loraga.model.architecture import Architecture
+from loraga.families import open_architecture
 from loraga.rollout.engine import LocalEngine
 from loraga.rollout.interface import EngineModel, Request, Sampling
 from loraga.rollout.process import ProcessEngine
+from loraga.spec.fusion import Fusion
 from tests.support import ours, stock, tiny
 
 PROMPTS = [tuple(row["input_ids"][: 1 + 4 * index]) for index, row in enumerate(tiny.token_rows(4, seed=5))]
@@ -20,12 +21,12 @@ SAMPLING = Sampling(12, 0.7, frozenset(range(20)))
 
 
 def weights_of(folder, **fusions):
-    return [(name, tensor.clone()) for name, tensor in ours.load(folder, **fusions).model.state_dict().items()]
+    return [(name, tensor.clone()) for name, tensor in ours.load(folder, **fusions).state_dict().items()]
 
 
 def fitted(folder, fused=False):
-    engine = LocalEngine(EngineModel(Architecture.from_folder(folder), "float32", fused, fused))
-    engine.refit(weights_of(folder, fuse_attention_qkv=fused, fuse_attention_ffn=fused))
+    engine = LocalEngine(EngineModel(open_architecture(folder), "float32", Fusion(fused, fused)))
+    engine.refit(weights_of(folder, fusion=Fusion(fused, fused)))
     return engine
 
 
@@ -74,13 +75,13 @@ def test_batching_changes_no_completion(llama):
 
 def test_a_quantized_engine_is_refused(llama):
     with pytest.raises(InputError, match="quantized"):
-        LocalEngine(EngineModel(Architecture.from_folder(llama), "int8"))
+        LocalEngine(EngineModel(open_architecture(llama), "int8"))
 
 
 @pytest.mark.parametrize("kind", ["local", "process"])
 def test_a_refit_is_whole_or_not_at_all(llama, tmp_path, kind):
     other = tiny.write_model(tmp_path, seed=1)
-    held, new = EngineModel(Architecture.from_folder(llama)), weights_of(other)
+    held, new = EngineModel(open_architecture(llama)), weights_of(other)
 
     def breaking():
         yield from new[:-1]

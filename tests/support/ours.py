@@ -3,31 +3,38 @@
 import numpy as np
 import paddle
 
+from loraga.base.cache import converted
+from loraga.base.checkpoint import Checkpoint
+from loraga.base.fingerprint import checkpoint_fingerprint
 from loraga.data.encoder import Row
-from loraga.model.build import build_model, load_weights
-from loraga.model.cache import converted
-from loraga.model.checkpoint import Checkpoint
-from loraga.model.fingerprint import checkpoint_fingerprint
-from loraga.model.packed import PackedModel
+from loraga.model.build import build_decoder, load_weights
+from loraga.model.builder import Options
+from loraga.parallel.batches import Packer
 from loraga.parallel.layout import Layout
 
 
-def load(folder, flash=False, **settings):
+def load(folder, **options):
     source = Checkpoint(folder)
-    model = build_model(source.architecture, Layout(), **settings)
-    load_weights(model, converted(source, checkpoint_fingerprint(source)))
-    return PackedModel(model, source.architecture, Layout(), flash=flash)
+    decoder = build_decoder(source.architecture, Layout(), Options(**options))
+    load_weights(decoder, converted(source, checkpoint_fingerprint(source)))
+    return decoder
 
 
 @paddle.no_grad()
-def logits(packed, rows):
+def logits(decoder, rows):
     """[tokens, vocab], from one packed batch."""
     ids = np.concatenate([row["input_ids"] for row in rows])
     positions = np.concatenate([np.arange(len(row["input_ids"])) for row in rows])
-    hidden = packed.model(input_ids=paddle.to_tensor(ids), position_ids=paddle.to_tensor(positions))
-    return paddle.matmul(
-        hidden, packed.model.lm_head.weight, transpose_y=packed.model.config.tie_word_embeddings
-    ).numpy()
+    return decoder.head.logits(decoder(paddle.to_tensor(ids), paddle.to_tensor(positions))).numpy()
+
+
+def gradients(decoder, rows, temperature=1.0):
+    """Each linear weight's gradient of the mean loss, from one packed batch."""
+    (batch,) = Packer(Layout()).batches(as_rows(rows), 1)
+    log_probs, _ = decoder.score(decoder(batch["input_ids"], batch["position_ids"]), batch["labels"], temperature)
+    (-log_probs.mean()).backward()
+    linear = [name for name, entry in decoder.builder.table.items() if entry.role == "linear"]
+    return {name.removesuffix(".weight"): decoder.state_dict()[name].grad.numpy() for name in linear}
 
 
 def as_rows(rows):

@@ -29,24 +29,25 @@ def note_what_is_held(trainer, output):
             "split": p.is_distributed,
             "digest": hashlib.sha256(p.numpy()).hexdigest(),
         }
-        for name, p in trainer.run.packed.model.state_dict().items()
+        for name, p in trainer.run.decoder.state_dict().items()
     }
     (output / f"held-{trainer.layout.process_rank}.json").write_text(json.dumps(held))
 
 
 def note_logits(trainer, path):
     """The ranks' own forward pass on PROBE, times the checkpoint's head."""
-    layout, plan = trainer.layout, trainer.run.plan
+    layout, plan, model = trainer.layout, trainer.run.plan, trainer.run.plan.model.architecture
 
     def keep(hidden, labels):
         if layout.tp_rank == layout.replica == 0 and int(labels.max()) >= 0:
             head = plan.checkpoint.read("lm_head.weight").astype("float32")
-            np.save(path, hidden.numpy()[:16] @ (head.T if plan.model.architecture.tied else head))
+            logits, cap = hidden.numpy()[:16] @ (head.T if model.tied else head), model.logit_cap
+            np.save(path, cap * np.tanh(logits / cap) if cap else logits)
         return paddle.zeros([])
 
     trainer.model.eval()
     row = {key: [*values, 2] for key, values in PROBE.items()}  # a row's last token is never an input
-    trainer.passes.run(trainer.run.packed.batches(ours.as_rows([row]), 1), keep, backward=False)
+    trainer.passes.run(trainer.run.packer.batches(ours.as_rows([row]), 1), keep, backward=False)
 
 
 def note_stream(trainer, output):
@@ -65,7 +66,7 @@ def fit_and_note(trainer, *args, fit=AdapterTrainer.fit):
     if hasattr(trainer, "rollouts") and trainer.rollouts.engine:  # the last evaluation has refitted it
         np.save(
             output / f"engine-logits-{trainer.layout.replica}.npy",
-            ours.logits(trainer.rollouts.engine._packed, [PROBE]),
+            ours.logits(trainer.rollouts.engine.model, [PROBE]),
         )
     with loraga.adapter_disabled(trainer.model):
         note_logits(trainer, output / "reference-logits.npy")

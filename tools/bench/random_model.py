@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from loraga import seeding
-from loraga.model.architecture import Architecture
-from loraga.model.names import hugging_face_name, is_transposed
+from loraga.families import families, open_architecture
 from loraga.storage import write_json
 from loraga.tensor_file import BFLOAT16, stream_tensors
 
@@ -19,10 +18,9 @@ def write_random_model(folder: Path, width: int, ffn: int, *, layers: int, shard
     folder.mkdir(parents=True)
     sizes = {"hidden_size": width, "intermediate_size": ffn, "num_hidden_layers": layers, "vocab_size": VOCAB}
     write_json(folder / "config.json", {"model_type": "llama", "num_attention_heads": width // 128, **sizes, **config})
-    shapes = {
-        hugging_face_name(name): shape[::-1] if is_transposed(name, shape) else shape
-        for name, shape in Architecture.from_folder(folder).shapes().items()
-    }
+    architecture = open_architecture(folder)
+    places = families()[architecture.model_type].storages[0].places(architecture)
+    shapes = {place.name: place.shape for place in places.values()}
 
     def draw(name: str) -> np.ndarray:
         shape = shapes[name]

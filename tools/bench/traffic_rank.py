@@ -8,10 +8,10 @@ from typing import Any
 import psutil
 
 from loraga import console, init
-from loraga.estimate import gradients, trainer
+from loraga.estimate import gradients, spectra
 from loraga.parallel.layout import Layout
 
-solve, times = trainer.solve_module, gradients.ExactGradient.times
+solve, times = spectra._spectrum, gradients.ExactGradient.times
 counts: list[list[int]] = []
 
 
@@ -33,7 +33,7 @@ def counted_times(*args: Any) -> Any:
 
 
 if __name__ == "__main__":
-    trainer.solve_module = counted_solve  # type: ignore[assignment]
+    spectra._spectrum = counted_solve  # type: ignore[assignment]
     gradients.ExactGradient.times = counted_times  # type: ignore[method-assign, assignment]
     for argv in json.loads(sys.argv[1]):
         counts.append([0, 0])

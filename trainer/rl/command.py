@@ -40,18 +40,20 @@ class RLCommand(Command):
 
         @contextmanager
         def prepared(run: "Run") -> Iterator["AdapterTrainer"]:
-            from loraga.job.estimate import PackedLoRAGATrainer
+            from loraga.job.estimate import AnswerObjective
             from trainer.rl.loop import RLTrainer
             from trainer.rl.rollouts import Rollouts
-            from trainer.rl.start import PolicyGradientTrainer, continue_adapter
+            from trainer.rl.start import PolicyGradientObjective, continue_adapter
 
             with closing(Rollouts(run, plan)) as rollouts:
                 if plan.adapter and not checkpoints.resume:
                     continue_adapter(run, plan.adapter)
                 elif plan.config.init_from == "rollouts":
-                    start_adapter(run, checkpoints, PolicyGradientTrainer(run, plan, rollouts))
+                    # The reward's code may have changed, which no stored init would show.
+                    afresh = plan.config.overwrite_output_dir and plan.config.estimates
+                    start_adapter(run, checkpoints, PolicyGradientObjective(run, plan, rollouts), afresh=afresh)
                 else:
-                    start_adapter(run, checkpoints, PackedLoRAGATrainer(run))
+                    start_adapter(run, checkpoints, AnswerObjective(run))
                 yield RLTrainer(run, checkpoints, plan, rollouts)
 
         arguments = {"metric_for_best_model": "reward"} if plan.config.load_best_model_at_end else {}

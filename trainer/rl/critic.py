@@ -32,9 +32,9 @@ class Critic:
     ) -> None:
         self._config, self._layout = config, run.layout
         twin = run.model if config.loraga_config().keep_base else None  # otherwise the policy's base is offset
-        self.model, packed = run.load(targets, config.critic_lora_rank, config.critic_alpha, twin=twin)
+        self.model, decoder = run.load(targets, config.critic_lora_rank, config.critic_alpha, twin=twin)
         set_factors(self.model, standard_factors(targets, config.critic_lora_rank, config.seed))
-        self._passes = Passes(packed.model, autocast)
+        self._passes = Passes(decoder, autocast)
         if run.args.sequence_parallel:
             register_sequence_parallel_allreduce_hooks(self.model, run.args.gradient_accumulation_steps, False)
 

@@ -7,7 +7,7 @@ import paddle
 
 from loraga.data.encoder import Row
 from loraga.data.examples import IGNORE
-from loraga.model.packed import PackedModel
+from loraga.model.decoder import Decoder
 from loraga.parallel.layout import Layout
 from loraga.parallel.passes import Batch, Passes
 from loraga.rollout.interface import Completion
@@ -43,11 +43,11 @@ class Experience:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def log_probs(self, packed: PackedModel, hidden: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
+    def log_probs(self, decoder: Decoder, hidden: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
         """Of a micro-batch's sampled tokens, at the sampling temperature."""
         places = labels.numpy()
         tokens = np.where(places == IGNORE, IGNORE, self.tokens[np.maximum(places, 0)])
-        return packed.score(hidden / self._temperature, paddle.to_tensor(tokens))[0]
+        return decoder.score(hidden, paddle.to_tensor(tokens), self._temperature)[0]
 
 
 def token_places(labels: paddle.Tensor) -> np.ndarray:
@@ -56,7 +56,7 @@ def token_places(labels: paddle.Tensor) -> np.ndarray:
 
 
 def take(array: np.ndarray, places: np.ndarray) -> paddle.Tensor:
-    """`array` at `places`. A micro-batch without tokens gets a zero, as it does from `PackedModel.score`."""
+    """`array` at `places`. A micro-batch without tokens gets a zero, as it does from `Decoder.score`."""
     return paddle.to_tensor(array[places] if len(places) else [0.0], "float32")
 
 

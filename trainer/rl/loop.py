@@ -77,7 +77,7 @@ class RLTrainer(AdapterTrainer):
             "completion_length": float(np.mean(experience.lengths)),
             "refit_seconds": round(self.rollouts.refit_seconds, 3),
         }
-        self._batches = self.run.packed.batches(experience.rows, self.args.gradient_accumulation_steps)
+        self._batches = self.run.packer.batches(experience.rows, self.args.gradient_accumulation_steps)
         with adapter_disabled(self.model):
             self._reference = self._measure_log_probs()
         # Without dropout, the first update's own forward pass gives them.
@@ -89,12 +89,12 @@ class RLTrainer(AdapterTrainer):
 
     def _measure_log_probs(self) -> np.ndarray:
         self.model.eval()
-        measure = partial(self._experience.log_probs, self.run.packed)
+        measure = partial(self._experience.log_probs, self.run.decoder)
         return TokenValues(len(self._experience), self.layout).measured(self.passes, self._batches, measure)
 
     def summed_loss(self, output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
         config, experience, places = self.config, self._experience, token_places(labels)
-        log_probs = self._log_probs.note(labels, experience.log_probs(self.run.packed, output, labels))
+        log_probs = self._log_probs.note(labels, experience.log_probs(self.run.decoder, output, labels))
         old = log_probs.detach() if self._old is None else take(self._old, places)
         loss = policy_loss(log_probs, old, take(self._advantages, places), config.clip_range_ratio)
         if config.rollout_ahead:  # the tokens were drawn from an earlier policy

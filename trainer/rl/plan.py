@@ -15,8 +15,9 @@ from loraga.data.sample import Sample, draw_order
 from loraga.errors import InputError, raise_problems
 from loraga.export.sources import open_adapter
 from loraga.job.plan import Plan
-from loraga.model.targets import match_targets
 from loraga.rollout.interface import EngineModel, Sampling
+from loraga.spec.targets import match_targets
+from loraga.spec.tensors import linear_modules
 from loraga.tensor_file import Shape
 from trainer.checkpoints import resume_folder
 from trainer.rl.rewards import Reward
@@ -50,11 +51,11 @@ class RLPlan(Plan):
             prompts = self.eval_prompts = self._prompts(data)
             if any(prompts[index].answer for index in range(len(prompts))):
                 self.eval_rows, _ = data.tokenize(hide_progress=config.disable_tqdm)
-        self.engine_model = EngineModel(model.architecture, model.weight_dtype, model.fuse_qkv, model.fuse_ffn)
+        self.engine_model = EngineModel(model.architecture, model.weight_dtype, model.fusion)
         self.sampling = Sampling(config.max_new_tokens, config.temperature, self._stop_ids(), config.rollout_batch_size)
         self.critic_targets: dict[str, Shape] = {}
         if isinstance(config, PPOConfig):
-            modules = model.architecture.linear_modules(fuse_qkv=model.fuse_qkv, fuse_ffn=model.fuse_ffn)
+            modules = linear_modules(model.architecture, model.fusion)
             self.critic_targets = match_targets(modules, config.critic_target_modules, "critic_target_modules")
         self.adapter = self._open_adapter(Path(config.init_adapter_path)) if config.init_adapter_path else None
         # A run that resumes is past its init, so the settings that decided it may change.
@@ -112,13 +113,13 @@ class RLPlan(Plan):
         """What a run must share with its checkpoint."""
         config = self.config
         order = self.steps.order() | {key: getattr(config, key) for key in ("num_generations", "updates_per_rollout")}
-        order["the algorithm"] = "PPO" if isinstance(config, PPOConfig) else "GRPO"
+        order["algorithm"] = "PPO" if isinstance(config, PPOConfig) else "GRPO"
         factors = self.adapter.factors if self.adapter else {}
         start = b"".join(factors[name].tobytes() for name in sorted(factors))
-        order["the digest of init_adapter_path"] = _digest(start) if start else "unset"
+        order["init_adapter_digest"] = _digest(start) if start else "unset"
         if isinstance(config, PPOConfig):
             order["critic_lora_rank"], order["critic_lora_alpha"] = config.critic_lora_rank, config.critic_alpha
-            order["the digest of critic_target_modules"] = _digest(" ".join(self.critic_targets).encode())
+            order["critic_targets_digest"] = _digest(" ".join(self.critic_targets).encode())
         return order
 
 

@@ -1,18 +1,16 @@
 """Where a policy starts: from the policy gradient of a first batch of rollouts, or from an adapter."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import paddle
 
-from loraga.adapter.files import Adapter, Init
+from loraga.adapter.files import Adapter
 from loraga.adapter.live import set_factors
-from loraga.adapter.request import InitRequest
 from loraga.data.sample import Sample
 from loraga.errors import InputError
-from loraga.job.estimate import PackedLoRAGATrainer
+from loraga.job.estimate import AnswerObjective
 from loraga.job.run import Run
 from trainer.rl.experience import take, token_places
 from trainer.rl.objectives import group_advantages
@@ -27,7 +25,7 @@ def continue_adapter(run: Run, adapter: Adapter) -> None:
 
 @dataclass(frozen=True)
 class _RolloutSample(Sample):
-    """It goes by its prompts' digest, so that a later run knows a stored init without sampling again."""
+    """Its record has the digest of the prompts, so that a later run can match a stored init without new rollouts."""
 
     prompts: Sample
 
@@ -35,20 +33,18 @@ class _RolloutSample(Sample):
         return super().record() | {"digest": self.prompts.record()["digest"]}
 
 
-class PolicyGradientTrainer(PackedLoRAGATrainer):
+class PolicyGradientObjective(AnswerObjective):
     """The loss is the token mean of −advantage × log-probability. No critic is trained yet."""
 
     def __init__(self, run: Run, plan: RLPlan, rollouts: Rollouts) -> None:
-        # The reward's code may have changed, which no stored init would show.
-        super().__init__(run, afresh=plan.config.overwrite_output_dir and plan.config.estimates)
+        super().__init__(run)
         self._plan, self._rollouts = plan, rollouts
 
-    def _create(self, request: InitRequest, folder: Path) -> Init:
-        if (prompts := request.sample) is None:
-            return super()._create(request, folder)
+    def sample(self, planned: Sample) -> Sample:
+        """Rollouts of the planned prompts."""
         copies = self._plan.config.num_generations
-        with self._phases.measure("rollouts"):
-            experience = self._experience = self._rollouts.for_init([self._plan.prompts[i] for i in prompts.indices])
+        with self.run.phases.measure("rollouts"):
+            experience = self._experience = self._rollouts.for_init([self._plan.prompts[i] for i in planned.indices])
         rewards = experience.rewards
         self._advantages = group_advantages(rewards, experience.lengths, copies if copies > 1 else len(rewards))
         if not self._advantages.any():
@@ -58,9 +54,8 @@ class PolicyGradientTrainer(PackedLoRAGATrainer):
                 "policy gradient to start from. Raise loraga_init_samples or temperature, give partial rewards, "
                 "or set init_from: answers."
             )
-        sample = _RolloutSample(np.repeat(prompts.indices, copies).tolist(), experience.rows, prompts)
-        return super()._create(replace(request, sample=sample), folder)
+        return _RolloutSample(np.repeat(planned.indices, copies).tolist(), experience.rows, planned)
 
-    def _summed_loss(self, hidden: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
-        log_probs = self._experience.log_probs(self._run.packed, hidden, labels)
+    def summed_loss(self, output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
+        log_probs = self._experience.log_probs(self.run.decoder, output, labels)
         return -(take(self._advantages, token_places(labels)) * log_probs).sum()

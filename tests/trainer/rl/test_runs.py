@@ -170,8 +170,8 @@ def test_the_reward_rises_and_the_base_stays_bit_identical(settings, llama, trai
     assert len(rewards) == 30 and max(metrics(output, "gen_kl_error").values()) < 1e-5
     assert list(metrics(output, "eval_reward")) == list(metrics(output, "eval_loss")) == [0, 30]
     assert (output / "reward.png").exists()
-    live = trainers[0].run.packed.model.state_dict()
-    for name, original in ours.load(llama).model.state_dict().items():
+    live = trainers[0].run.decoder.state_dict()
+    for name, original in ours.load(llama).state_dict().items():
         assert live[name].numpy().tobytes() == original.numpy().tobytes(), name
     if module == PPO:
         name = "llama.layers.1.self_attn.v_proj"

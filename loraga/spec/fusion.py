@@ -1,10 +1,22 @@
 """How PaddleNLP lays out q, k and v, or gate and up, in one fused layer."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 QKV = "qkv_proj"
 GATE_UP = "gate_up_fused_proj"
 PARTS = {QKV: ("q_proj", "k_proj", "v_proj"), GATE_UP: ("gate_proj", "up_proj")}
+
+
+class Fusion(NamedTuple):
+    """Which projections are one layer, and so share one adapter."""
+
+    qkv: bool = False
+    ffn: bool = False
+
+
+UNFUSED, FUSED = Fusion(), Fusion(qkv=True, ffn=True)
 
 
 def fused_parts(name: str, width: int, heads: int, kv_heads: int) -> dict[str, np.ndarray]:
@@ -24,14 +36,6 @@ def fused_parts(name: str, width: int, heads: int, kv_heads: int) -> dict[str, n
     else:
         return {}
     return {name.replace(fused, part): piece.ravel() for part, piece in zip(PARTS[fused], pieces, strict=True)}
-
-
-def fused_name(name: str, *, qkv: bool = True, gate_up: bool = True) -> str:
-    """The tensor that holds the unfused `name` when the given fusions are on."""
-    for fused, on in ((QKV, qkv), (GATE_UP, gate_up)):
-        for part in PARTS[fused] if on else ():
-            name = name.replace(f".{part}.", f".{fused}.")
-    return name
 
 
 def other_forms(module: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Converts a model once into PaddleNLP's own format, in a folder that is always safe to delete."""
+"""Converts a model once into the tensors of its table, in a folder that is always safe to delete."""
 
 import hashlib
 import json
@@ -9,9 +9,9 @@ import numpy as np
 from filelock import FileLock
 
 from loraga import console
+from loraga.base.checkpoint import Checkpoint
 from loraga.errors import InputError
-from loraga.model.checkpoint import Checkpoint
-from loraga.storage import staged_folder, write_json, writing
+from loraga.storage import staged_folder, writing
 from loraga.tensor_file import TensorFiles, stream_tensors
 
 
@@ -22,26 +22,24 @@ def cache_root() -> Path:
 
 def converted(source: Checkpoint, fingerprint: str, *, hide_progress: bool = False) -> Checkpoint:
     """`source` as PaddleNLP safetensors, from which each rank maps just its own slices."""
-    if not source.is_hugging_face and isinstance(source.stored, TensorFiles):
+    if not source.is_hugging_face and isinstance(source.in_files, TensorFiles):
         return source
-    config = source.architecture.paddlenlp_config()
     # The fingerprint only samples the weights, so the files' sizes and times are part of the key.
     stamps = [(path.stat().st_size, path.stat().st_mtime_ns) for path in source.files]
-    key = hashlib.sha256(json.dumps([fingerprint, config, stamps]).encode()).hexdigest()[:24]
+    key = hashlib.sha256(json.dumps([fingerprint, stamps]).encode()).hexdigest()[:24]
     folder = cache_root() / "models" / key
     with writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             try:
-                return Checkpoint(folder)
-            except InputError:  # not there yet, or partly deleted
+                return Checkpoint(folder, source.architecture)
+            except InputError:  # It is not there yet, or was partly deleted.
                 _convert(source, folder, hide_progress)
-                return Checkpoint(folder)
+                return Checkpoint(folder, source.architecture)
 
 
 def _convert(source: Checkpoint, folder: Path, hide_progress: bool) -> None:
-    architecture = source.architecture
-    contents = {name: (shape, source.read(name).dtype) for name, shape in architecture.shapes().items()}
+    contents = {name: (entry.shape, source.dtype(name)) for name, entry in source.table.items()}
     with (
         staged_folder(folder) as staging,
         console.progress("Converting the model", len(contents), "tensor", hidden=hide_progress) as bar,
@@ -52,5 +50,3 @@ def _convert(source: Checkpoint, folder: Path, hide_progress: bool) -> None:
             return source.read(name)
 
         stream_tensors(staging / "model.safetensors", contents, produce)
-        dtype = contents[architecture.embedding][1].name
-        write_json(staging / "config.json", architecture.paddlenlp_config() | {"dtype": dtype})

@@ -13,7 +13,7 @@ def hugging_face_name(name: str) -> str:
 
 def is_transposed(name: str, shape: Shape) -> bool:
     """Whether Transformers stores the tensor the other way round."""
-    return len(shape) == 2 and not name.endswith("embed_tokens.weight")
+    return len(shape) == 2 and name.endswith(".weight") and not name.endswith("embed_tokens.weight")
 
 
 def layer_index(name: str) -> int | None:
@@ -25,10 +25,6 @@ def expert_index(name: str) -> int | None:
     """Which routed expert it belongs to, if any."""
     index = re.search(r"\.experts\.(\d+)\.", name)
     return int(index[1]) if index else None
-
-
-def is_router(name: str) -> bool:
-    return name.removesuffix(".weight").endswith((".gate", ".shared_expert_gate"))
 
 
 def is_split_by_rows(module: str) -> bool:

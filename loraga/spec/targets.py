@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 
 from loraga.errors import raise_problems
-from loraga.model.names import hugging_face_name
+from loraga.spec.fusion import GATE_UP
+from loraga.spec.names import hugging_face_name
 from loraga.tensor_file import Shape
 
 
@@ -24,7 +25,7 @@ def match_targets(
         except re.error as error:
             problems.append(f"{key}: {pattern!r} is not a valid pattern ({error.msg})")
             continue
-        found = {name for name in modules if any(map(expression.fullmatch, (name, hugging_face_name(name))))}
+        found = {name for name in modules if any(map(expression.fullmatch, _spellings(name)))}
         if not found:
             kinds = ", ".join(dict.fromkeys(name.rsplit(".", 1)[1] for name in modules))
             problems.append(
@@ -33,3 +34,9 @@ def match_targets(
         chosen |= found
     raise_problems(problems)
     return {name: shape for name, shape in modules.items() if name in chosen}
+
+
+def _spellings(module: str) -> tuple[str, ...]:
+    """Our name, and the names that Transformers gives the same module."""
+    theirs = hugging_face_name(module)
+    return module, theirs, theirs.replace(GATE_UP, "gate_up_proj")

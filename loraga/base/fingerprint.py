@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from loraga.model.checkpoint import Checkpoint
+from loraga.base.checkpoint import Checkpoint
 from loraga.tensor_file import BFLOAT16, Shape
 
 
@@ -32,9 +32,5 @@ def digest(samples: Mapping[str, np.ndarray]) -> str:
 
 
 def checkpoint_fingerprint(checkpoint: Checkpoint) -> str:
-    return digest(
-        {
-            name: sample_bits(checkpoint.read(name)[np.ix_(*sample_positions(shape))])
-            for name, shape in checkpoint.architecture.shapes().items()
-        }
-    )
+    table = checkpoint.table
+    return digest({name: sample_bits(checkpoint.sample(name, sample_positions(table[name].shape))) for name in table})

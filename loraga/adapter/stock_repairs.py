@@ -1,0 +1,50 @@
+"""Mends what is wrong in the stock PaddleNLP model of a user's script."""
+
+from collections.abc import Callable
+from functools import partial
+
+import paddle
+import paddle.nn.functional as F
+from paddle import nn
+from paddlenlp.peft import LoRAModel
+from paddlenlp.transformers import PretrainedConfig
+from paddlenlp.transformers.mixtral.modeling import MixtralSparseMoeBlock
+from paddlenlp.transformers.qwen2_moe.modeling import Qwen2MoeSparseMoEBlock
+
+from loraga.compat.layers import full_precision
+from loraga.model.routing import mix, route
+from loraga.spec.fusion import GATE_UP
+
+
+def repair_stock_routing(model: nn.Layer) -> None:
+    """Give a stock mixture of experts the commands' routing. PaddleNLP's own raises on Paddle 3.3."""
+    for layer in model.sublayers():
+        if isinstance(layer, Qwen2MoeSparseMoEBlock | MixtralSparseMoeBlock):
+            layer.forward = partial(_routed, layer)
+
+
+def _routed(block: nn.Layer, x: paddle.Tensor) -> tuple[paddle.Tensor, None]:
+    rows, is_qwen = x.reshape([-1, x.shape[-1]]), isinstance(block, Qwen2MoeSparseMoEBlock)
+    with full_precision():
+        logits = rows.astype("float32") @ block.gate.weight.astype("float32")
+        routes = route(logits, block.top_k, normalize=block.norm_topk_prob if is_qwen else True)
+    mixed = mix(rows, len(rows), routes, lambda index, tokens: block.experts[index](tokens))
+    if is_qwen:
+        mixed = mixed + F.sigmoid(block.shared_expert_gate(rows)) * block.shared_expert(rows)
+    return mixed.reshape(x.shape), None
+
+
+def repair_fused_split(lora_model: LoRAModel) -> None:
+    """Make `LoRAModel` split and merge a fused gate_up's lora_B as it does the base weight.
+
+    It cuts B into consecutive blocks, while each rank holds a block of gate and a block of up.
+    """
+    stock = type(lora_model)._get_tensor_parallel_mappings
+
+    def mappings(config: PretrainedConfig, is_split: bool = True) -> dict[str, Callable]:
+        return {
+            name: partial(action, is_naive_2fuse=True) if f"{GATE_UP}.lora_B" in name else action
+            for name, action in stock(lora_model, config, is_split).items()
+        }
+
+    lora_model._get_tensor_parallel_mappings = mappings

@@ -1,0 +1,1 @@
+"""Finding, reading, converting and fingerprinting the files of a base model."""

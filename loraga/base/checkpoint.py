@@ -1,0 +1,136 @@
+"""Reads a base model's tensors under the names of the tensor table, whatever format stores them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from loraga.base.mxfp4 import PackedExperts, Unpacked
+from loraga.errors import InputError, abbreviate, raise_problems
+from loraga.families import families, open_architecture
+from loraga.spec.architecture import Architecture
+from loraga.spec.fusion import FUSED, GATE_UP, QKV, Fusion, fused_parts
+from loraga.spec.names import HEAD
+from loraga.spec.storage import Place, Storage, paddlenlp_storage
+from loraga.spec.tensors import tensor_table
+from loraga.storage import read_json
+from loraga.tensor_file import BFLOAT16, TensorFiles
+
+
+class Checkpoint:
+    """A Hugging Face or PaddleNLP model folder whose tensors match its config."""
+
+    def __init__(self, folder: Path, architecture: Architecture | None = None) -> None:
+        """The architecture is read from the folder's config.json, unless it is given."""
+        self.folder = folder
+        self.architecture = architecture = architecture or open_architecture(folder)
+        self.files, self.in_files = _open(folder)
+        self.stored = Unpacked(self.in_files)
+        self.is_hugging_face = not any(name.startswith(f"{architecture.prefix}.") for name in self.stored)
+        self.table = tensor_table(architecture)
+        self._fused_table = tensor_table(architecture, FUSED)
+        # The storage that lacks the fewest tensors is the one that the folder has, or was meant to have.
+        candidates = ((storage, self._places(storage)) for storage in self._storages())
+        self.storage, self.places = min(candidates, key=lambda candidate: len(self._missing(candidate[1])))
+        raise_problems(self._mismatches(), f"the weights in {folder} don't match its config.json")
+
+    def _storages(self) -> tuple[Storage, ...]:
+        if self.is_hugging_face:
+            return families()[self.architecture.model_type].storages
+        fusion = Fusion(*(any(f".{kind}." in name for name in self.stored) for kind in (QKV, GATE_UP)))
+        return (paddlenlp_storage(self.architecture, fusion),)
+
+    def _places(self, storage: Storage) -> dict[str, Place]:
+        places, embedding = storage.places(self.architecture), self.architecture.embedding
+        if self.architecture.tied and places[embedding].name not in self.stored and storage.head in self.stored:
+            places[embedding] = replace(places[embedding], name=storage.head)  # Some savers keep only that name.
+        return places
+
+    def _missing(self, places: dict[str, Place]) -> list[str]:
+        return sorted({place.name for place in places.values() if place.name not in self.stored})
+
+    def _mismatches(self) -> list[str]:
+        if missing := self._missing(self.places):
+            return [f"missing tensors: {abbreviate(missing)}"]
+        problems, shapes = [], {place.name: place.shape for place in self.places.values()}
+        harmless = re.compile("|".join(filter(None, [r".*rotary_emb\.inv_freq", self.storage.unused])))
+        unused = [name for name in self.stored if name not in shapes and not harmless.fullmatch(name)]
+        if self.architecture.tied and self.storage.head in unused:
+            unused.remove(self.storage.head)
+            embedding, head = self.read(self.architecture.embedding), self.in_files[self.storage.head]
+            step = max(1, len(head) // 16)
+            if head.shape != embedding.shape or not np.array_equal(head[::step], embedding[::step]):
+                problems.append("tie_word_embeddings is true, but lm_head.weight differs from the embeddings")
+        if unused:
+            problems.append(f"tensors that this architecture has no use for: {abbreviate(unused)}")
+        if wrong := [name for name, shape in shapes.items() if self.stored[name].shape != shape]:
+            problems.append(f"wrong shapes: {abbreviate(wrong)}")
+        if integers := [name for name in shapes if self.stored[name].dtype.kind in "iu"]:
+            problems.append(f"integer tensors: {abbreviate(integers)}. Of quantized weights, only MXFP4 is supported.")
+        return problems
+
+    def parts(self, name: str) -> dict[str, np.ndarray]:
+        """The unfused tensors inside `name`, each with its columns. It is empty unless `name` is fused."""
+        width = self._fused_table[name].shape[-1] if name in self._fused_table else 0
+        return fused_parts(name, width, self.architecture.heads, self.architecture.kv_heads)
+
+    def dtype(self, name: str) -> np.dtype:
+        """The stored dtype of an unfused tensor."""
+        return self.stored[self.places[name].name].dtype
+
+    def read(self, name: str) -> np.ndarray:
+        """The tensor `name`, fused or not, in its stored dtype. Where possible it is a lazy view."""
+        if name == HEAD and self.architecture.tied:
+            name = self.architecture.embedding
+        if parts := self.parts(name):
+            joined = np.concatenate([self.read(part) for part in parts], axis=-1)
+            return joined[..., np.argsort(np.concatenate(list(parts.values())))]
+        place = self.places[name]
+        tensor = self.stored[place.name]
+        if isinstance(tensor, PackedExperts):
+            return tensor.unpack(place.expert or 0, place.columns)
+        tensor = tensor if place.expert is None else tensor[place.expert]
+        return (tensor.T if place.transposed else tensor)[..., place.columns]
+
+    def sample(self, name: str, positions: list[np.ndarray]) -> np.ndarray:
+        """The grid of an unfused tensor's entries at these positions along each axis. It reads little else."""
+        place = self.places[name]
+        if isinstance(tensor := self.stored[place.name], PackedExperts):
+            rows, columns = positions
+            return tensor.unpack(place.expert or 0, np.arange(place.width)[place.columns][columns])[rows]
+        return self.read(name)[np.ix_(*positions)]
+
+
+def _open(folder: Path) -> tuple[list[Path], Mapping[str, np.ndarray]]:
+    if (index := folder / "model.safetensors.index.json").is_file():
+        tensors = TensorFiles.from_index(index)
+    elif (single := folder / "model.safetensors").is_file():
+        tensors = TensorFiles(single)
+    elif (index := folder / "model_state.pdparams.index.json").is_file():
+        files = [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+        return files, read_pdparams(*files)
+    elif (single := folder / "model_state.pdparams").is_file():
+        return [single], read_pdparams(single)
+    elif any(folder.glob("pytorch_model*.bin")):
+        raise InputError(f"{folder} holds PyTorch pickles. Save the model as safetensors with Transformers.")
+    else:
+        raise InputError(f"{folder} has no weights: expected model.safetensors or model_state.pdparams")
+    return list(tensors.paths), tensors
+
+
+def read_pdparams(*paths: Path) -> dict[str, np.ndarray]:
+    """The tensors of files that `paddle.save` wrote. They are pickles, so they load whole."""
+    import paddle
+
+    tensors = {}
+    for path in paths:
+        try:
+            loaded = paddle.load(str(path), return_numpy=True)
+        except Exception as error:  # unpickling a damaged file can raise anything
+            raise InputError(f"{path} is missing, truncated or damaged. Restore it.") from error
+        for name, array in loaded.items():
+            if isinstance(array, np.ndarray):
+                tensors[name] = array.view(BFLOAT16) if array.dtype == np.uint16 else array
+    return tensors

@@ -1,0 +1,32 @@
+"""The one step of the init that sees every module, on whichever process it lies."""
+
+from dataclasses import dataclass
+
+from loraga import console
+from loraga.errors import InputError, abbreviate
+from loraga.estimate.spectra import Findings, Spectrum
+from loraga.factors.methods import Directions
+from loraga.parallel.layout import Layout
+from loraga.spec.names import expert_index
+
+
+@dataclass(frozen=True)
+class Choice:
+    own: dict[str, Directions]  # These are the directions of the modules that this process answers for.
+    findings: dict[str, Findings]  # These cover all modules.
+
+
+def choose_directions(spectra: dict[str, Spectrum], layout: Layout) -> Choice:
+    """Every module takes its top directions, unless one of them has no gradient to start from."""
+    own = {name: spectrum.findings for name, spectrum in spectra.items()}
+    findings = {name: found for part in layout.gather(own) for name, found in part.items()}
+    # An expert may go short of tokens, which the summary reports. Any other module should not.
+    others = {name: found for name, found in findings.items() if expert_index(name) is None}
+    if zero := [name for name, found in others.items() if not any(found.singular_values)]:
+        raise InputError(f"the gradient of {abbreviate(zero)} is zero. Leave them out of target_modules.")
+    if short := [name for name, found in others.items() if found.completed_directions]:
+        console.warn(
+            f"the sample gives too few gradient directions for {abbreviate(short)}, so seeded ones complete them. "
+            "Raise loraga_init_samples."
+        )
+    return Choice({name: spectrum.top for name, spectrum in spectra.items()}, findings)

@@ -1,0 +1,107 @@
+"""The objective of a user's script: the Trainer's data set and collator, and the loss that it would train on."""
+
+import inspect
+from collections.abc import Sequence
+from functools import cached_property
+
+import paddle
+import paddle.distributed as dist
+import paddle.nn.functional as F
+from paddle.distributed import fleet
+from paddlenlp.trainer import Trainer
+
+from loraga.compat.layers import full_precision
+from loraga.data.examples import IGNORE
+from loraga.data.sample import Sample
+from loraga.errors import InputError
+from loraga.estimate.stock_batches import StockBatches, label_count
+from loraga.parallel.layout import Layout
+from loraga.parallel.passes import Batch, call_without_labels, is_pipeline
+from loraga.parallel.placement import is_expert_local, unwrap
+
+
+class ScriptObjective:
+    """Where the model or the Trainer has a loss of its own, that is taken to be a mean over a batch's labels.
+
+    PaddleNLP's language models, and models that take no labels, get the cross-entropy of their logits.
+    """
+
+    routes_padding = True
+
+    def __init__(self, trainer: Trainer, layout: Layout) -> None:
+        self._trainer, self._layout = trainer, layout
+        model = self._model = unwrap(trainer.model)
+        kind = type(model)
+        self._is_stock_lm = kind.__module__.startswith("paddlenlp.") and kind.__name__.endswith(
+            ("ForCausalLM", "ForCausalLMPipe", "LMHeadModel")
+        )
+        self._trainer_has_loss = trainer.criterion is not None or type(trainer).compute_loss is not Trainer.compute_loss
+        self._stage_loss = model._loss_fn[0] if is_pipeline(model) and not self._is_stock_lm else None
+
+    def align_weights(self) -> None:
+        """Give every copy of a weight the first one's values, as the stock Trainer will when it wraps the model.
+
+        A task's head is drawn at random when the model loads, so each process may have another.
+        """
+        layout = self._layout
+        for parameter in [] if self._is_stock_lm else self._model.parameters():
+            groups = [] if is_expert_local(parameter) else [layout.dp_group, layout.sharding_group]
+            for group in groups if parameter.is_distributed else [layout.tp_group, *groups]:
+                if group is not None and parameter._is_initialized():
+                    dist.broadcast(parameter, group.ranks[0], group)
+
+    def draw(self, size: int, seed: int) -> Sample:
+        if self._trainer_has_loss and is_pipeline(self._model):
+            raise InputError(
+                "a pipeline never calls a criterion or compute_loss. Give the loss to the model as its loss_fn."
+            )
+        is_seq2seq = getattr(self._model.config, "is_encoder_decoder", False)
+        per_token = not self._has_own_loss or (self._data.has_token_labels() and not is_seq2seq)
+        return self._data.sample(size, seed, per_token=per_token)
+
+    def sample(self, planned: Sample) -> Sample:
+        return planned
+
+    def batches(self, sample: Sample, parts: Sequence[slice]) -> list[list[Batch]]:
+        return [self._data.batches(part) for part in parts]
+
+    def forward(self, batch: Batch) -> paddle.Tensor:
+        """The logits or, where the loss is not ours, that loss summed over the batch's labels."""
+        if not self._has_own_loss:
+            return call_without_labels(self._model, batch)
+        loss = self._trainer.compute_loss(self._trainer.model, dict(batch))  # It pops the labels.
+        if isinstance(loss, paddle.Tensor) and loss.size == 1:
+            return loss.astype("float32").reshape([]) * label_count(batch)
+        if isinstance(loss, paddle.Tensor) and "labels" in batch and loss.shape[:-1] == batch["labels"].shape:
+            return loss  # These are logits, from a model that takes labels and ignores them.
+        raise InputError("the model returned no scalar loss. Put its labels in the batch, or pass a criterion.")
+
+    def summed_loss(self, output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
+        if self._stage_loss is not None:
+            if count := label_count({"labels": labels}):
+                return self._stage_loss(output, labels).astype("float32") * count
+            return paddle.utils.flatten(output)[0].astype("float32").sum() * 0  # This batch only fills the schedule.
+        if output.ndim == 0:
+            return output
+        with full_precision():
+            logits, labels = output.astype("float32"), labels.astype("int64").unsqueeze(-1)
+            if self._layout.tp_degree > 1 and logits.shape[-1] != self._model.config.vocab_size:
+                return fleet.meta_parallel.ParallelCrossEntropy(ignore_index=IGNORE)(logits, labels).sum()
+            return F.cross_entropy(logits, labels, ignore_index=IGNORE, reduction="sum")
+
+    @cached_property
+    def _has_own_loss(self) -> bool:
+        if is_pipeline(self._model):
+            return self._stage_loss is not None
+        if self._trainer_has_loss or self._is_stock_lm:
+            return self._trainer_has_loss
+        parameters = inspect.signature(self._model.forward).parameters.values()
+        takes_labels = any(p.name == "labels" or p.kind is p.VAR_KEYWORD for p in parameters)
+        return takes_labels or "labels" not in self._data.first_batch
+
+    @cached_property
+    def _data(self) -> StockBatches:
+        trainer, dataset = self._trainer, self._trainer.train_dataset
+        if hasattr(dataset, "remove_columns") and hasattr(dataset, "__len__"):  # It is from the `datasets` library.
+            dataset = trainer._remove_unused_columns(dataset)
+        return StockBatches(dataset, trainer.data_collator, trainer.args.per_device_train_batch_size, self._layout)

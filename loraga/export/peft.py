@@ -1,0 +1,88 @@
+"""An adapter for Hugging Face's PEFT, whose modules are those of Transformers' model."""
+
+from pathlib import Path
+
+import numpy as np
+
+from loraga.adapter.files import Adapter, Tensors, module_shapes
+from loraga.base.checkpoint import Checkpoint
+from loraga.export.update import Pair, joined_pair, unfused
+from loraga.families import families
+from loraga.spec.architecture import Architecture
+from loraga.spec.storage import Place
+from loraga.spec.tensors import linear_modules
+from loraga.storage import write_json
+from loraga.tensor_file import write_tensors
+
+# Where experts are stacked, PEFT wraps their module once for each tensor, so the first wrapper lies inside the second.
+_STACKED = {"gate_up_proj": ".base_layer", "down_proj": ""}
+
+
+def write_peft(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> None:
+    architecture, family = base.architecture, families()[base.architecture.model_type]
+    factors, lora_rank, lora_alpha = unfused(adapter, base).plain()
+    if architecture.experts:  # PEFT needs all three modules of every expert in order to stack them.
+        factors = _zeros_for_the_rest(factors, architecture, lora_rank)
+    places = family.storages[0].places(architecture)
+    pairs = _pairs_by_module(factors, places)
+    rank, rslora = max(left.shape[1] for experts in pairs.values() for left, _ in experts), adapter.spec.rslora
+    if architecture.experts or rank != lora_rank:
+        # For Transformers 5, PEFT joins gate and up and doubles both rank and alpha. Under rsLoRA the scale would rise.
+        lora_alpha, rslora = adapter.spec.scaling * rank, False
+
+    tensors, modules, parameters = {}, [], set()
+    for name, experts in pairs.items():
+        lefts = [np.pad(left, [(0, 0), (0, rank - left.shape[1])]) for left, _ in experts]
+        rights = [np.pad(right, [(0, rank - len(right)), (0, 0)]) for _, right in experts]
+        module, _, kind = name.rpartition(".")
+        if kind == "weight":
+            modules.append(module)
+        else:
+            parameters.add(f"{module.split('.', 3)[3]}.{kind}")
+            module += _STACKED[kind]
+        # A is [experts * rank, in] and B is [out, rank * experts]. An ordinary module counts as one expert.
+        tensors[f"base_model.model.{module}.lora_A.weight"] = np.hstack(lefts).T
+        tensors[f"base_model.model.{module}.lora_B.weight"] = np.stack(rights, 1).reshape(-1, rights[0].shape[1]).T
+    stored = {name: tensor.astype(dtype or np.float32) for name, tensor in tensors.items()}
+    write_tensors(folder / "adapter_model.safetensors", stored, "pt")
+
+    # The short names would also match modules without factors, or those of a multimodal model's other parts.
+    kinds = {module.rpartition(".")[2] for module in modules}
+    matched = {place.name for place in places.values() if place.name.split(".")[-2] in kinds and len(place.shape) == 2}
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": adapter.spec.base_name,
+        "r": rank,
+        "lora_alpha": int(lora_alpha) if float(lora_alpha).is_integer() else lora_alpha,
+        "use_rslora": rslora,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "inference_mode": True,
+        "target_modules": sorted(kinds if len(modules) == len(matched) and not family.section else modules),
+    }
+    write_json(
+        folder / "adapter_config.json", config | ({"target_parameters": sorted(parameters)} if parameters else {})
+    )
+
+
+def _pairs_by_module(factors: Tensors, places: dict[str, Place]) -> dict[str, list[Pair]]:
+    """For each weight of Transformers' model, its factors: one pair, or one for each of its stacked experts."""
+    parts: dict[str, dict[int, list[tuple[Place, Pair]]]] = {}
+    for module in module_shapes(factors):
+        place, pair = places[f"{module}.weight"], (factors[f"{module}.lora_A"], factors[f"{module}.lora_B"])
+        parts.setdefault(place.name, {}).setdefault(place.expert or 0, []).append((place, pair))
+    return {name: [joined_pair(experts[index]) for index in sorted(experts)] for name, experts in parts.items()}
+
+
+def _zeros_for_the_rest(factors: Tensors, architecture: Architecture, lora_rank: int) -> dict[str, np.ndarray]:
+    """`factors`, with zeros for the other modules of the same kinds. Those of the MLP count as one kind."""
+    kinds = {name.split(".")[-2] for name in factors}
+    mlp_kinds = {kind for layer in architecture.layers for mlp in layer.mlps for kind in mlp.names}
+    kinds |= mlp_kinds if kinds & mlp_kinds else set()
+    zeros = {}
+    for name, (rows, columns) in linear_modules(architecture).items():
+        if name.rpartition(".")[2] in kinds:
+            zeros[f"{name}.lora_A"] = np.zeros((rows, lora_rank), np.float32)
+            zeros[f"{name}.lora_B"] = np.zeros((lora_rank, columns), np.float32)
+    return zeros | dict(factors)

@@ -1,0 +1,117 @@
+"""What a family is, and the checked view of config.json that it reads."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from loraga.spec.architecture import Architecture
+from loraga.spec.storage import Storage
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+# These settings change the function of some model. Unless a family reads one, it must have this value or be null.
+_NEUTRAL: dict[str, Any] = {
+    "alibi": False,
+    "attention_dropout": 0,
+    "attn_logit_softcapping": None,
+    "decoder_sparse_step": 1,
+    "embd_pdrop": 0,
+    "final_logit_softcapping": None,
+    "mlp_bias": False,
+    "mlp_only_layers": [],
+    "partial_rotary_factor": 1,
+    "qkv_bias": False,
+    "resid_pdrop": 0,
+    "rope_interleaved": False,
+    "rope_scaling_type": None,
+    "router_jitter_noise": 0,
+    "use_bias": False,
+    "use_bidirectional_attention": False,
+    "use_long_sequence_strategies": False,
+    "use_sliding_window": False,
+}
+
+
+class Config:
+    """A bad value is noted and replaced by a harmless one, so that all of a file's problems come out together."""
+
+    def __init__(self, stored: dict[str, Any], defaults: Mapping[str, Any], section: str | None = None) -> None:
+        """The settings of a multimodal model's language model are under the key `section`."""
+        self.stored = stored
+        self.model_type = str(stored.get("model_type"))
+        self.notes: list[str] = []
+        inner = stored.get(section) if section else None
+        self._values = {**defaults, **(inner if isinstance(inner, dict) else stored)}
+        self._read: set[str] = set()
+        self._problems: list[str] = []
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """The value, or `default` where it is missing or null."""
+        self._read.add(key)
+        value = self._values.get(key)
+        return default if value is None else value
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return bool(self.get(key, default))
+
+    def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or value < least:
+            self.complain(f"{key} must be a whole number above {least - 1}")
+            return max(least, 1)
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return self.positive(key, self.get(key, default))
+
+    def optional_number(self, key: str) -> float | None:
+        return self.number(key) if self.get(key) else None
+
+    def positive(self, name: str, value: object) -> float:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+            self.complain(f"{name} must be a number above 0")
+            return 2.0
+        return float(value)
+
+    def typed(self, key: str, kind: type) -> Any:
+        """A list or a mapping. It is empty where the key is missing."""
+        value = self.get(key, kind())
+        if not isinstance(value, kind):
+            self.complain(f"{key} must be a {'list' if kind is list else 'mapping'}")
+            return kind()
+        return value
+
+    def unknown_layer_types(self) -> list[str]:
+        return sorted(set(map(str, self.typed("layer_types", list))) - {FULL, SLIDING})
+
+    def complain(self, problem: str) -> None:
+        self._problems.append(problem)
+
+    def refuse(self, key: str, value: object, supported: str = "") -> None:
+        self.complain(
+            f"{key} = {value!r} is not supported for {self.model_type}{f' ({supported})' if supported else ''}"
+        )
+
+    def problems(self) -> list[str]:
+        """Everything that can't be honoured. Call it after the family has read what it knows."""
+        for key, neutral in _NEUTRAL.items():
+            if key not in self._read and self._values.get(key) not in (None, neutral):
+                self.refuse(key, self._values[key])
+        quantization = self.stored.get("quantization_config") or {}
+        keys = ("quant_method", "weight_quantize_algo", "quant_type", "bits")
+        if any(map(quantization.get, keys)) and quantization.get("quant_method") != "mxfp4":
+            self.complain("quantization_config: a quantized base is not supported, except MXFP4. Use the float model.")
+        return list(dict.fromkeys(self._problems))
+
+
+@dataclass(frozen=True)
+class Family:
+    """How the config and the checkpoints of one `model_type` are read."""
+
+    model_type: str
+    read: Callable[[Config], Architecture]
+    # Transformers' values for the keys that a config.json may leave out, where they differ from those for Llama.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    # The ways in which Transformers saves the model. The first one also names the modules of a PEFT adapter.
+    storages: tuple[Storage, ...] = (Storage(),)
+    section: str | None = None  # The key that holds the language model's settings, in a multimodal config.

@@ -1,0 +1,76 @@
+"""Reads the rotary settings, wherever Transformers 4 or 5 keeps them in config.json."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from loraga.families._config import FULL, SLIDING, Config
+from loraga.spec.rotary import Rotary, base_frequencies, llama3_frequencies, yarn_frequencies
+
+_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
+_CONTEXT = "original_max_position_embeddings"
+
+
+def rope_settings(config: Config, layer_type: str = FULL) -> dict[str, Any]:
+    """The settings for one type of layer, in the form of Transformers 5."""
+    rope = {"rope_theta": config.get("rope_theta", 10000.0)}
+    for key in ("rope_parameters", "rope_scaling"):
+        values = config.typed(key, dict)
+        rope |= (values.get(layer_type) or {}) if FULL in values or SLIDING in values else values
+    return {"rope_type": rope.get("type") or "default"} | {key: v for key, v in rope.items() if v is not None}
+
+
+def read_rotary(config: Config, rope: dict[str, Any], head_dim: int, share: float = 1.0) -> Rotary:
+    """`share` is the part of each head that turns."""
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+
+    def number(name: str, default: float | None = None) -> float:
+        return config.positive(f"{name} in {key}", rope.get(name, default))
+
+    if rope.get("partial_rotary_factor", share) != share:
+        config.refuse("partial_rotary_factor", rope["partial_rotary_factor"])
+    width, kind = int(head_dim * share), rope["rope_type"]
+    if width % 2 or not 0 < width <= head_dim:
+        config.complain(f"rotary embeddings need an even number of a head's {head_dim} features, not {width}")
+        return Rotary(())
+    theta = config.positive("rope_theta", rope["rope_theta"])
+    plain = base_frequencies(theta, width)
+    if kind == "default":
+        return _rotary(plain)
+    if kind == "linear":
+        return _rotary(plain / number("factor"))
+    if kind not in _TYPES:
+        config.refuse(key, rope, f"the rope types are {', '.join(_TYPES)}")
+        return _rotary(plain)
+
+    longest = config.get("max_position_embeddings")
+    context = config.positive(_CONTEXT, config.get(_CONTEXT, rope.get(_CONTEXT, longest)))
+    factor = number("factor", longest / context if isinstance(longest, int) and kind != "llama3" else None)
+    if kind == "llama3":
+        return _rotary(
+            llama3_frequencies(plain, factor, context, number("low_freq_factor"), number("high_freq_factor"))
+        )
+    if kind == "yarn":
+        low, high = number("beta_slow", 1), number("beta_fast", 32)
+        frequencies = yarn_frequencies(theta, width, factor, context, low, high, whole_pairs=rope.get("truncate", True))
+        growth = 0.1 * math.log(max(factor, 1))
+        amplitude = 1 + growth
+        if rope.get("mscale") and rope.get("mscale_all_dim"):
+            amplitude = (1 + growth * number("mscale")) / (1 + growth * number("mscale_all_dim"))
+        return _rotary(frequencies, number("attention_factor", amplitude))
+
+    # LongRoPE (Ding et al., 2024) slows each pair by its own factor, with one set for short rows and one for long.
+    divisors = [rope.get(name) for name in ("short_factor", "long_factor")]
+    if not all(isinstance(values, list) and len(values) == len(plain) for values in divisors):
+        config.complain(f"short_factor and long_factor in {key} must be lists of {len(plain)} numbers")
+        return _rotary(plain)
+    short, long = (plain / np.array([config.positive(f"each factor in {key}", v) for v in d or ()]) for d in divisors)
+    amplitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(context, 2)))
+    rotary = _rotary(short, number("attention_factor", amplitude))
+    return replace(rotary, long_frequencies=_rotary(long).frequencies, long_after=int(context))
+
+
+def _rotary(frequencies: np.ndarray, amplitude: float = 1.0) -> Rotary:
+    return Rotary(tuple(frequencies.astype(np.float32).tolist()), amplitude)

@@ -1,0 +1,180 @@
+"""One list of layers in two containers: one for a whole model, and one for a stage of a pipeline.
+
+Both map a micro-batch's [tokens] ids and positions to final hidden states, from which `score` computes
+only the logits that labels need. There are two because fleet's `PipelineLayer` can't be built in one process.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import paddle
+from paddle import nn
+from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer
+from paddle.distributed.fleet.utils import recompute
+from paddlenlp.transformers import PretrainedConfig, PretrainedModel
+from paddlenlp.transformers.conversion_utils import split_or_merge_func
+from paddlenlp.transformers.model_utils import PipelinePretrainedModel
+
+from loraga.compat.layers import needing_gradient
+from loraga.data.examples import IGNORE
+from loraga.data.packing import PADDING
+from loraga.model.attention import PackedRows, Rows
+from loraga.model.builder import Builder
+from loraga.model.head import Head
+from loraga.model.layers import Block, Embedding, FinalNorm
+from loraga.spec.fusion import GATE_UP
+from loraga.spec.names import HEAD
+from loraga.spec.tensors import stage_layers
+
+Pair = tuple[paddle.Tensor, paddle.Tensor]
+
+
+class Decoder(PretrainedModel):
+    """What the two containers share."""
+
+    config_class = PretrainedConfig
+    builder: Builder
+
+    @property
+    def head(self) -> Head:
+        """The output head, which only the last stage has."""
+        raise NotImplementedError
+
+    def score(self, hidden: paddle.Tensor, labels: paddle.Tensor, temperature: float = 1.0) -> Pair:
+        """The log-probability of each label, and whether it is the likeliest token. Call it on the last stage."""
+        labelled = np.flatnonzero(labels.numpy() != IGNORE)
+        if not len(labelled):  # A zero that depends on `hidden` keeps the ranks' backward passes in step.
+            return hidden[:1, 0].astype("float32") * 0, paddle.zeros([1])
+        index = paddle.to_tensor(labelled)
+        return self.head(paddle.gather(hidden, index), paddle.gather(labels, index), temperature)
+
+    def init_weights(self) -> None:
+        """Weights always come from a checkpoint, so PaddleNLP is kept from drawing random ones."""
+
+    def _get_tensor_parallel_mappings(self, config: PretrainedConfig, is_split: bool = True) -> dict[str, Callable]:
+        """PaddleNLP's split or merge action for each tensor that the table splits."""
+        action = split_or_merge_func(is_split, config.tensor_parallel_degree, config.tensor_parallel_rank)
+        table = self.builder.table
+        return {
+            name: partial(action, is_column=entry.axis == len(entry.shape) - 1, is_naive_2fuse=f".{GATE_UP}." in name)
+            for name, entry in ({HEAD: table[self.builder.architecture.embedding]} | table).items()
+            if entry.axis is not None
+        }
+
+
+class WholeDecoder(Decoder):
+    # If this is set, a batch with more tokens recomputes just enough layers to need no more memory.
+    activation_tokens: int | None = None
+
+    def __init__(self, builder: Builder) -> None:
+        super().__init__(_config(builder))
+        self.builder = builder
+        embedding, *blocks, norm, head = (cls(builder, name) for cls, name in _parts(builder))
+        body = self.add_sublayer(builder.architecture.prefix, nn.Layer())
+        body.embed_tokens, body.layers, body.norm = embedding, nn.LayerList(blocks), norm
+        self.lm_head = head
+        if builder.architecture.tied:
+            head.weight = embedding.weight
+
+    @property
+    def head(self) -> Head:
+        return self.lm_head
+
+    def forward(self, input_ids: paddle.Tensor, position_ids: paddle.Tensor) -> paddle.Tensor:
+        return self.run(input_ids, PackedRows(position_ids.numpy(), flash=self.builder.options.flash))
+
+    def run(self, input_ids: paddle.Tensor, rows: Rows) -> paddle.Tensor:
+        """The forward pass, with `rows` deciding what each token attends to."""
+        body, options = getattr(self, self.builder.architecture.prefix), self.builder.options
+        recomputed = len(body.layers) if options.recompute else 0
+        # Replicas that exchange tokens must recompute the same layers, whatever their batches' sizes.
+        if self.activation_tokens and not options.spread_experts:
+            kept = len(body.layers) * self.activation_tokens // len(input_ids)
+            recomputed = max(recomputed, len(body.layers) - kept)
+        x = body.embed_tokens(input_ids)
+        for index, block in enumerate(body.layers):
+            x = _run_block(block, x, rows, recomputed=index < recomputed)
+        return body.norm(x)
+
+
+class StageDecoder(Decoder, PipelinePretrainedModel, PipelineLayer):
+    """The weights are frozen, so the last stage simply holds its own copy of a tied head."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.config, self.builder = _config(builder), builder
+        for cls, name in _parts(builder):
+            self.add_sequential_layer(LayerDesc(cls, builder, name), name)
+        virtual = builder.options.virtual_stages
+        # Item 0 is the embedding. For virtual stages, fleet accepts only its own even split.
+        starts = [0, *(1 + layers[0] for layers in stage_layers(builder.architecture, builder.layout.stages)[1:])]
+        PipelineLayer.__init__(
+            self,
+            layers=self.get_sequential_layers(),
+            topology=fleet.get_hybrid_communicate_group().topology(),
+            seg_method=f"layer:{Block.__name__}" if virtual > 1 else starts,
+            num_virtual_pipeline_stages=virtual,
+        )
+
+    @property
+    def head(self) -> Head:
+        chunks = self.get_model_chunks()
+        return (chunks[-1].get_run_function() if chunks else self.run_function)[-1]
+
+    def forward(self, inputs: Pair, chunk_id: int | None = None) -> Pair | paddle.Tensor:
+        """Maps ids or activations, with their positions, to the same for the next stage or to final hidden states."""
+        (x, position_ids), options = inputs, self.builder.options
+        # Stages exchange tensors of one length, but compute only on the part that holds rows.
+        shards = self.builder.layout.tp_degree if options.sequence_parallel else 1
+        positions = position_ids.numpy()
+        used = max(1, int((positions != PADDING).sum()))
+        used += -used % shards
+        x, rows = x[: used * len(x) // len(positions)], PackedRows(positions[:used], flash=options.flash)
+        self.update_run_function(chunk_id)
+        for part in self.run_function:
+            if isinstance(part, Head):
+                return needing_gradient(x)  # The schedule calls backward also on a stage with nothing to train.
+            x = _run_block(part, x, rows, recomputed=options.recompute) if isinstance(part, Block) else part(x)
+        if padding := (len(positions) - used) // shards:
+            x = paddle.concat([x, paddle.zeros([padding, x.shape[1]], x.dtype)])
+        return needing_gradient(x), position_ids.clone()  # Fleet frees what it has sent.
+
+    @staticmethod
+    def _prepare_pipeline_inputs_func(batch: dict[str, paddle.Tensor]) -> tuple[Pair, paddle.Tensor]:
+        """PaddleNLP's name for what the first stage and the last stage each take from a batch."""
+        return (batch["input_ids"], batch["position_ids"]), batch["labels"]
+
+
+def _parts(builder: Builder) -> list[tuple[type[nn.Layer], str]]:
+    """The class and the single-model name of each layer, in order."""
+    prefix, count = builder.architecture.prefix, len(builder.architecture.layers)
+    blocks = [(Block, f"{prefix}.layers.{index}") for index in range(count)]
+    return [(Embedding, f"{prefix}.embed_tokens"), *blocks, (FinalNorm, f"{prefix}.norm"), (Head, "lm_head")]
+
+
+def _run_block(block: Block, x: paddle.Tensor, rows: Rows, *, recomputed: bool) -> paddle.Tensor:
+    if recomputed and not x.stop_gradient:
+        return recompute(lambda x: block(x, rows), x)
+    return block(x, rows)
+
+
+def _config(builder: Builder) -> PretrainedConfig:
+    """What `LoRAModel`, `Trainer` and the code that also serves stock models read from a model's config."""
+    architecture, layout, config = builder.architecture, builder.layout, PretrainedConfig()
+    config.update(
+        {
+            "vocab_size": architecture.vocab_size,
+            "hidden_size": architecture.hidden_size,
+            "num_hidden_layers": len(architecture.layers),
+            "num_attention_heads": architecture.heads,
+            "num_key_value_heads": architecture.kv_heads,
+            "tie_word_embeddings": architecture.tied,
+            "dtype": builder.options.dtype,
+            "sequence_parallel": builder.options.sequence_parallel,
+            "pipeline_parallel_degree": layout.stages,
+            "tensor_parallel_degree": layout.tp_degree,
+            "tensor_parallel_rank": layout.tp_rank,
+        }
+    )
+    return config

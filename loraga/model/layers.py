@@ -1,0 +1,139 @@
+"""The decoder's layers. An activation is [tokens, features], with a micro-batch's rows end to end."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+from paddle import nn
+from paddle.distributed.fleet.layers.mpu import mp_ops
+from paddle.distributed.fleet.utils.sequence_parallel_utils import AllGatherOp, GatherOp, ScatterOp
+
+from loraga.model.attention import Heads, Rows
+from loraga.model.builder import Builder
+from loraga.model.experts import SparseMLP
+from loraga.model.kernels import rms_norm
+from loraga.model.mlp import GatedMLP
+from loraga.spec.architecture import Experts
+from loraga.spec.fusion import PARTS, QKV
+
+
+class Embedding(nn.Layer):
+    def __init__(self, builder: Builder, name: str) -> None:
+        super().__init__()
+        self.weight = builder.parameter(f"{name}.weight")
+        self._shards = builder.layout.tp_group if builder.is_split(f"{name}.weight") else None
+        self._architecture, self._split_tokens = builder.architecture, builder.options.sequence_parallel
+
+    def forward(self, input_ids: paddle.Tensor) -> paddle.Tensor:
+        if self._shards is None:
+            x = F.embedding(input_ids, self.weight)
+        else:  # Each shard gives zeros for the tokens outside its part of the vocabulary.
+            start, vocab_size = self._shards.rank * len(self.weight), self._architecture.vocab_size
+            x = mp_ops._c_lookup_table(self.weight, input_ids, start_index=start, vocab_size=vocab_size)
+            x = mp_ops._mp_allreduce(x, group=self._shards)
+        if (scale := self._architecture.embedding_scale) != 1:
+            x = x * scale
+        return ScatterOp.apply(x) if self._split_tokens else x
+
+
+class RMSNorm(nn.Layer):
+    def __init__(self, builder: Builder, name: str) -> None:
+        super().__init__()
+        self.weight = builder.parameter(f"{name}.weight")
+        self._spec = builder.architecture.norm
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        return rms_norm(x, self.weight, self._spec)
+
+
+class FinalNorm(RMSNorm):
+    """The norm after the last block. From here on, every tensor shard has all the tokens."""
+
+    def __init__(self, builder: Builder, name: str) -> None:
+        super().__init__(builder, name)
+        self._split_tokens = builder.options.sequence_parallel
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        x = super().forward(x)
+        return GatherOp.apply(x) if self._split_tokens else x
+
+
+class SelfAttention(nn.Layer):
+    """Each tensor shard attends with a consecutive share of the query heads.
+
+    Where the shards can't divide the KV heads, each computes all of them and picks those that its queries use.
+    """
+
+    def __init__(self, builder: Builder, name: str, index: int) -> None:
+        super().__init__()
+        spec, layout = builder.architecture.layers[index].attention, builder.layout
+        self._index, self._whole, self._shards = index, spec, layout.tp_group
+        self._is_fused, self._split_tokens = builder.options.fusion.qkv, builder.options.sequence_parallel
+        for part in (*([QKV] if self._is_fused else PARTS[QKV]), "o_proj"):
+            self.add_sublayer(part, builder.linear(f"{name}.{part}", split_tokens=self._split_tokens))
+        if spec.head_norm:
+            self.q_norm, self.k_norm = RMSNorm(builder, f"{name}.q_norm"), RMSNorm(builder, f"{name}.k_norm")
+        self.sinks = builder.parameter(f"{name}.sinks") if spec.sinks else None
+
+        share, group = spec.heads // layout.tp_degree, spec.heads // spec.kv_heads
+        self._query_heads = np.arange(share) + layout.tp_rank * share
+        # A KV head is picked more than once if that is needed for all picks to serve equally many queries.
+        self._kv_heads = self._query_heads[:: math.gcd(share, group)] // group
+        self._replicates = spec.kv_heads % layout.tp_degree != 0
+        self._spec = replace(spec, heads=share, kv_heads=len(self._kv_heads))
+
+    def forward(self, x: paddle.Tensor, rows: Rows) -> paddle.Tensor:
+        q, k, v = self._project(x)
+        if self._spec.head_norm:
+            size = self._spec.head_dim
+            q, k = (n(y.reshape([-1, size])).reshape(y.shape) for n, y in ((self.q_norm, q), (self.k_norm, k)))
+        sinks = None if self.sinks is None else self.sinks.detach().astype("float32")
+        return self.o_proj(rows.attend(Heads(self._index, self._spec, q, k, v, sinks)))
+
+    def _project(self, x: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
+        if self._is_fused:  # Each KV head's queries are followed by its key and its value.
+            size = self._whole.head_dim
+            group = self._whole.heads // self._whole.kv_heads * size
+            fused = self.qkv_proj(x).reshape([0, -1, group + 2 * size])
+            q, k, v = (part.reshape([0, -1]) for part in paddle.split(fused, [group, size, size], axis=-1))
+        else:
+            q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        if not self._replicates:
+            return q, k, v
+        q = self._pick(q, self._query_heads) if self._is_fused else q
+        return q, self._pick(k, self._kv_heads), self._pick(v, self._kv_heads)
+
+    def _pick(self, whole: paddle.Tensor, heads: np.ndarray) -> paddle.Tensor:
+        """These heads of an unsplit projection. The backward pass sums the shards' gradients for it."""
+        whole = AllGatherOp.apply(whole) if self._split_tokens else mp_ops._c_identity(whole, group=self._shards)
+        by_head = whole.reshape([0, -1, self._whole.head_dim])
+        return paddle.index_select(by_head, paddle.to_tensor(heads), 1).reshape([0, -1])
+
+
+class Block(nn.Layer):
+    """One decoder layer, as `spec.Layer` describes it."""
+
+    def __init__(self, builder: Builder, name: str) -> None:
+        super().__init__()
+        index = int(name.rpartition(".")[2])
+        spec = self._spec = builder.architecture.layers[index]
+        self.self_attn = SelfAttention(builder, f"{name}.self_attn", index)
+        inner = f"{name}.{spec.feed_forward_name}"
+        if isinstance(spec.feed_forward, Experts):
+            feed_forward = SparseMLP(builder, inner, spec.feed_forward)
+        else:
+            feed_forward = GatedMLP(builder, inner, spec.feed_forward, split_tokens=builder.options.sequence_parallel)
+        self.add_sublayer(spec.feed_forward_name, feed_forward)
+        for norm in filter(None, spec.norm_names):
+            self.add_sublayer(norm, RMSNorm(builder, f"{name}.{norm}"))
+
+    def forward(self, x: paddle.Tensor, rows: Rows) -> paddle.Tensor:
+        before_attention, after_attention, before_mlp, after_mlp = self._spec.norm_names
+        x = x + self._norm(after_attention, self.self_attn(self._norm(before_attention, x), rows))
+        mlp, normed = getattr(self, self._spec.feed_forward_name), self._norm(before_mlp, x)
+        return x + self._norm(after_mlp, mlp(normed, rows.real) if isinstance(mlp, SparseMLP) else mlp(normed))
+
+    def _norm(self, name: str | None, x: paddle.Tensor) -> paddle.Tensor:
+        return getattr(self, name)(x) if name else x

@@ -1,0 +1,55 @@
+"""Applies the rotary embedding to queries or keys."""
+
+from functools import lru_cache
+
+import numpy as np
+import paddle
+
+from loraga.compat.layers import full_precision
+from loraga.spec.architecture import Attention
+from loraga.spec.rotary import Rotary
+
+
+class Rotations:
+    """The rotations of the queries and of the keys of some tokens. That of the queries also applies the scale."""
+
+    def __init__(self, spec: Attention, positions: np.ndarray, row_lengths: np.ndarray) -> None:
+        cos, sin = map(paddle.to_tensor, spec.rotary.tables(spec.head_dim, positions, row_lengths))
+        self.queries = Rotation(spec.rotary, cos * spec.scale, sin * spec.scale, spec.heads)
+        self.keys = Rotation(spec.rotary, cos, sin, spec.kv_heads)
+
+
+class Rotation:
+    """Turns x of [tokens, heads * head_dim] into `x·cos + partner(x)·sin`, working in float32."""
+
+    def __init__(self, rotary: Rotary, cos: paddle.Tensor, sin: paddle.Tensor, heads: int) -> None:
+        # Each head gets its own copy of the tables, because a product that broadcasts is slow on CPU.
+        tokens = paddle.to_tensor(np.arange(len(cos) * heads) // heads)
+        self._cos, self._sin = paddle.gather(cos, tokens), paddle.gather(sin, tokens)
+        self._rotary = rotary
+
+    def __call__(self, x: paddle.Tensor, *, back: bool = False) -> paddle.Tensor:
+        """With `back`, it is the transpose, which takes a gradient back through the rotation."""
+        with full_precision():
+            heads = x.astype("float32").reshape(self._cos.shape)
+            kept, turned = heads * self._cos, self._partner(heads) * self._sin
+            return (kept - turned if back else kept + turned).reshape(x.shape).astype(x.dtype)
+
+    def _partner(self, heads: paddle.Tensor) -> paddle.Tensor:
+        """Swaps the two features of each pair. Both forms are far quicker on CPU than slices or a roll."""
+        rotary, (count, size), device = self._rotary, heads.shape, paddle.get_device()
+        if rotary.interleaved or 2 * len(rotary.frequencies) < size:
+            return heads @ _swap_matrix(rotary, size, device)
+        return paddle.gather(heads.reshape([2 * count, -1]), _swapped_halves(count, device)).reshape(heads.shape)
+
+
+@lru_cache(maxsize=8)
+def _swapped_halves(count: int, device: str) -> paddle.Tensor:
+    return paddle.to_tensor(np.arange(2 * count) ^ 1, place=device)
+
+
+@lru_cache(maxsize=8)
+def _swap_matrix(rotary: Rotary, size: int, device: str) -> paddle.Tensor:
+    matrix, (first, second) = np.zeros((size, size), np.float32), rotary.pairs()
+    matrix[first, second] = matrix[second, first] = 1
+    return paddle.to_tensor(matrix, place=device)

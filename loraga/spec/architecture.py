@@ -1,0 +1,145 @@
+"""The function that a decoder computes, described layer by layer."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from loraga.spec.fusion import UNFUSED, Fusion
+from loraga.spec.rotary import Rotary
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm: `x / sqrt(mean(x²) + eps) · (offset + weight)`."""
+
+    eps: float
+    offset: float = 0.0
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Causal attention, in which each KV head serves `heads / kv_heads` consecutive query heads."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rotary: Rotary
+    scale: float  # A score is q·k times this.
+    window: int | None = None  # How many tokens a query sees, counting its own.
+    qkv_bias: bool = False
+    output_bias: bool = False
+    head_norm: bool = False  # Each head's q and k pass through a norm before they are rotated.
+    sinks: bool = False  # Each head has one more score in its softmax, which belongs to no token.
+    score_cap: float | None = None  # A score becomes cap·tanh(score / cap).
+
+    @property
+    def fits_fused_kernel(self) -> bool:
+        """Paddle's fused attention has neither sinks nor a cap."""
+        return not self.sinks and not self.score_cap
+
+
+@dataclass(frozen=True)
+class ClampedSwiGLU:
+    """`g · sigmoid(alpha·g) · (u + 1)`, where g is the gate cut off at `limit` and u is up cut off at ±`limit`."""
+
+    alpha: float
+    limit: float
+
+
+Activation = Literal["silu", "gelu_tanh"] | ClampedSwiGLU
+
+
+@dataclass(frozen=True)
+class MLP:
+    """`down(activation(gate(x)) · up(x))`."""
+
+    size: int
+    size_key: str = field(compare=False)  # The key of config.json that sets the size, for messages.
+    activation: Activation = "silu"
+    bias: bool = False
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A router's softmax picks `top_k` of `count` experts for each token, and weights their outputs."""
+
+    count: int
+    top_k: int
+    expert: MLP
+    name: str = "mlp"
+    normalize: bool = True  # The chosen experts' weights are divided by their sum,
+    least_sum: float = 0.0  # or by this where the sum is smaller.
+    router_bias: bool = False
+    choice_bias: bool = False  # A bias on the probabilities changes which experts are chosen, but not their weights.
+    shared: MLP | None = None  # Every token passes through this MLP as well.
+    shared_name: str = "shared_expert"
+    shared_gate: bool = False  # The shared MLP's output is weighted by a sigmoid of the token.
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Attention and then a feed-forward block. Each reads a normalized input and adds to the residual stream."""
+
+    attention: Attention
+    feed_forward: MLP | Experts
+    output_norms: bool = False  # What each adds is normalized too.
+
+    @property
+    def feed_forward_name(self) -> str:
+        return self.feed_forward.name if isinstance(self.feed_forward, Experts) else "mlp"
+
+    @property
+    def norm_names(self) -> tuple[str, str | None, str, str | None]:
+        """The norms before attention, after it, before the feed-forward block and after it."""
+        if self.output_norms:
+            return (
+                "input_layernorm",
+                "post_attention_layernorm",
+                "pre_feedforward_layernorm",
+                "post_feedforward_layernorm",
+            )
+        return "input_layernorm", None, "post_attention_layernorm", None
+
+    @property
+    def mlps(self) -> list[MLP]:
+        block = self.feed_forward
+        return [block] if isinstance(block, MLP) else [mlp for mlp in (block.expert, block.shared) if mlp]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A whole decoder. Two architectures are equal if they compute the same function of the same tensors."""
+
+    prefix: str  # The first part of every tensor's name, other than the head's.
+    vocab_size: int
+    hidden_size: int
+    layers: tuple[Layer, ...]
+    norm: Norm
+    tied: bool = False  # The head is the embedding matrix.
+    embedding_scale: float = 1.0
+    logit_cap: float | None = None  # A logit becomes cap·tanh(logit / cap).
+    fusion: Fusion = field(default=UNFUSED, compare=False)  # It applies unless a run asks for another.
+    config: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # config.json as it stands.
+    notes: tuple[str, ...] = field(default=(), compare=False)  # What a run should tell the user about that file.
+
+    @property
+    def model_type(self) -> str:
+        return self.config["model_type"]
+
+    @property
+    def embedding(self) -> str:
+        return f"{self.prefix}.embed_tokens.weight"
+
+    @property
+    def heads(self) -> int:
+        """The number of query heads, which is the same in every layer."""
+        return self.layers[0].attention.heads
+
+    @property
+    def kv_heads(self) -> int:
+        return self.layers[0].attention.kv_heads
+
+    @property
+    def experts(self) -> Experts | None:
+        """The block of the sparse layers, if there are any. They are all alike."""
+        return next((layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, Experts)), None)

@@ -1,0 +1,107 @@
+"""Where a checkpoint keeps each tensor of the table: renamed, transposed, joined with others or stacked."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from loraga.spec.architecture import Architecture
+from loraga.spec.fusion import GATE_UP, PARTS, QKV, Fusion, fused_parts
+from loraga.spec.names import HEAD, expert_index, is_transposed
+from loraga.spec.tensors import Table, tensor_table
+from loraga.tensor_file import Shape
+
+Columns = slice | np.ndarray
+# The parts' outputs lie one part after the other, or alternate one by one, or are grouped by KV head.
+Order = Literal["blocks", "alternating", "kv_heads"]
+
+
+@dataclass(frozen=True)
+class Join:
+    """Sibling modules that are stored as the one module `name`."""
+
+    name: str
+    parts: tuple[str, ...]
+    order: Order = "blocks"
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A layer's routed experts are stored as `experts.gate_up_proj` and `experts.down_proj`, expert by expert."""
+
+    order: Order = "blocks"
+    transposed: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """A tensor is `stored[name][expert].T[..., columns]`, leaving out the steps that don't apply."""
+
+    name: str
+    shape: Shape  # The shape of the whole stored tensor.
+    expert: int | None
+    transposed: bool
+    columns: Columns
+
+    @property
+    def width(self) -> int:
+        """The number of columns of this tensor and of those that it is joined with."""
+        return self.shape[-2 if self.transposed else -1]
+
+
+@dataclass(frozen=True)
+class Storage:
+    """One way to store a model. The defaults describe how Transformers stores Llama."""
+
+    prefix: str = "model"
+    head: str = HEAD
+    transposed: bool = True  # Weights are stored as [out, in].
+    joins: tuple[Join, ...] = ()
+    stack: Stack | None = None
+    renames: tuple[tuple[str, str], ...] = ()  # Each pair is a part of our name, and the text that replaces it.
+    unused: str | None = None  # A pattern for stored tensors that are no part of the language model.
+
+    def places(self, architecture: Architecture) -> dict[str, Place]:
+        """The place of each tensor of the unfused table."""
+        table = tensor_table(architecture)
+        return {name: self._place(name, table, architecture) for name in table}
+
+    def _place(self, name: str, table: Table, architecture: Architecture) -> Place:
+        shape = table[name].shape
+        transposed = self.transposed and is_transposed(name, shape)
+        if name == HEAD:
+            return Place(self.head, shape[::-1] if transposed else shape, None, transposed, slice(None))
+
+        parent, module, kind = name.rsplit(".", 2)
+        joins, expert, experts = self.joins, None, architecture.experts
+        if self.stack and experts and (expert := expert_index(name)) is not None:
+            gate, up, down = experts.expert.names
+            joins = (Join("gate_up_proj", (gate, up), self.stack.order), Join("down_proj", (down,)))
+            transposed = self.stack.transposed and kind == "weight"
+
+        columns: Columns = slice(None)
+        if join := next((join for join in joins if module in join.parts), None):
+            widths = [table[f"{parent}.{part}.{kind}"].shape[-1] for part in join.parts]
+            columns = _columns(join, join.parts.index(module), widths, architecture)
+            module, shape = join.name, (*shape[:-1], sum(widths))
+        stored, shape = f"{parent}.{module}.{kind}", shape[::-1] if transposed else shape
+        if experts and expert is not None:
+            stored = f"{parent.removesuffix(f'.{expert}')}.{module}{'_bias' if kind == 'bias' else ''}"
+            shape = (experts.count, *shape)
+        for ours, theirs in self.renames:
+            stored = stored.replace(ours, theirs)
+        return Place(self.prefix + stored.removeprefix(architecture.prefix), shape, expert, transposed, columns)
+
+
+def paddlenlp_storage(architecture: Architecture, fusion: Fusion) -> Storage:
+    """PaddleNLP's own format, in which the stored tensors are those of the table."""
+    joins = [Join(QKV, PARTS[QKV], "kv_heads")] * fusion.qkv + [Join(GATE_UP, PARTS[GATE_UP])] * fusion.ffn
+    return Storage(architecture.prefix, transposed=False, joins=tuple(joins))
+
+
+def _columns(join: Join, index: int, widths: list[int], architecture: Architecture) -> Columns:
+    if join.order == "alternating":
+        return slice(index, None, len(widths))
+    if join.order == "kv_heads":
+        return list(fused_parts(f".{QKV}.", sum(widths), architecture.heads, architecture.kv_heads).values())[index]
+    return slice(sum(widths[:index]), sum(widths[: index + 1]))
