@@ -4,7 +4,7 @@ EXTRAS ?= cpu,dev
 BIN := .venv/bin
 PEERS := .venv-peers
 
-.PHONY: install demo test test-peers lint format
+.PHONY: install demo test test-wide test-peers lint format
 
 install: .venv/installed
 
@@ -20,6 +20,9 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+test-wide: install
+	$(BIN)/python -m pytest -m wide
 
 # Transformers 5 and PaddleNLP need different versions of tokenizers, so the peers have their own environment.
 $(PEERS)/installed: tests/peers/requirements.txt

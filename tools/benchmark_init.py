@@ -8,6 +8,7 @@ the environment that `make test-peers` creates. PaddleNLP's needs about 0.3 GB o
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,8 @@ from statistics import mean, median
 
 from loraga.base.hub import locate
 from loraga.compat.cpu import choose_mkl_kernels
+from loraga.families import stock_config
+from loraga.storage import write_json
 from tools.bench import common
 
 HERE = Path(__file__).with_name("bench")
@@ -42,6 +45,10 @@ def main() -> None:
         folder, rows = Path(scratch), Path(scratch, "rows.jsonl")
         plan = common.prepare(common.settings(args, folder), rows)
 
+        # PaddleNLP needs its own config.json beside the converted weights.
+        native = shutil.copytree(plan.checkpoint.folder, folder / "native")
+        write_json(native / "config.json", stock_config(plan.model.architecture))
+
         def ours(estimator: str) -> tuple[list[str], Path]:
             values = common.settings(args, folder / estimator) | {"loraga_estimator": estimator}
             return common.command("loraga.init", values), folder / estimator / "init" / "init.safetensors"
@@ -54,7 +61,7 @@ def main() -> None:
                 folder / "adapter_model.safetensors",
             ),
             "PaddleNLP": (
-                [sys.executable, HERE / "paddlenlp_side.py", plan.checkpoint.folder, rows, folder],
+                [sys.executable, HERE / "paddlenlp_side.py", native, rows, folder],
                 folder / "factors.safetensors",
             ),
         }

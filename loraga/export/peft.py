@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from loraga import console
 from loraga.adapter.files import Adapter, Tensors, module_shapes
 from loraga.base.checkpoint import Checkpoint
 from loraga.export.update import Pair, joined_pair, unfused
@@ -61,9 +62,10 @@ def write_peft(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype
         "inference_mode": True,
         "target_modules": sorted(kinds if len(modules) == len(matched) and not family.section else modules),
     }
-    write_json(
-        folder / "adapter_config.json", config | ({"target_parameters": sorted(parameters)} if parameters else {})
-    )
+    if parameters:
+        config["target_parameters"] = sorted(parameters)
+        console.say("PEFT loads these stacked experts only with Transformers 5. For Transformers 4, use merged.")
+    write_json(folder / "adapter_config.json", config)
 
 
 def _pairs_by_module(factors: Tensors, places: dict[str, Place]) -> dict[str, list[Pair]]:

@@ -1,13 +1,14 @@
 import json
 import re
 import sys
+from dataclasses import replace
 
 import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loraga import InputError
+from loraga import InputError, LoRAGAConfig
 from loraga.config import paddlenlp_keys
 from loraga.config.loading import check_config, load_config
 from loraga.config.rl import GRPOConfig, PPOConfig, RLConfig
@@ -31,6 +32,14 @@ def test_defaults():
     )
     assert config.loraga_config().stable_gamma == 64
     assert check_config(BASE | {"lora_init": "lora_one"}, RunConfig).loraga_config().stable_gamma == 128
+
+
+def test_a_default_gamma_follows_a_replaced_method_and_a_chosen_one_stays():
+    changed = replace(LoRAGAConfig(), method="lora_one")
+    assert changed == LoRAGAConfig(method="lora_one") and changed.stable_gamma == 128
+    assert replace(replace(changed, init_samples=3), method="lora_ga").stable_gamma == 64
+    assert replace(LoRAGAConfig(stable_gamma=64.0), method="lora_one").stable_gamma == 64
+    assert replace(LoRAGAConfig(), method="lora_one", stable_gamma=64.0).stable_gamma == 64
 
 
 def test_inheritance_and_overrides(tmp_path):

@@ -271,3 +271,23 @@ def test_a_tokenizer_from_elsewhere_is_exported_for_paddlenlp_to_load(settings, 
     assert (
         generate.main(["--adapter", str(output), "--prompt", "two", "--temperature", "5", "--max_new_tokens", "9"]) == 0
     )
+
+
+def test_a_scripts_adapter_exports_without_base_if_its_lora_config_names_one(settings, llama, tmp_path, capsys):
+    init_path = run(INIT, settings) / "init"
+    record = json.loads((init_path / "manifest.json").read_text())
+    record["base"]["name"] = None  # So it is for a script whose model doesn't know where it came from.
+    (init_path / "manifest.json").write_text(json.dumps(record))
+    for name, base in (("named", str(llama)), ("unnamed", None)):
+        model = stock.with_lora(stock.load(llama), base_model_name_or_path=base)
+        loraga.save_adapter(model, loraga.apply_init(model, init_path), tmp_path / name)
+        model.save_pretrained(str(init_path.with_name(name)))
+    for source in (tmp_path / "named", init_path.with_name("named")):
+        config = export(source, "peft", source / "peft") / "adapter_config.json"
+        assert json.loads(config.read_text())["base_model_name_or_path"] == str(llama)
+
+    assert export_status(tmp_path / "unnamed", "peft", tmp_path / "peft") == 2
+    assert "Name it with --base" in capsys.readouterr().err
+    path = tmp_path / "unnamed" / "lora_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": str(llama)}))
+    export(tmp_path / "unnamed", "peft", tmp_path / "peft")

@@ -1,4 +1,4 @@
-"""Every layout, on real ranks, against one process."""
+"""Every layout, on real ranks, against one process. Those in WIDE are left to `make test-wide`."""
 
 import json
 import shutil
@@ -6,14 +6,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
+from loraga.base.checkpoint import Checkpoint
+from loraga.config.loading import check_config
+from loraga.config.schema import RunConfig
 from loraga.job.degrees import Degrees
-from tests.support import ours, tiny
+from loraga.job.dry_run import stage_memory
+from loraga.job.plan import ModelPlan
+from loraga.spec.names import hugging_face_name, is_transposed
+from tests.support import families, ours, tiny
 from tests.support.commands import (
     GRPO,
     PPO,
     SFT,
+    adapter_factors,
     assert_same_run,
     export,
     init_factors,
@@ -40,7 +47,11 @@ MODELS = {
     "qwen2-moe": {"model_type": "qwen2_moe"},
     "deep-moe": {"model_type": "qwen2_moe", "num_hidden_layers": 6, "num_experts": 3},
     "mixtral": {"model_type": "mixtral"},
+    "one-kv-head": {"model_type": "qwen2", "num_key_value_heads": 1, "num_hidden_layers": 2},
+    # On three shards, the second one's two query heads belong to different KV heads.
+    "six-heads": {"num_attention_heads": 6, "head_dim": 16, "intermediate_size": 96, "num_hidden_layers": 2},
 }
+SEQUENCE, SHORT = {"sequence_parallel": True}, {"max_steps": 2}
 # name: (model, settings that change the result, settings that must not)
 CASES = {
     "plain": ("llama", {}, {}),
@@ -77,7 +88,18 @@ CASES = {
     "ppo": ("llama", RL | CRITIC, {}),
     "ppo-sequence": ("llama", RL | CRITIC, {"sequence_parallel": True}),
     "tied-ppo": ("tied", RL | CRITIC, {}),
+    "one-kv-head": ("one-kv-head", {}, {}),
+    "one-kv-head-sequence": ("one-kv-head", {}, SEQUENCE),
+    "one-kv-head-fused": ("one-kv-head", FUSED | {"loraga_estimator": "sketch"}, {}),
+    "one-kv-head-fused-sequence": ("one-kv-head", FUSED | {"loraga_estimator": "sketch"}, SEQUENCE),
+    "six-heads": ("six-heads", {}, {}),
+    "moe-sequence": ("family-ernie-moe", SHORT, SEQUENCE),
+    "sinks-sequence": ("family-gpt-oss", SHORT, SEQUENCE | {"recompute": True}),
+    "spread-sequence": ("family-gpt-oss", SHORT, SEQUENCE | SPREAD),
+    "capped-grpo": ("family-gemma2", RL, {}),
 }
+CASES |= {f"family-{name}": (f"family-{name}", SHORT, {}) for name in families.FAMILIES}
+CASES |= {f"spread-family-{name}": (f"family-{name}", SHORT, SPREAD) for name in families.MIXTURES}
 COMMON = ["plain", "kept", "sketch", "lora-one", "standard", "top-only", "recompute", "qwen2", "gemma"]
 PP, TP, DP = "pipeline_parallel_degree", "tensor_parallel_degree", "data_parallel_degree"
 LAYOUTS = {
@@ -101,6 +123,9 @@ LAYOUTS = {
             "ppo-sequence",
             "idle-moe",
             "mixtral",
+            "one-kv-head",
+            "one-kv-head-fused-sequence",
+            "sinks-sequence",
         ],
     ),
     "dp2": ({DP: 2}, [*COMMON, "mistral", "one-row", "grpo", "ppo", "idle-moe", "mixtral"]),
@@ -112,8 +137,26 @@ LAYOUTS = {
     ),
     "pp2-dp2": ({PP: 2, DP: 2}, ["plain", "top-only", "sketch", "one-row", "idle-moe", "spread"]),
     "pp2-sharding2": ({PP: 2, "sharding": "stage1", "sharding_parallel_degree": 2}, ["plain", "top-only"]),
-    "tp2-dp2": ({TP: 2, DP: 2}, ["plain", "sketch", "spread-idle"]),
+    "tp2-dp2": ({TP: 2, DP: 2}, ["plain", "sketch", "spread-idle", "spread-sequence"]),
+    "tp3": ({TP: 3}, ["six-heads"]),
+    "tp4": ({TP: 4}, ["plain"]),
+    "families-pp2-tp2": (
+        {PP: 2, TP: 2},
+        ["one-kv-head-sequence", "one-kv-head-fused", "moe-sequence", "capped-grpo"]
+        + [f"family-{name}" for name in families.FAMILIES],
+    ),
+    "families-experts2": ({DP: 2} | SPREAD, ["spread", *(f"spread-family-{name}" for name in families.MIXTURES)]),
 }
+WIDE = set(LAYOUTS) - {"pp2", "tp2", "dp2", "experts2", "pp2-tp2"}
+
+
+def row(layout, *values):
+    return pytest.param(layout, *values, marks=[pytest.mark.wide] * (layout in WIDE))
+
+
+def every_case(wanted=lambda case: True):
+    rows = [row(layout, case) for layout in LAYOUTS for case in LAYOUTS[layout][1] if wanted(case)]
+    return pytest.mark.parametrize(("layout", "case"), rows)
 
 
 def degrees(layout):
@@ -131,11 +174,15 @@ class Runs:
     def __init__(self, folder, data):
         self.folder, self.data = folder, data
         self.models = {name: tiny.write_model(folder / name, **options) for name, options in MODELS.items()}
+        self.models |= {f"family-{name}": families.write(folder / f"family-{name}", name) for name in families.FAMILIES}
         self.launched = {}
 
     def settings(self, case, output):
         model, decisive, _ = CASES[case]
-        return tiny.settings(self.models[model], self.data, output) | {"max_steps": 6, "save_steps": 3} | decisive
+        # Adam's first step is g / (|g| + ε), so it multiplies the rounding of a gradient near zero by up to 1 / ε.
+        # That rounding is about 1e-9 here and differs between processors. At ε = 1e-8 it can be a tenth of a step.
+        common = {"max_steps": 6, "save_steps": 3, "adam_epsilon": 1e-5}
+        return tiny.settings(self.models[model], self.data, output) | common | decisive
 
     def reference(self, case):
         twin = next(name for name, other in CASES.items() if other[:2] == CASES[case][:2])
@@ -173,7 +220,7 @@ def runs(tmp_path_factory, data):
     return Runs(tmp_path_factory.mktemp("layouts"), data)
 
 
-@pytest.mark.parametrize(("layout", "case"), [(layout, case) for layout in LAYOUTS for case in LAYOUTS[layout][1]])
+@every_case()
 def test_gives_the_one_process_result(runs, layout, case):
     output, expected = runs.result(layout, case), runs.reference(case)
     if case != "standard":
@@ -195,7 +242,30 @@ def test_gives_the_one_process_result(runs, layout, case):
         assert len(copies) == holders * degrees(layout).tp, name
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("case", ["standard", "plain"])
+def test_the_comparison_catches_one_shard_of_one_factor_that_stopped_training(runs, case, tmp_path):
+    output, name = shutil.copytree(runs.result("tp2", case), tmp_path / "copy"), "llama.layers.3.mlp.gate_proj.lora_B"
+    factors = adapter_factors(output / "adapter")
+    factors[name][:, 88:] = adapter_factors(output / "checkpoint-3")[name][:, 88:]
+    save_file(factors, output / "adapter" / "peft_model-00001-of-00001.safetensors")
+    with pytest.raises(AssertionError):
+        assert_same_run(output, runs.reference(case))
+
+
+@every_case(lambda case: command(case) == SFT and case not in ("standard", "one-row"))
+def test_the_dry_run_predicts_what_each_rank_holds(runs, layout, case):
+    output = runs.result(layout, case)
+    settings = runs.settings(case, output) | CASES[case][2] | LAYOUTS[layout][0]
+    config = check_config(settings, RunConfig)
+    stages = stage_memory(ModelPlan.make(config, "cpu"))
+    ranks = [json.loads(path.read_text()) for path in sorted(output.glob("weights-*.json"))]
+    for process, held in zip(manifest(output)["processes"], ranks, strict=True):
+        assert held["bytes"] == stages[process["stage"]].weights
+        if held["replica"] == 0:  # Another replica's experts may have other targets.
+            assert process["gradient_bytes"] == getattr(stages[process["stage"]], config.loraga_estimator)
+
+
+@pytest.mark.parametrize("layout", [row(layout) for layout in LAYOUTS])
 def test_resumes_from_and_into_one_process(runs, layout, tmp_path):
     case = LAYOUTS[layout][1][0]
     expected = runs.reference(case)
@@ -212,9 +282,9 @@ def test_resumes_from_and_into_one_process(runs, layout, tmp_path):
     ("layout", "case", "stages"),
     [
         ("pp2-tp2", "tied", [[0, 1, 2, 3, 4, 5], [6, 7, 8, 9, 10, 11]]),
-        ("pp4", "odd", [[0, 1], [2], [3], [4]]),
+        row("pp4", "odd", [[0, 1], [2], [3], [4]]),
         ("pp2", "odd", [[0, 1, 2], [3, 4]]),
-        ("pp3-virtual2", "tied", [[0, 1, 6, 7], [2, 3, 8, 9], [4, 5, 10, 11]]),
+        row("pp3-virtual2", "tied", [[0, 1, 6, 7], [2, 3, 8, 9], [4, 5, 10, 11]]),
     ],
 )
 def test_a_rank_holds_only_its_stage_and_shard(runs, layout, case, stages):
@@ -230,20 +300,22 @@ def test_a_rank_holds_only_its_stage_and_shard(runs, layout, case, stages):
         assert 0 <= process["gradient_bytes"] - len(own) * whole_gradient // split.tp <= probes
 
 
-@pytest.mark.parametrize(("layout", "case"), [(layout, case) for layout in LAYOUTS for case in LAYOUTS[layout][1]])
+@every_case()
 def test_the_ranks_stream_their_policy_and_can_switch_it_off(runs, layout, case, tmp_path):
     output, base = runs.result(layout, case), runs.models[CASES[case][0]]
     merged = export(output / "adapter", "merged", tmp_path / "merged")
     expected, streamed = load_file(merged / "model.safetensors"), load_file(output / "stream.safetensors")
+    if CASES[case][0].startswith("family-"):  # The stream has a tensor for each module, however the files join them.
+        checkpoint = Checkpoint(merged)
+        tensors = {name: checkpoint.read(name) for name in checkpoint.table}
+        expected = {hugging_face_name(n): t.T if is_transposed(n, t.shape) else t for n, t in tensors.items()}
     expected.setdefault("lm_head.weight", expected["model.embed_tokens.weight"])
     assert worst_error(streamed, expected) < 1e-6
     for folder, file in ((merged, "logits.npy"), (base, "reference-logits.npy")):
         np.testing.assert_allclose(np.load(output / file), ours.logits(ours.load(folder), [PROBE]), atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("layout", "case"), [(layout, case) for layout in LAYOUTS for case in LAYOUTS[layout][1] if command(case) != SFT]
-)
+@every_case(lambda case: command(case) != SFT)
 def test_each_replicas_engine_gives_the_policys_logits(runs, layout, case):
     output = runs.result(layout, case)
     policy = np.load(output / "logits.npy")

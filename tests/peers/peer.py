@@ -16,17 +16,18 @@ def version():
     return transformers.__version__
 
 
-def create(folder, model_type, shard_size, dtype, settings):
+def create(folder, model_type, settings, options):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
     with torch.no_grad():
         for parameter in model.parameters():  # norms and biases too, which start as constants
             parameter.add_(torch.randn_like(parameter) * 0.08)
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+    model.to(getattr(torch, options.pop("dtype", "float32"))).save_pretrained(folder, **options)
 
 
 def load(folder, adapter=None):
-    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, attn_implementation="eager")
+    options = {"output_loading_info": True, "attn_implementation": "eager", "dtype": torch.float32}
+    model, report = AutoModelForCausalLM.from_pretrained(folder, **options)
     assert not report["missing_keys"] and not report["unexpected_keys"], report
     model = model.float()
     if adapter:
@@ -42,16 +43,29 @@ def logits(folder, rows, output, adapter=None):
     np.save(output, np.concatenate([model(torch.tensor([row["input_ids"]])).logits[0].numpy() for row in rows]))
 
 
+def backward(model, rows):
+    count = sum(label != -100 for row in rows for label in row["labels"][1:])
+    for row in rows:
+        scores = model(torch.tensor([row["input_ids"][:-1]])).logits[0]
+        (torch.nn.functional.cross_entropy(scores, torch.tensor(row["labels"][1:]), reduction="sum") / count).backward()
+
+
+def save_gradients(folder, rows, output):
+    """Saves the gradient of the mean loss as if it were the model's weights."""
+    model = load(folder)
+    backward(model, rows)
+    for parameter in model.parameters():
+        parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    model.save_pretrained(output)
+
+
 def gradients(folder, rows, output):
     """Saves each linear layer's gradient of the mean loss, and returns how many tokens each one saw."""
     model, tokens = load(folder), Counter()
     linears = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
     for name, module in linears.items():
         module.register_forward_hook(lambda _, x, y, name=name: tokens.update({name: y.numel() // y.shape[-1]}))
-    count = sum(label != -100 for row in rows for label in row["labels"][1:])
-    for row in rows:
-        scores = model(torch.tensor([row["input_ids"][:-1]])).logits[0]
-        (torch.nn.functional.cross_entropy(scores, torch.tensor(row["labels"][1:]), reduction="sum") / count).backward()
+    backward(model, rows)
     np.savez(output, **{name: module.weight.grad.numpy() for name, module in linears.items()})
     return tokens
 

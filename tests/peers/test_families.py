@@ -1,59 +1,136 @@
-"""Checkpoints that Transformers saved load to the function that Transformers computes."""
+"""Each family against Transformers, from checkpoints that Transformers saved: logits, gradients and exports."""
+
+import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
-from tests.support import ours, tiny
+from loraga.base.checkpoint import Checkpoint
+from loraga.spec.fusion import FUSED
+from tests.support import families, ours, tiny
+from tests.support.commands import INIT, SFT, export, init_factors, manifest, on_ranks, run
+from tests.support.rank_jobs import PROBE
 
 pytestmark = pytest.mark.peers
 
-SIZES = {
-    "vocab_size": tiny.VOCAB,
-    "hidden_size": 64,
-    "intermediate_size": 176,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-    "rope_theta": 5000.0,
-    "rms_norm_eps": 1e-4,
-    "eos_token_id": 1,
+PEERS = ["transformers4", "transformers5"]
+ROWS = [*tiny.token_rows(6, seed=3), tiny.long_row()]
+# Each is a family and the settings of a run. Joined modules need a higher rank in PEFT if they were trained apart.
+TRAINED = {name: (name, {}) for name in families.FAMILIES} | {
+    "phi3-unfused": ("phi3", {"fuse_attention_qkv": False, "fuse_attention_ffn": False}),
+    "phi3-only-v": ("phi3", {"fuse_attention_qkv": False, "target_modules": "layers.1.self_attn.v_proj"}),
+    "gpt-oss-attention": ("gpt-oss", {"target_modules": ["q_proj", "o_proj"]}),
+    "gpt-oss-some": ("gpt-oss", {"fuse_attention_ffn": False, "target_modules": "layers.1.mlp.experts.[12].up_proj"}),
+    "qwen3-fused": ("qwen3", {"fuse_attention_qkv": True, "fuse_attention_ffn": True}),
 }
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
-MODELS = {
-    "llama": ("llama", {}),
-    "llama3": ("llama", {"rope_scaling": LLAMA3, "tie_word_embeddings": True}),
-    "qwen2": ("qwen2", {}),
-    "qwen2-tied": ("qwen2", {"tie_word_embeddings": True}),
-    "gemma": ("gemma", {"head_dim": 24}),
-    "gemma-untied": ("gemma", {"head_dim": 16, "tie_word_embeddings": False}),
-    "mistral": ("mistral", {"sliding_window": None}),
-    "mistral-window": ("mistral", {"sliding_window": 7}),
-    "qwen2-moe": ("qwen2_moe", tiny.EXPERTS["qwen2_moe"]),
-    "qwen2-moe-normalized": ("qwen2_moe", tiny.EXPERTS["qwen2_moe"] | {"norm_topk_prob": True}),
-    "mixtral": ("mixtral", tiny.EXPERTS["mixtral"] | {"sliding_window": 7}),
-}
+
+
+def create(peer, folder, name, **options):
+    peer.call("create", folder, *families.config(name), options)
+    tiny.write_tokenizer(folder)
+    return folder
 
 
 @pytest.mark.parametrize(("shard_size", "dtype"), [("1GB", "float32"), ("100KB", "bfloat16")])
-@pytest.mark.parametrize("saver", ["transformers4", "transformers5"])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("saver", PEERS)
+@pytest.mark.parametrize("name", families.MODELS)
 def test_logits(request, tmp_path, name, saver, shard_size, dtype):
-    peer, (model_type, settings) = request.getfixturevalue(saver), MODELS[name]
-    peer.call("create", tmp_path, model_type, shard_size, dtype, SIZES | settings)
+    peer = request.getfixturevalue(saver)
+    create(peer, tmp_path, name, max_shard_size=shard_size, dtype=dtype)
     assert (tmp_path / "model.safetensors.index.json").exists() == (shard_size == "100KB")
-    rows = [*tiny.token_rows(6, seed=3), tiny.long_row()]
-    expected = peer.logits(tmp_path, rows)
-    variants = [{}, {"flash": True}]
-    if model_type in ("llama", "qwen2"):
-        variants.append({"fuse_attention_qkv": True, "fuse_attention_ffn": True})
-    for variant in variants:
-        np.testing.assert_allclose(
-            ours.logits(ours.load(tmp_path, **variant), rows), expected, atol=1e-4, err_msg=str(variant)
-        )
+    expected = peer.logits(tmp_path, ROWS)
+    for options in [{}, {"flash": True}] + [{"fusion": FUSED}] * (name != "mixtral"):
+        found = ours.logits(ours.load(tmp_path, **options), ROWS)
+        np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=str(options))
+
+
+@pytest.mark.parametrize("name", [*families.MIXTURES, "gemma3-multimodal"])
+def test_a_checkpoint_in_the_form_that_transformers_5_holds(transformers5, settings, tmp_path, name):
+    """Its experts are stacked, and the merged export stacks them again."""
+    base = create(transformers5, tmp_path / "base", name, save_original_format=False)
+    assert not [key for key in load_file(base / "model.safetensors") if ".experts.0." in key]
+    np.testing.assert_allclose(ours.logits(ours.load(base), ROWS), transformers5.logits(base, ROWS), atol=1e-4)
+    adapter = run(SFT, settings, model_name_or_path=base, max_steps=1, learning_rate=1e-2) / "adapter"
+    merged, peft = (export(adapter, kind, tmp_path / kind) for kind in ("merged", "peft"))
+    assert load_file(merged / "model.safetensors").keys() == load_file(base / "model.safetensors").keys()
+    expected = transformers5.logits(base, [PROBE], peft)
+    assert np.abs(expected - transformers5.logits(base, [PROBE])).max() > 1e-2
+    np.testing.assert_allclose(transformers5.logits(merged, [PROBE]), expected, atol=1e-4)
+
+
+def energy(vectors, gradient):
+    return np.sum((np.linalg.qr(vectors)[0].T @ gradient) ** 2)
+
+
+@pytest.mark.parametrize("saver", PEERS)
+@pytest.mark.parametrize("name", [*families.FAMILIES, "phi4-mini"])
+def test_the_factors_capture_transformers_gradients(request, settings, data, tmp_path, name, saver):
+    peer = request.getfixturevalue(saver)
+    base = create(peer, tmp_path / "base", name)
+    output = run(INIT, settings, model_name_or_path=base, loraga_init_samples=64)
+    peer.call("save_gradients", base, tiny.read_jsonl(data / "train.jsonl"), tmp_path / "gradients")
+    gradients, factors = Checkpoint(tmp_path / "gradients"), init_factors(output)
+    for module, found in manifest(output)["modules"].items():
+        gradient = gradients.read(f"{module}.weight").astype("float64")
+        values = np.linalg.svd(gradient, compute_uv=False)
+        captured = energy(factors[f"{module}.lora_A"], gradient) + energy(factors[f"{module}.lora_B"].T, gradient.T)
+        assert 0.995 * np.sum(values[:8] ** 2) <= captured <= 1.005 * np.sum(values[:8] ** 2), module
+        assert found["singular_values"][0] == pytest.approx(values[0], rel=1e-3), module
+
+
+@pytest.fixture(scope="module")
+def trained(transformers4, tmp_path_factory, data):
+    """Transformers 5 reads the checkpoints of 4, so one run serves both."""
+    folder, jobs = tmp_path_factory.mktemp("families"), []
+    keys = {"pipeline_parallel_degree": 2, "max_steps": 2, "learning_rate": 1e-2, "do_eval": False}
+    for case, (name, own) in TRAINED.items():
+        base = create(transformers4, folder / case / "base", name, max_shard_size="200KB")
+        jobs.append((SFT, tiny.settings(base, data, folder / case / "run") | keys | own))
+    on_ranks(2, jobs, folder / "logs")
+    return folder
+
+
+@pytest.mark.parametrize("loader", PEERS)
+@pytest.mark.parametrize("case", TRAINED)
+def test_the_exports_give_the_trainers_logits(request, trained, tmp_path, case, loader):
+    peer, base, output = request.getfixturevalue(loader), trained / case / "base", trained / case / "run"
+    expected = np.load(output / "logits.npy")
+    assert np.abs(peer.logits(base, [PROBE]) - expected).max() > 1e-2
+    merged, peft = (export(output / "adapter", kind, tmp_path / kind) for kind in ("merged", "peft"))
+    np.testing.assert_allclose(peer.logits(merged, [PROBE]), expected, atol=1e-4)
+    if loader == "transformers4" and "target_parameters" in json.loads((peft / "adapter_config.json").read_text()):
+        with pytest.raises(AssertionError, match="size mismatch"):  # There, PEFT takes the experts the other way round.
+            peer.logits(base, [PROBE], peft)
+    else:
+        np.testing.assert_allclose(peer.logits(base, [PROBE], peft), expected, atol=1e-4)
+
+
+def pack_experts_at_random(folder):
+    """Gives the checkpoint the published form, with values large enough to reach the activation's limit."""
+    rng, tensors = np.random.default_rng(0), load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = rng.integers(0, 256, (experts, outputs, inputs // 32, 16), "uint8")
+        largest = 126 if name.endswith("gate_up_proj") else 120
+        tensors[f"{name}_scales"] = rng.integers(largest - 3, largest, (experts, outputs, inputs // 32), "uint8")
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": kept}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("loader", PEERS)
+def test_gpt_oss_in_mxfp4(request, transformers5, settings, tmp_path, loader):
+    peer = request.getfixturevalue(loader)
+    base = create(peer, tmp_path / "base", "gpt-oss")
+    pack_experts_at_random(base)
+    before = peer.logits(base, ROWS)
+    np.testing.assert_allclose(ours.logits(ours.load(base), ROWS), before, atol=2e-4)
+
+    adapter = run(SFT, settings, model_name_or_path=base, max_steps=1, learning_rate=1e-2) / "adapter"
+    merged = export(adapter, "merged", tmp_path / "merged", "--dtype", "float32")
+    expected = transformers5.logits(base, ROWS, export(adapter, "peft", tmp_path / "peft"))
+    assert np.abs(expected - before).max() > 1e-2
+    np.testing.assert_allclose(peer.logits(merged, ROWS), expected, atol=2e-4)

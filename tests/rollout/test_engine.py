@@ -13,7 +13,7 @@ from loraga.rollout.engine import LocalEngine
 from loraga.rollout.interface import EngineModel, Request, Sampling
 from loraga.rollout.process import ProcessEngine
 from loraga.spec.fusion import Fusion
-from tests.support import ours, stock, tiny
+from tests.support import families, ours, stock, tiny
 
 PROMPTS = [tuple(row["input_ids"][: 1 + 4 * index]) for index, row in enumerate(tiny.token_rows(4, seed=5))]
 REQUESTS = [Request(prompt, seed) for seed, prompt in enumerate(PROMPTS * 3)]
@@ -35,22 +35,17 @@ def log_softmax(logits):
 
 
 @pytest.mark.parametrize(
-    ("options", "fused"),
-    [
-        ({"tie_word_embeddings": True}, False),
-        ({"model_type": "qwen2"}, True),
-        ({"model_type": "gemma"}, False),
-        ({"model_type": "mistral", "sliding_window": 5}, False),
-        ({"model_type": "qwen2_moe"}, False),
-    ],
-    ids=str,
+    ("name", "fused"),
+    [(name, False) for name in ("llama3", "mistral", "gemma2", "gemma3", "ernie-moe", "qwen2-moe")]
+    + [(name, True) for name in ("qwen2", "gpt-oss", "phi4-mini")],  # Some of the last one's rows grow past 20 tokens.
 )
-def test_log_probabilities_are_those_of_a_pass_without_a_cache(tmp_path, options, fused):
-    folder = tiny.write_model(tmp_path, **options)
+def test_log_probabilities_are_those_of_a_pass_without_a_cache(tmp_path, name, fused):
+    folder = families.write(tmp_path, name)
     completions, model = fitted(folder, fused).sample(REQUESTS, SAMPLING), ours.load(folder)
     for request, completion in zip(REQUESTS, completions, strict=True):
-        logits = ours.logits(model, [{"input_ids": [*request.prompt, *completion.tokens[:-1]]}])
-        expected = log_softmax(logits[len(request.prompt) - 1 :] / 0.7)
+        starts = [[*request.prompt, *completion.tokens[:length]] for length in range(len(completion.tokens))]
+        logits = ours.logits(model, [{"input_ids": start} for start in starts])
+        expected = log_softmax(logits[np.cumsum(list(map(len, starts))) - 1] / 0.7)
         np.testing.assert_allclose(completion.log_probs, expected[range(len(expected)), completion.tokens], atol=1e-4)
         *body, last = completion.tokens
         assert min(body, default=20) >= 20 and (last < 20 or len(body) == 11)

@@ -32,6 +32,9 @@ def note_what_is_held(trainer, output):
         for name, p in trainer.run.decoder.state_dict().items()
     }
     (output / f"held-{trainer.layout.process_rank}.json").write_text(json.dumps(held))
+    size = sum(p.numpy().nbytes for p in trainer.run.decoder.parameters() if p.stop_gradient)
+    weights = {"bytes": size, "replica": trainer.layout.replica}
+    (output / f"weights-{trainer.layout.process_rank}.json").write_text(json.dumps(weights))
 
 
 def note_logits(trainer, path):

@@ -247,6 +247,12 @@ def test_a_rate_far_too_high_for_lora_ga_runs_with_a_warning(settings, capsys, k
     assert f"is {useful}." in warnings if useful else "far too high" not in warnings
 
 
+def test_the_rate_warning_takes_gamma_from_the_init_that_is_applied(settings, tmp_path, capsys):
+    init = run(INIT, settings, output_dir=tmp_path / "earlier", loraga_stable_gamma=1024) / "init"
+    run(SFT, settings, loraga_init_path=init, learning_rate=2e-2, max_steps=1)
+    assert "is 0.002 to 0.008." in capsys.readouterr().err
+
+
 def test_divergence_stops_the_run_and_spares_the_checkpoints(settings, capsys):
     assert status(SFT, settings, learning_rate=1e25, save_steps=1, max_steps=8) == 1
     assert "Lower learning_rate" in capsys.readouterr().err

@@ -67,8 +67,10 @@ class Cost:
     peak_bytes: int
 
 
-def measure(words: Sequence[object], threads: int, environment: Mapping[str, str] | None = None) -> Cost:
-    """The wall time and peak resident memory of a whole command."""
+def measure(
+    words: Sequence[object], threads: int, environment: Mapping[str, str] | None = None, folder: Path | None = None
+) -> Cost:
+    """The wall time and peak resident memory of a whole command, run in `folder`."""
     variables = {
         **os.environ,
         "OMP_NUM_THREADS": str(threads),
@@ -77,7 +79,7 @@ def measure(words: Sequence[object], threads: int, environment: Mapping[str, str
     }
     with tempfile.TemporaryFile() as log:
         start = time.perf_counter()
-        process = subprocess.Popen(list(map(str, words)), env=variables, stdout=log, stderr=log)
+        process = subprocess.Popen(list(map(str, words)), env=variables, cwd=folder, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
         if status:

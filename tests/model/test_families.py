@@ -1,0 +1,87 @@
+"""What needs no Transformers to check about the families. tests/peers compares their functions with it."""
+
+import re
+
+import numpy as np
+import paddle
+import pytest
+
+from loraga.base.checkpoint import Checkpoint
+from loraga.base.mxfp4 import PackedExperts
+from loraga.families import families as known_families
+from tests.support import families, ours, tiny
+from tests.support.commands import INIT, ROOT, export, export_status, run, status
+
+PUBLISHED = tiny.SHARED_DATA / "model_configs"
+# These are the publishers' counts of parameters, in billions.
+PARAMETERS = {"Qwen3-8B": 8.2, "Qwen3-30B-A3B": 30.5, "gpt-oss-20b": 20.9, "gemma-3-1b": 1.0, "Qwen2.5-7B": 7.6}
+
+
+def test_every_model_type_has_a_tiny_config_and_is_in_the_docs():
+    assert {model_type for model_type, _ in families.MODELS.values()} == set(known_families())
+    page = (ROOT / "docs" / "families.md").read_text()
+    assert all(f"`{model_type}`" in page for model_type in known_families())
+    assert (ROOT / "loraga" / "families" / "qwen3.py").read_text() in page
+
+
+@pytest.mark.skipif(not PUBLISHED.is_dir(), reason="needs the published configs")
+def test_published_configs_pass_a_dry_run_on_two_stages(capsys):
+    for folder in sorted(path.parent for path in PUBLISHED.glob("*/config.json")):
+        code = status(INIT, {"model_name_or_path": folder, "pipeline_parallel_degree": 2, "dry_run": True})
+        printed = capsys.readouterr()
+        if "3.5" in folder.name:
+            assert code == 2 and "linear_attention" in printed.err and "qwen3_moe" in printed.err
+            continue
+        assert code == 0 and "stage 1" in printed.out, printed.err
+        if folder.name in PARAMETERS:
+            sizes = map(float, re.findall(r"weights ([\d.]+) GB", printed.out))
+            second_head = 262144 * 1152 / 1e9 if "gemma" in folder.name else 0
+            assert sum(sizes) / 4 - second_head == pytest.approx(PARAMETERS[folder.name], abs=0.05)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gpt-oss", "ernie-moe", "phi4-mini"])
+def test_the_gradient_is_the_slope_of_the_loss(tmp_path, name):
+    """Attention and the head have backward passes of their own, here with caps, sinks and each kind of rotation."""
+    # Every token takes all four experts, since the loss would jump where a choice changes.
+    decoder, rows = (
+        ours.load(families.write(tmp_path, name, num_experts_per_tok=4, moe_k=4)),
+        tiny.token_rows(3, seed=2),
+    )
+    inputs = [{"input_ids": row["input_ids"][:-1]} for row in rows]
+    labels = np.concatenate([row["labels"][1:] for row in rows])
+
+    def loss():
+        logits = ours.logits(decoder, inputs).astype("float64")[labels >= 0] / 0.7
+        return np.mean(np.log(np.exp(logits).sum(1)) - logits[range(len(logits)), labels[labels >= 0]])
+
+    gradients = ours.gradients(decoder, rows, temperature=0.7)
+    for module in [module for module in gradients if re.search(r"layers\.0\.self_attn\.[qkv]_proj", module)]:
+        weight, norm = decoder.state_dict()[f"{module}.weight"], np.linalg.norm(gradients[module])
+        start, losses = weight.numpy(), []
+        for step in (-1e-3, 1e-3, 0):
+            weight.set_value(paddle.to_tensor(start + np.float32(step / norm) * gradients[module]))
+            losses.append(loss())
+        assert (losses[1] - losses[0]) / 2e-3 == pytest.approx(norm, rel=5e-3), module
+
+
+def test_mxfp4_has_the_values_of_the_standard():
+    blocks = np.zeros((1, 1, 2, 16), "uint8")
+    blocks[0, 0, :, :4] = [0x10, 0x53, 0xF7, 0x9A]  # The low four bits come first, and bit 3 is the sign.
+    column = PackedExperts(blocks, np.array([[[127, 124]]], "uint8")).unpack(0)[:, 0].astype("float32")
+    assert column[:8].tolist() == [0, 0.5, 1.5, 3, 6, -6, -1, -0.5] == (8 * column[32:40]).tolist()
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt-oss", "llama-biases", "qwen2", "qwen2-moe-dense", "mistral-full"])
+def test_a_format_that_cannot_hold_a_model_names_one_that_can(settings, tmp_path, capsys, name):
+    base = families.write(tmp_path / "base", name)
+    init = run(INIT, settings, model_name_or_path=base, loraga_init_samples=2, lora_rank=2) / "init"
+    for kind in ("paddlenlp", "offset-base"):
+        assert export_status(init, kind, tmp_path / kind) == 2 and not (tmp_path / kind).exists()
+        assert re.search(f"{kind} can't hold this model: PaddleNLP.*Use peft or merged", capsys.readouterr().err)
+    merged, original = Checkpoint(export(init, "merged", tmp_path / "merged")), Checkpoint(base)
+    assert all(np.array_equal(merged.stored[key], tensor) for key, tensor in original.stored.items())
+
+
+def test_layer_types_that_transformers_ignores_are_announced(settings, tmp_path, capsys):
+    run(INIT, settings, model_name_or_path=families.write(tmp_path / "base", "llama", **families.MIXED_LAYERS))
+    assert "follows the layer_types in config.json, but Transformers ignores them" in capsys.readouterr().err

@@ -1,0 +1,51 @@
+"""The init and SFT of this checkout beside those of another, as whole commands that take turns.
+
+git worktree add ../other COMMIT
+python -m tools.benchmark_change --data FILE --other ../other
+"""
+
+import tempfile
+from pathlib import Path
+from statistics import median
+
+from tools.bench import common
+
+
+def main() -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("--other", type=Path, required=True, help="the other checkout")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=8, help="steps of SFT, with four rows each")
+    args = parser.parse_args()
+    args.data = args.data.resolve()
+    checkouts = {"this": common.ROOT, "other": args.other.resolve()}
+    costs: dict[tuple[str, str], list[common.Cost]] = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = Path(scratch, "rows.jsonl")
+        common.prepare(common.settings(args, Path(scratch)), rows)
+
+        def measure(name: str, module: str, **keys: object) -> common.Cost:
+            values = common.settings(args, Path(scratch, name)) | {"dataset_name_or_path": str(rows)}
+            words = common.command(module, values | {"src_field": None, "tgt_field": None} | keys)
+            # Each checkout converts the model into a cache of its own.
+            environment = {"LORAGA_CACHE": str(Path(scratch, f"{name}-cache"))}
+            return common.measure(words, args.threads, environment, folder=checkouts[name])
+
+        for name in checkouts:
+            measure(name, "loraga.init", loraga_init_samples=1)
+        sft = {"max_steps": args.steps, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
+        for repeat in range(args.repeats):
+            for module, keys in (("loraga.init", {}), ("trainer.sft", sft)):
+                for name in sorted(checkouts, reverse=bool(repeat % 2)):
+                    cost = measure(name, module, **keys)
+                    costs.setdefault((module, name), []).append(cost)
+                    print(f"run {repeat + 1}, {module}, {name}: {cost.seconds:.1f} s", flush=True)
+
+    print(f"\nMedians of {args.repeats}. SFT starts from the stored init.")
+    for (module, name), runs in sorted(costs.items()):
+        seconds, peak = median(run.seconds for run in runs), median(run.peak_bytes for run in runs)
+        print(f"{module:12} {name:6} {seconds:7.1f} s {peak / 1e9:6.2f} GB")
+
+
+if __name__ == "__main__":
+    main()
