@@ -6,6 +6,7 @@ that it touched resident, so the bytes are moved here.
 
 import json
 import math
+import mmap
 import os
 import struct
 import weakref
@@ -38,27 +39,26 @@ Shape = tuple[int, ...]
 
 
 class TensorFiles(Mapping[str, np.ndarray]):
-    """The tensors of one or more files, as read-only memory maps that end with their last reference.
+    """The tensors of one or more files, as read-only views whose memory is given back with their last reference.
 
-    The files stay open, so they may be deleted or replaced meanwhile.
+    Each file is mapped once and stays open, so it may be deleted or replaced meanwhile.
     """
 
     def __init__(self, *paths: Path) -> None:
         self.paths = paths
         self._entries: dict[str, tuple[int, int, str, Shape]] = {}
-        self._files = []
+        self._maps = []
         for index, path in enumerate(paths):
             try:
-                file = path.open("rb")
-                weakref.finalize(self, file.close)
-                with safe_open(path, framework="np"):
-                    (size,) = struct.unpack("<Q", file.read(8))
+                with path.open("rb") as file, safe_open(path, framework="np"):
+                    content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             except OSError as error:
                 raise InputError(f"could not read {path}: {error.strerror or error}") from error
             except SafetensorError as error:
                 raise InputError(f"{path} is truncated or damaged ({error}). Restore or remove it.") from error
-            self._files.append(file)
-            for name, entry in json.loads(file.read(size)).items():
+            self._maps.append(content)
+            (size,) = struct.unpack("<Q", content[:8])
+            for name, entry in json.loads(content[8 : 8 + size]).items():
                 if name != "__metadata__":
                     start = 8 + size + entry["data_offsets"][0]
                     self._entries[name] = (index, start, entry["dtype"], tuple(entry["shape"]))
@@ -90,7 +90,9 @@ class TensorFiles(Mapping[str, np.ndarray]):
         count = math.prod(shape)
         if count == 0:
             return np.empty(shape, self.dtype(name))
-        return np.asarray(np.memmap(self._files[index], self.dtype(name), "r", start, (count,))).reshape(shape)
+        values, lead = np.frombuffer(self._maps[index], self.dtype(name), count, start), start % mmap.PAGESIZE
+        weakref.finalize(values, self._maps[index].madvise, mmap.MADV_DONTNEED, start - lead, lead + values.nbytes)
+        return values.reshape(shape)
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries

@@ -12,6 +12,7 @@ from loraga.base.checkpoint import Checkpoint
 from loraga.base.fingerprint import checkpoint_fingerprint, digest, sample_bits, sample_positions
 from loraga.base.hub import portable_name
 from loraga.errors import InputError, raise_problems
+from loraga.families import families
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import base_tensors, find_targets, is_expert_local, lora_model_of, unwrap
 from loraga.spec.fusion import fused_parts
@@ -76,7 +77,9 @@ def _fingerprint(model: nn.Layer, layout: Layout) -> str:
     """`checkpoint_fingerprint` of the checkpoint that the live model came from."""
     config, tensors = unwrap(model).config, base_tensors(model)
     source = getattr(config, "name_or_path", None)
-    if source and Path(source).is_dir() and any(tensor.dtype == paddle.float16 for _, tensor in tensors):
+    classes = " ".join(kind.__name__ for kind in type(unwrap(model)).__mro__)
+    is_language_model = config.model_type in families() and "ForCausalLM" in classes
+    if is_language_model and source and Path(source).is_dir() and any(t.dtype == paddle.float16 for _, t in tensors):
         return checkpoint_fingerprint(Checkpoint(Path(source)))  # float16 has lost some of bfloat16's values
     heads = getattr(config, "num_attention_heads", 1)
     kv_heads = getattr(config, "num_key_value_heads", None) or heads

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from loraga.errors import InputError, LoRAGAError
+from loraga.storage import read_json
 
 _SMALL_FILES = ["*.json", "*.model", "*.txt", "*.jinja"]
 _WEIGHTS = ["model*.safetensors", "model_state*.pdparams"]
@@ -44,9 +45,8 @@ def _is_complete(folder: Path, weights: bool) -> bool:
         return False
     if not weights or (folder / "model.safetensors").is_file():
         return True
-    shards = list(folder.glob("model-*-of-*.safetensors"))
-    has_index = (folder / "model.safetensors.index.json").is_file()
-    return has_index and bool(shards) and len(shards) == int(shards[0].stem.rsplit("-", 1)[1])
+    index = folder / "model.safetensors.index.json"
+    return index.is_file() and all((folder / name).is_file() for name in set(read_json(index)["weight_map"].values()))
 
 
 def portable_name(name: str) -> str:

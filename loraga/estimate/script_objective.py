@@ -20,10 +20,16 @@ from loraga.parallel.passes import Batch, call_without_labels, is_pipeline
 from loraga.parallel.placement import is_expert_local, unwrap
 
 
+def _is_stock(value: object, *endings: str) -> bool:
+    """Whether its class is one of PaddleNLP's own, with a name that ends so."""
+    return type(value).__module__.startswith("paddlenlp.") and type(value).__name__.endswith(endings)
+
+
 class ScriptObjective:
     """Where the model or the Trainer has a loss of its own, that is taken to be a mean over a batch's labels.
 
-    PaddleNLP's language models, and models that take no labels, get the cross-entropy of their logits.
+    PaddleNLP's language models and token classifiers, and models that take no labels, get the cross-entropy of
+    their logits. The stock token classifiers' own mean also counts padding, so it would depend on the batch size.
     """
 
     routes_padding = True
@@ -31,12 +37,14 @@ class ScriptObjective:
     def __init__(self, trainer: Trainer, layout: Layout) -> None:
         self._trainer, self._layout = trainer, layout
         model = self._model = unwrap(trainer.model)
-        kind = type(model)
-        self._is_stock_lm = kind.__module__.startswith("paddlenlp.") and kind.__name__.endswith(
-            ("ForCausalLM", "ForCausalLMPipe", "LMHeadModel")
+        self._is_stock_lm = _is_stock(model, "ForCausalLM", "ForCausalLMPipe", "LMHeadModel")
+        self._is_token_classifier = _is_stock(model, "ForTokenClassification")
+        criterion = model._loss_fn[0] if is_pipeline(model) else getattr(model, "criterion", None)
+        self._is_cross_entropy = (self._is_stock_lm or self._is_token_classifier) and (
+            criterion is None or _is_stock(criterion, "PretrainingCriterion")
         )
         self._trainer_has_loss = trainer.criterion is not None or type(trainer).compute_loss is not Trainer.compute_loss
-        self._stage_loss = model._loss_fn[0] if is_pipeline(model) and not self._is_stock_lm else None
+        self._stage_loss = criterion if is_pipeline(model) and not self._is_cross_entropy else None
 
     def align_weights(self) -> None:
         """Give every copy of a weight the first one's values, as the stock Trainer will when it wraps the model.
@@ -85,7 +93,8 @@ class ScriptObjective:
             return output
         with full_precision():
             logits, labels = output.astype("float32"), labels.astype("int64").unsqueeze(-1)
-            if self._layout.tp_degree > 1 and logits.shape[-1] != self._model.config.vocab_size:
+            may_be_split = self._layout.tp_degree > 1 and not self._is_token_classifier
+            if may_be_split and logits.shape[-1] != self._model.config.vocab_size:
                 return fleet.meta_parallel.ParallelCrossEntropy(ignore_index=IGNORE)(logits, labels).sum()
             return F.cross_entropy(logits, labels, ignore_index=IGNORE, reduction="sum")
 
@@ -93,7 +102,7 @@ class ScriptObjective:
     def _has_own_loss(self) -> bool:
         if is_pipeline(self._model):
             return self._stage_loss is not None
-        if self._trainer_has_loss or self._is_stock_lm:
+        if self._trainer_has_loss or self._is_cross_entropy:
             return self._trainer_has_loss
         parameters = inspect.signature(self._model.forward).parameters.values()
         takes_labels = any(p.name == "labels" or p.kind is p.VAR_KEYWORD for p in parameters)

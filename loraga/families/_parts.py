@@ -9,8 +9,7 @@ from loraga.families._rotary import read_rotary, rope_settings
 from loraga.spec.architecture import MLP, Architecture, Attention, Experts, Layer, Norm
 from loraga.spec.fusion import Fusion
 
-# Gemma's first configs say "gelu" and mean the tanh form, which is how Transformers reads them.
-_ACTIVATION_NAMES = {"silu": ("silu", "swish"), "gelu_tanh": ("gelu", "gelu_pytorch_tanh")}
+_ACTIVATION_NAMES = {"silu": ("silu", "swish"), "gelu_tanh": ("gelu_pytorch_tanh",)}
 
 
 def read_windows(
@@ -48,11 +47,15 @@ def read_attention(config: Config, window: int | None, *, rotary_share: float = 
 
 
 def read_mlp(
-    config: Config, size_key: str = "intermediate_size", gate: Literal["silu", "gelu_tanh"] = "silu", **fields: Any
+    config: Config,
+    size_key: str = "intermediate_size",
+    gate: Literal["silu", "gelu_tanh"] = "silu",
+    alias: str | None = None,
+    **fields: Any,
 ) -> MLP:
-    """An MLP whose width is under `size_key`. The config may name no other activation than `gate`."""
+    """An MLP whose width is under `size_key`. The config may name no other activation than `gate` or its `alias`."""
     for key in ("hidden_act", "hidden_activation"):
-        if config.get(key) not in (None, *_ACTIVATION_NAMES[gate]):
+        if config.get(key) not in (None, alias, *_ACTIVATION_NAMES[gate]):
             config.refuse(key, config.get(key))
     return replace(MLP(config.size(size_key), size_key, gate), **fields)
 

@@ -15,7 +15,8 @@ def read_gemma_model(config: Config, layers: list[Layer], **fields: Any) -> Arch
 
 
 def read_gemma(config: Config) -> Architecture:
-    mlp, windows = read_mlp(config, gate="gelu_tanh"), read_windows(config, in_transformers=False)
+    # Gemma's first configs say "gelu" and mean the tanh form, which is how Transformers reads them.
+    mlp, windows = read_mlp(config, gate="gelu_tanh", alias="gelu"), read_windows(config, in_transformers=False)
     return read_gemma_model(config, [Layer(read_attention(config, window), mlp) for window in windows])
 
 

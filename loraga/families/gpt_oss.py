@@ -15,7 +15,7 @@ def read(config: Config) -> Architecture:
     expert = read_mlp(config, activation=activation, bias=True)
     experts = read_experts(config, "num_local_experts", "num_experts_per_tok", expert, router_bias=True)
     # A config that says nothing about scaling means YaRN.
-    is_stated = "rope_scaling" in config.stored or config.get("rope_parameters")
+    is_stated = config.get("rope_scaling") or config.get("rope_parameters")
     rope = None if is_stated else rope_settings(config) | _YARN
     windows = read_windows(config, lambda index: index % 2 == 0)
     layers = [Layer(read_attention(config, window, sinks=True, rope=rope), experts) for window in windows]

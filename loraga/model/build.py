@@ -32,14 +32,11 @@ def add_lora(decoder: Decoder, targets: Collection[str], **options: Any) -> LoRA
     names = {id(tensor): placement.name.removesuffix(".weight") for placement, tensor in base_tensors(decoder)}
     # LoRAModel matches against names that are local to the stage.
     local = [
-        re.escape(name)
-        for name, layer in decoder.named_sublayers()
-        if names.get(id(layer._parameters.get("weight"))) in targets
+        name for name, layer in decoder.named_sublayers() if names.get(id(layer._parameters.get("weight"))) in targets
     ]
     degree = decoder.config.tensor_parallel_degree
-    config = LoRAConfig(
-        target_modules="|".join(local) or None, dtype="float32", tensor_parallel_degree=degree, **options
-    )
+    pattern = _any_of(local) if local else None
+    config = LoRAConfig(target_modules=pattern, dtype="float32", tensor_parallel_degree=degree, **options)
     with paddle.LazyGuard():
         lora_model = LoRAModel(decoder, config)
     for target in find_targets(lora_model):
@@ -49,6 +46,15 @@ def add_lora(decoder: Decoder, targets: Collection[str], **options: Any) -> LoRA
                 # Each shard's copy of this layer sees other tokens, so fleet has to sum their gradients.
                 mark_as_sequence_parallel_parameter(factor)
     return lora_model
+
+
+def _any_of(names: Collection[str]) -> str:
+    """A pattern for exactly these dotted names. It branches at each dot, so thousands of experts match quickly."""
+    branches: dict[str, list[str]] = {}
+    for name in names:
+        head, dot, rest = name.partition(".")
+        branches.setdefault(re.escape(head + dot), []).extend([rest] if dot else [])
+    return "(?:" + "|".join(head + (_any_of(rests) if rests else "") for head, rests in branches.items()) + ")"
 
 
 def load_weights(model: nn.Layer, checkpoint: Checkpoint, *, hide_progress: bool = False) -> None:

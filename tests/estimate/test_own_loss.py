@@ -6,7 +6,7 @@ import paddle.nn.functional as F
 import pytest
 from paddlenlp.peft import LoRAModel
 from paddlenlp.trainer import Trainer
-from paddlenlp.transformers import LlamaForCausalLM
+from paddlenlp.transformers import ErnieConfig, ErnieForTokenClassification, LlamaForCausalLM
 
 import loraga
 from tests.support import classifiers, stock, tiny
@@ -111,6 +111,38 @@ def test_batches_are_weighted_by_their_labels(llama, data, tmp_path, model_class
     whole = {key: paddle.to_tensor(value) for key, value in stock.collate(rows).items()}
     squared = squared_loss(logits_of(reference, whole["input_ids"]), whole["labels"])
     assert_is_the_svd_of(init, reference, squared if is_squared else stock.loss(reference, rows))
+
+
+def test_a_criterion_put_into_a_stock_language_model_is_used(llama, data, tmp_path):
+    class Squared(paddle.nn.Layer):
+        def forward(self, logits, labels):
+            return squared_loss(logits, labels)
+
+    rows, base, reference = tiny.read_jsonl(data / "train.jsonl"), stock.load(llama), stock.load(llama)
+    base.criterion = Squared()
+    parts = {"args": stock.arguments(tmp_path), "train_dataset": rows, "data_collator": stock.collate}
+    init = loraga.LoRAGATrainer(model=stock.with_lora(base), **parts).initialize()
+    whole = {key: paddle.to_tensor(value) for key, value in stock.collate(rows).items()}
+    assert_is_the_svd_of(init, reference, squared_loss(logits_of(reference, whole["input_ids"]), whole["labels"]))
+
+
+def test_a_token_classifier_gets_the_mean_over_its_labels(tmp_path):
+    def build():
+        paddle.seed(0)
+        config = ErnieConfig(**classifiers.SIZES, num_attention_heads=4, num_labels=3, initializer_range=0.2)
+        model = ErnieForTokenClassification(config)
+        model.eval()
+        return model
+
+    def collate(rows):
+        batch = classifiers.collate(rows)
+        return batch | {"labels": np.where(batch["attention_mask"], batch["input_ids"] % 3, -100)}
+
+    parts = {"args": stock.arguments(tmp_path), "train_dataset": classifiers.ROWS, "data_collator": collate}
+    init = loraga.LoRAGATrainer(model=stock.with_lora(build()), **parts).initialize()
+    reference, whole = build(), {key: paddle.to_tensor(value) for key, value in collate(classifiers.ROWS).items()}
+    labels = whole.pop("labels")
+    assert_is_the_svd_of(init, reference, F.cross_entropy(reference(**whole)[labels >= 0], labels[labels >= 0]))
 
 
 def test_a_model_without_a_loss_is_refused(tmp_path):

@@ -1,5 +1,6 @@
 """Model formats, the cache, the fingerprint and the packed forward pass."""
 
+import json
 import os
 import shutil
 import sys
@@ -7,12 +8,15 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import psutil
 import pytest
 
 from loraga.base.cache import converted
 from loraga.base.checkpoint import Checkpoint
 from loraga.base.fingerprint import checkpoint_fingerprint
+from loraga.base.hub import _is_complete
 from loraga.spec import fusion
+from loraga.tensor_file import TensorFiles, write_tensors
 from tests.support import ours, stock, tiny
 from tests.support.commands import INIT, finish, run, spawn, worst_error
 
@@ -113,3 +117,21 @@ print(cache.converted(Checkpoint(Path({str(llama)!r})), "x").folder)
     assert [code for code, _ in results] == [0] * 4, results
     assert sum("converting" in output for _, output in results) == 1
     assert len({Path(output.splitlines()[-1]) for _, output in results}) == 1
+
+
+def test_thousands_of_tensors_hold_one_file_open(tmp_path):
+    write_tensors(tmp_path / "many.safetensors", {str(n): np.full(3, n, np.float32) for n in range(3000)})
+    before = psutil.Process().num_fds()
+    tensors = dict(TensorFiles(tmp_path / "many.safetensors"))
+    assert psutil.Process().num_fds() <= before + 1
+    assert [tensors[str(n)][2] for n in range(3000)] == list(range(3000))
+
+
+def test_a_download_is_complete_when_it_has_the_shards_of_its_index(tmp_path):
+    shards = [f"model-0000{n}-of-00002.safetensors" for n in range(3)]  # GPT-OSS counts from 0.
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict(enumerate(shards))}))
+    for name in ("tokenizer.json", "tokenizer_config.json", *shards[:2]):
+        (tmp_path / name).touch()
+    assert not _is_complete(tmp_path, weights=True)
+    (tmp_path / shards[2]).touch()
+    assert _is_complete(tmp_path, weights=True)
