@@ -20,16 +20,21 @@ setup(
         "aistudio-sdk==0.2.6",
         "pyarrow<22",
         "protobuf<7",  # VisualDL, the stock Trainer's default logger, fails with 7
+        "backports.zstd",
+        "chardet>=7.8",
         "filelock",
         "huggingface_hub",
         "jinja2>=3.1",
+        "math-verify[antlr4_13_2]>=0.9",
         "matplotlib",
         "ml_dtypes",
         "numpy<2",
+        "openpyxl",
         "psutil",
         "pydantic>=2.5,<3",
         "pyyaml",
         "safetensors",
+        "sentencepiece<0.2.2",  # later ones need protobuf 7
         "tokenizers",
         "tqdm",
     ],
@@ -44,6 +49,7 @@ setup(
             "pytest",
             "pytest-xdist>=3.5",
             "ruff",
+            "types-openpyxl",
             "types-psutil",
             "types-PyYAML",
             "types-tqdm",
@@ -57,6 +63,7 @@ setup(
             "loraga-ppo = trainer.ppo:main",
             "loraga-export = loraga.export.command:main",
             "loraga-generate = loraga.generate:main",
+            "loraga-preview = loraga.preview:main",
         ]
     },
 )

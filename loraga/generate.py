@@ -1,70 +1,166 @@
-"""Answer a prompt with an adapter, to try it out."""
+"""Answer a prompt or a whole data file, with an adapter or with a model alone."""
 
 import argparse
+import codecs
+import math
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from loraga import console
+from loraga.adapter.files import Adapter
+from loraga.base.checkpoint import Checkpoint
+from loraga.base.hub import locate
 from loraga.compat import cpu
 from loraga.compat.imports import import_frameworks
 from loraga.compat.quiet import silence_dependencies
 from loraga.data.chat import ChatTemplate, choose_template
-from loraga.data.encoder import Encoder
+from loraga.data.columns import Fields
+from loraga.data.dataset import DataFile
+from loraga.data.encoder import MAX_TOKENS, Encoder
+from loraga.data.messages import Conversation
+from loraga.data.sources import find_files
 from loraga.data.tokenizer import Tokenizer
 from loraga.errors import InputError
 from loraga.export.sources import add_source_arguments, open_source, tokenizer_folder
 from loraga.export.update import Rounding, Update, merged_blocks
 from loraga.job.exits import exit_status
+from loraga.rollout.answers import Tally, answer_all, write_answers
 from loraga.rollout.interface import EngineModel, Request, Sampling
+
+if TYPE_CHECKING:
+    from loraga.rollout.engine import LocalEngine
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if min(args.max_new_tokens, args.batch_size) < 1 or min(args.seed, args.top_k) < 0:
+        parser.error("--max_new_tokens and --batch_size must be above 0, and --seed and --top_k at least 0")
+    if not 0 <= args.temperature < math.inf or not 0 < args.top_p <= 1:
+        parser.error("--temperature must be at least 0, and --top_p above 0 and at most 1")
+    if not args.temperature and (args.top_k > 1 or args.top_p < 1):
+        parser.error("--top_k and --top_p need a --temperature above 0")
+    if bool(args.input) != bool(args.output):
+        parser.error("--input and --output go together")
+    if args.model and (args.base or args.init):
+        parser.error("--base and --init go with --adapter, not with --model")
+    if args.prompt_template is not None and "{src}" not in args.prompt_template:
+        parser.error("--prompt_template must contain {src}")
+    return exit_status(lambda: _generate(args))
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m loraga.generate", description=__doc__)
-    add_source_arguments(parser)
-    parser.add_argument("--prompt", required=True, help="it is put into the template that the adapter was trained with")
+    weights = parser.add_mutually_exclusive_group(required=True)
+    weights.add_argument("--model", metavar="NAME", help="a model without an adapter: a base, or a merged export")
+    add_source_arguments(parser, weights)
+    asked = parser.add_mutually_exclusive_group(required=True)
+    asked.add_argument("--prompt", help="one prompt, whose answer is printed")
+    asked.add_argument("--input", nargs="+", metavar="FILE", help="rows in any format that training takes")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="gets a line of JSON for each row of --input")
+    parser.add_argument("--overwrite", action="store_true", help="replace --output if it exists")
     parser.add_argument("--max_new_tokens", type=int, default=128)
     parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, is greedy")
+    parser.add_argument("--top_k", type=int, default=0, help="draw from only this many of the likeliest tokens")
+    parser.add_argument("--top_p", type=float, default=1.0, help="draw from the likeliest tokens up to this share")
     parser.add_argument("--seed", type=int, default=42)
-    args = parser.parse_args(argv)
-    if args.max_new_tokens < 1 or args.seed < 0 or not args.temperature >= 0:
-        parser.error("--max_new_tokens must be above 0, and --temperature and --seed at least 0")
-    return exit_status(lambda: _generate(args))
+    parser.add_argument("--batch_size", type=int, default=32, help="rows that are answered together")
+    as_trained = parser.add_argument_group("as the config keys; by default what the adapter was trained with")
+    for key in ("chat_template", "prompt_template", "src_field", "tgt_field"):
+        as_trained.add_argument(f"--{key}")
+    parser.add_argument("--dataset_encoding", type=_encoding, help="the encoding of an --input that isn't Unicode")
+    return parser
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(codecs.lookup(name).name)
+    except LookupError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    return name
 
 
 def _generate(args: argparse.Namespace) -> None:
     cpu.choose_mkl_kernels()
     cpu.share_cores(1)
     silence_dependencies()
-    adapter, base = open_source(args)
-    tokenizer = Tokenizer(tokenizer_folder(adapter, base))
-    prompting = adapter.record.get("prompting") or {
-        "chat_template": choose_template(None, "", tokenizer),
-        "prompt_template": None,
-    }
-    template = (
-        ChatTemplate(prompting["chat_template"], tokenizer.special_tokens) if prompting["chat_template"] else None
-    )
-    encoder = Encoder(tokenizer, template, prompting["prompt_template"], sys.maxsize, sys.maxsize)
-    prompt = encoder.prompt([{"role": "user", "content": args.prompt}])
-    if not prompt:
+    output = args.output and args.output.expanduser()
+    if output and output.exists() and (output.is_dir() or not args.overwrite):
+        raise InputError(f"--output: {output} already exists. Choose a new file, or add --overwrite.")
+    adapter, base = (None, Checkpoint(locate(args.model, key="--model"))) if args.model else open_source(args)
+    prompting = adapter.record.get("prompting", {}) if adapter else {}
+    encoder = _encoder(args, prompting, Tokenizer(tokenizer_folder(adapter, base) if adapter else base.folder))
+    stop_ids = encoder.stop_ids(base.architecture.config)
+    sampling = Sampling(args.max_new_tokens, args.temperature, stop_ids, args.batch_size, args.top_k, args.top_p)
+    if output:
+        _answer_file(args, output, prompting, encoder, sampling, adapter, base)
+        return
+    if not args.prompt.strip():
         raise InputError("--prompt is empty")
+    prompt = encoder.prompt(Conversation([{"role": "user", "content": args.prompt}]))
+    (completion,) = _engine(adapter, base).sample([Request(tuple(prompt), args.seed)], sampling)
+    print(encoder.tokenizer.decode(completion.tokens, stop_ids))
 
+
+def _encoder(args: argparse.Namespace, prompting: dict[str, Any], tokenizer: Tokenizer) -> Encoder:
+    if args.chat_template or "chat_template" not in prompting:
+        source = choose_template(args.chat_template, args.model or "", tokenizer.folder)
+    else:
+        source = prompting["chat_template"]
+    if source and args.prompt_template:
+        raise InputError("--prompt_template can't be used beside a chat template. Add --chat_template none.")
+    template = ChatTemplate(source, tokenizer.special_tokens) if source else None
+    prompt_template = args.prompt_template or prompting.get("prompt_template")
+    return Encoder(tokenizer, template, prompt_template, MAX_TOKENS, MAX_TOKENS, prompting.get("split_special_tokens"))
+
+
+def _answer_file(
+    args: argparse.Namespace,
+    output: Path,
+    prompting: dict[str, Any],
+    encoder: Encoder,
+    sampling: Sampling,
+    adapter: Adapter | None,
+    base: Checkpoint,
+) -> None:
+    fields = Fields(args.src_field, args.tgt_field, needs_answer=False)
+    if not args.src_field and not args.tgt_field:
+        fields = Fields(prompting.get("src_field"), prompting.get("tgt_field"), needs_answer=False, if_present=True)
+    paths, model = find_files(args.input, "--input"), base.architecture
+    if output.exists() and any(path.samefile(output) for path in paths):
+        raise InputError(f"--output: {output} is the input. Choose another file.")
+    data = DataFile(
+        paths, fields, encoder, model.vocab_size, encoding=args.dataset_encoding, context_length=model.context_length
+    )
+    prompts, notes = data.prompts(MAX_TOKENS, keep_all=True)
+    console.warn(*notes)
+    tally = Tally()
+    answers = answer_all(prompts, _engine(adapter, base).sample, sampling, encoder.tokenizer, args.seed)
+    write_answers(output, tally.counting(answers))
+    console.warn(*tally.warnings(args.max_new_tokens))
+    console.say(f"Wrote {tally.rows} predictions to {output}")
+    if tally.scored:
+        console.say(f"exact match {tally.right / tally.scored:.4f} ({tally.right} of {tally.scored})")
+
+
+def _engine(adapter: Adapter | None, base: Checkpoint) -> "LocalEngine":
     import_frameworks(mute=True)
     import paddle
 
     from loraga.rollout.engine import LocalEngine
 
-    engine, update = LocalEngine(EngineModel(base.architecture)), Update(adapter, base)
+    engine, update = LocalEngine(EngineModel(base.architecture)), Update(adapter, base) if adapter else None
 
     def merged(name: str) -> paddle.Tensor:
-        blocks = merged_blocks(base.read(name), update.pair(name), np.dtype("float32"), Rounding())
+        blocks = merged_blocks(base.read(name), update.pair(name) if update else None, np.dtype("float32"), Rounding())
         return paddle.to_tensor(np.concatenate(list(blocks)))
 
     engine.refit((name, merged(name)) for name in engine.model.state_dict())
-    sampling = Sampling(args.max_new_tokens, args.temperature, tokenizer.stop_ids(base.architecture.config))
-    (completion,) = engine.sample([Request(tuple(prompt), args.seed)], sampling)
-    print(tokenizer.decode(completion.tokens, sampling.stop_ids))
+    return engine
 
 
 if __name__ == "__main__":

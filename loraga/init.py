@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from loraga import console
 from loraga.compat.imports import import_frameworks
-from loraga.config.schema import InitConfig, RunConfig
+from loraga.config.schema import RunConfig
 from loraga.job.command import Command
+from loraga.job.sharing import HostShare
 
 if TYPE_CHECKING:
     from loraga.job.plan import Plan
@@ -15,18 +16,12 @@ if TYPE_CHECKING:
 
 class _InitCommand(Command):
     module = "loraga.init"
-    schema = InitConfig
     summary = "Estimate each target module's gradient and write the adapter's starting point to <output_dir>/init/."
 
-    def plan(self, config: RunConfig) -> "Plan | None":
+    def plan(self, config: RunConfig, share: HostShare | None) -> "Plan | None":
         from loraga.job.plan import Plan
 
-        if isinstance(config, InitConfig) and config.dry_run:
-            from loraga.job.dry_run import describe_plan
-
-            console.say(describe_plan(config))
-            return None
-        plan = Plan(config)
+        plan = Plan(config, share)
         stored = plan.request.find_stored(plan.output_dir / "init", overwrite=config.overwrite_output_dir)
         if plan.request.sample is not None and (stored is None or config.overwrite_output_dir):
             return plan

@@ -3,8 +3,8 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,20 @@ def write_text(path: Path, text: str) -> None:
         file.write(text)
         file.flush()
         os.fsync(file.fileno())
+
+
+def write_lines(path: Path, lines: Iterable[str]) -> None:
+    """The file appears, or replaces an earlier one, only once it is complete."""
+    draft = hidden_beside(path, "partial")
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with draft.open("w", encoding="utf-8") as file:
+                file.writelines(f"{line}\n" for line in lines)
+            draft.replace(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
 
 
 def write_json(path: Path, content: Any) -> None:

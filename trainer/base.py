@@ -35,13 +35,14 @@ from loraga.report.curves import plot_metric
 from trainer.checkpoints import Checkpoints
 from trainer.metrics import MetricsLog
 from trainer.optimizer import AdamState, GlobalNormClip, settle_expert_gradients
+from trainer.results import Results
 
 
 class AdapterTrainer(KeepsFloat32, Trainer):
     """A subclass supplies `epoch_batches`, `summed_loss` and, if it has evaluation data, `measure`."""
 
     control: TrainerControl
-    headline = "loss"  # the held-out metric that is printed
+    headline = "loss"  # the metric of the progress bar, the plot and the closing lines
 
     def __init__(self, run: Run, checkpoints: Checkpoints, steps_per_epoch: int, *, eval_digest: str | None) -> None:
         """`eval_digest` identifies the evaluation data, if there is any."""
@@ -74,6 +75,8 @@ class AdapterTrainer(KeepsFloat32, Trainer):
                 checkpoints.begin()
             writes = self.layout.is_first and (self.config.do_train or not path.exists())
             self.metrics = MetricsLog(path, checkpoints.own_step, writes=writes)
+            self.results = Results(run, resume.folder if resume else None)
+        self.held_step = resume.step if resume else 0  # of the weights that `fit` leaves in the model
 
     def epoch_batches(self, epoch: int) -> Iterator[tuple[list[Batch], int]]:
         """For each step, this replica's micro-batches and the count that the global loss is divided by."""
@@ -93,10 +96,14 @@ class AdapterTrainer(KeepsFloat32, Trainer):
             set_factors(self.model, resume.adapter.factors)
             self.state.global_step = resume.step
         if not self.config.do_train:
-            self.evaluate()
+            if self.evaluates:
+                self.evaluate()
             return
         if self.state.global_step < last_step:
             self.train(resume_from_checkpoint=str(resume.folder) if resume else None)
+            # Only a checkpoint can be trained further. It comes first, since an evaluation may fail.
+            if self.config.save_strategy != "no" and self.saved_step != self.state.global_step:
+                self._save_checkpoint(self.model)
         self.evaluate_once()
         step = last_step
         if self.config.load_best_model_at_end:
@@ -105,6 +112,7 @@ class AdapterTrainer(KeepsFloat32, Trainer):
                 step = self.best["step"]
                 with self.layout.all_or_raise():
                     set_factors(self.model, self._checkpoints.open_step(step).adapter.factors)
+        self.held_step = step
         self._checkpoints.save(self.run, step, {"best": self.best})
         if self.layout.is_first and self.metrics.lines:
             plot_metric({"": self.metrics.lines}, self.run.plan.output_dir / f"{self.headline}.png", self.headline)
@@ -196,9 +204,9 @@ class AdapterTrainer(KeepsFloat32, Trainer):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         self.model.eval()
-        metrics = self.measure()
+        metrics = self.measure() | self.results.generated_metrics()
         self.metrics.record(self.state.global_step, metrics)
-        console.say(f"step {self.state.global_step}: held-out {self.headline} {metrics['eval_' + self.headline]:.4f}")
+        self.results.report(self.state.global_step, metrics)
         if self.is_in_train:
             self.log(dict(metrics))
             self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)

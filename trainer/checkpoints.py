@@ -108,7 +108,11 @@ class Checkpoints:
 
     def _differences(self, saved: Saved) -> list[str]:
         request, init = self._plan.request, saved.init()
-        problems = describe_changes(saved.training["order"], self._training["order"])
+        before, now = saved.training["order"], self._training["order"]
+        is_earlier = "date" not in saved.adapter.record.get("prompting", {})  # That key came with the present rules.
+        if is_earlier and before["data_digest"] != now["data_digest"] and self._plan.had_data(before["data_digest"]):
+            before = before | {"data_digest": now["data_digest"]}
+        problems = describe_changes(before, now)
         if request.config.init_path is None:
             return problems + request.differences(init)
         named = request.find_stored(self._folder / "init", overwrite=False)
@@ -171,6 +175,7 @@ class Checkpoints:
         record = {"init": identity, "training": self._training | {"step": step} | extra}
         tokenizer = self._config.tokenizer_name_or_path
         record["prompting"] = self._plan.encoder.record() | {"tokenizer": tokenizer and portable_name(tokenizer)}
+        record["prompting"] |= {"src_field": self._config.src_field, "tgt_field": self._config.tgt_field}
         with layout.all_or_raise():
             if layout.is_first:
                 with staged_folder(folder) as staging:

@@ -3,42 +3,22 @@
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from loraga import console
 from loraga.compat.imports import import_frameworks
 from loraga.config.rates import rate_warning
-from loraga.errors import InputError
 
 if TYPE_CHECKING:
     from loraga.estimate.objective import Objective
-    from loraga.job.plan import Plan
     from loraga.job.run import Run
     from trainer.base import AdapterTrainer
     from trainer.checkpoints import Checkpoints
-
-
-def check_training(plan: "Plan") -> None:
-    config = plan.config
-    if not plan.evaluates:
-        needs = {
-            "do_eval": config.do_eval,
-            "do_train: false": not config.do_train,
-            "load_best_model_at_end": config.load_best_model_at_end,
-        }
-        if wanted := [key for key, on in needs.items() if on]:
-            raise InputError(
-                f"{wanted[0]} needs evaluation: set do_eval, and eval_dataset_name_or_path or a dev.* file"
-            )
-    for logger, package in (("tensorboard", "tensorboardX"), ("wandb", "wandb")):
-        if logger in config.report_to and find_spec(package) is None:
-            raise InputError(f"report_to: {logger} needs `pip install {package}`")
-    plan.request.find_stored(plan.output_dir / "init", overwrite=config.overwrite_output_dir)
+    from trainer.plan import TrainingPlan
 
 
 def train(
-    plan: "Plan",
+    plan: "TrainingPlan",
     checkpoints: "Checkpoints",
     last_step: int,
     prepared: Callable[["Run"], AbstractContextManager["AdapterTrainer"]],
@@ -47,6 +27,7 @@ def train(
     """Train up to `last_step`. `prepared` starts the adapter and gives its trainer. `arguments` are the Trainer's."""
     if checkpoints.is_finished:
         console.say(f"This run has already finished: its result is {checkpoints.adapter_folder}.")
+        console.say("To train on, raise max_steps or num_train_epochs. To evaluate or predict, set do_train: false.")
         return
     config, start = plan.config, time.perf_counter()
 
@@ -61,6 +42,7 @@ def train(
         if init and init.spec.method == "lora_ga" and config.do_train:
             console.warn(*filter(None, [rate_warning(config, init.manifest.get("settings", {}))]))
         trainer.fit(last_step)
+        trainer.results.predict(trainer.held_step)
     if config.do_train:
         _say_result(trainer, checkpoints, last_step, time.perf_counter() - start)
 
@@ -72,13 +54,15 @@ def start_adapter(run: "Run", checkpoints: "Checkpoints", objective: "Objective"
 
     if checkpoints.resume:
         run.start_from(checkpoints.resume.init())
+    elif not run.plan.config.do_train and run.plan.config.loraga_init_path is None:
+        console.say("There is no trained adapter in output_dir, so this evaluates the base model.")  # B is still zero.
     elif (init := initialize(run, objective, afresh=afresh)).path:
         console.say(describe_init(init) if "estimate" in run.phases else f"Reusing the init in {init.path}.")
 
 
 def _say_result(trainer: "AdapterTrainer", checkpoints: "Checkpoints", last_step: int, seconds: float) -> None:
     console.say(f"Adapter in {checkpoints.adapter_folder}, after {last_step} steps and {seconds:.0f} s")
-    held = trainer.best["step"] if trainer.config.load_best_model_at_end and trainer.best else last_step
+    held = trainer.held_step
     if held != last_step:
         console.say(f"  it holds step {held}, the best one")
     key = f"eval_{trainer.headline}"

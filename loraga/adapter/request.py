@@ -1,6 +1,7 @@
 """The init that a run asks for, and whether a stored one is that init."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,9 @@ class InitRequest:
     seed: int
     sample: Sample | None  # None where nothing is to be estimated
     origin: dict[str, Any] = field(default_factory=dict)  # further settings that decide the start
+    shown: dict[str, Any] = field(default_factory=dict)  # further entries of the manifest, which decide nothing
+    # Given the digest of a stored sample, this tells whether it is of the same rows under earlier rules for tokens.
+    had_sample: Callable[[str], bool] = lambda digest: False
 
     def __post_init__(self) -> None:
         if self.sample is not None:
@@ -65,7 +69,7 @@ class InitRequest:
             if key not in ("lora_rank", "lora_alpha", "rslora") and stored["settings"].get(key, value) != value:
                 problems.append(f"{key} was {stored['settings'][key]} and is now {value}")
         before, now = stored.get("sample"), wanted.get("sample")
-        if before and now and before["digest"] != now["digest"]:
+        if before and now and before["digest"] != now["digest"] and not self.had_sample(before["digest"]):
             problems.append(
                 f"the sampled tokens differ ({len(before['rows'])} rows with {before['tokens']} tokens then, "
                 f"{len(now['rows'])} with {now['tokens']} now): the data, its templates and lengths, seed or "

@@ -11,6 +11,10 @@ _WEIGHTS = ["model*.safetensors", "model_state*.pdparams"]
 _NOT_OURS = ["*/*"]  # sub-folders hold other formats of the same model
 
 
+def is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name))
+
+
 def locate(name: str, *, weights: bool = True, key: str = "model_name_or_path") -> Path:
     """The local folder for `name`. A complete download is used without asking the Hub again."""
     path = Path(name).expanduser()
@@ -18,7 +22,7 @@ def locate(name: str, *, weights: bool = True, key: str = "model_name_or_path") 
         return path
     if path.exists():
         raise InputError(f"{key}: {name} is a file. Give the folder that holds config.json.")
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    if not is_hub_id(name):
         raise InputError(f"{key}: the folder {name} does not exist")
 
     from huggingface_hub import snapshot_download, try_to_load_from_cache

@@ -28,6 +28,8 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        if not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
+            raise ValueError("a key is a list or a mapping. A config has flat keys.")
         return _unique([(str(key.value), self.construct_object(value, deep=True)) for key, value in node.value])
 
 

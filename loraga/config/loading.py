@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from loraga.config import paddlenlp_keys
+from loraga.config import foreign_keys, paddlenlp_keys
 from loraga.config.files import parse_yaml, read_config_file
 from loraga.config.rl import GRPOConfig, PPOConfig
 from loraga.config.schema import RunConfig, TrainerKeys
 from loraga.errors import InputError, raise_problems
 
 Config = TypeVar("Config", bound=RunConfig)
+_FILE_KEYS = ("dataset_name_or_path", "eval_dataset_name_or_path")  # These take one value, or several.
 _LIST_KEYS = (
     "target_modules",
     "critic_target_modules",
@@ -29,6 +30,11 @@ _LIST_KEYS = (
 
 def load_config(argv: Sequence[str], schema: type[Config]) -> Config:
     """The config that `--config FILE --key value ...` describes."""
+    return check_config(read_arguments(argv, schema), schema)
+
+
+def read_arguments(argv: Sequence[str], schema: type[RunConfig]) -> dict[str, Any]:
+    """The file's keys under those of the flags, still unchecked."""
     flags = _split_flags(argv)
     values: dict[str, Any] = {}
     if "config" in flags:
@@ -41,7 +47,7 @@ def load_config(argv: Sequence[str], schema: type[Config]) -> Config:
             values = {key: value for key, value in values.items() if key not in pair}
     values |= {key: _flag_value(key, words, schema) for key, words in flags.items()}
     unset = {key for key in flags if values[key] is None and key in schema.model_fields}
-    return check_config({key: value for key, value in values.items() if key not in unset}, schema)
+    return {key: value for key, value in values.items() if key not in unset}
 
 
 def check_config(given: dict[str, Any], schema: type[Config]) -> Config:
@@ -63,10 +69,13 @@ def _describe(key: str, error: Mapping[str, Any], values: dict[str, Any], schema
     if error["type"] == "extra_forbidden":
         if key in PPOConfig.model_fields:
             return f"{key} is a key of {'trainer.grpo and ' * (key in GRPOConfig.model_fields)}trainer.ppo only"
+        if key in foreign_keys.ADVICE:
+            return f"{key} is a key of another tool. {foreign_keys.ADVICE[key]}"
         known = [*schema.model_fields, *paddlenlp_keys.KNOWN]
         (nearest,) = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)
         return f"unknown key {key}. The nearest known key is {nearest}."
-    return f"{key} is {textwrap.shorten(repr(values[key]), 80) or '...'}: {error['msg'].replace('Input', 'it')}"
+    reason = error["msg"].replace("Input", "it").removeprefix("Value error, ")
+    return f"{key} is {textwrap.shorten(repr(values[key]), 80) or '...'}: {reason}"
 
 
 def _split_flags(argv: Sequence[str]) -> dict[str, list[str]]:
@@ -88,7 +97,7 @@ def _flag_value(key: str, words: list[str], schema: type[RunConfig]) -> Any:
     if not words:
         return True
     if len(words) > 1:
-        if key in schema.model_fields and key not in _LIST_KEYS:
+        if key in schema.model_fields and key not in (*_LIST_KEYS, *_FILE_KEYS):
             raise InputError(f"--{key} takes one value but got {len(words)}. Quote a value that has spaces.")
         return words
     (word,) = words
@@ -96,6 +105,10 @@ def _flag_value(key: str, words: list[str], schema: type[RunConfig]) -> Any:
         parsed = None if word == "None" and key != "chat_template" else parse_yaml(word) if word else word
     except (yaml.YAMLError, ValueError, RecursionError):
         parsed = word
+    if isinstance(parsed, dict) or (isinstance(parsed, list) and any(isinstance(x, list | dict) for x in parsed)):
+        parsed = word  # No key takes a nested value, and one made of YAML's aliases can be huge.
+    if key in _FILE_KEYS and isinstance(parsed, list) and not Path(word).exists():
+        return parsed
     if key in _LIST_KEYS:
         return parsed if isinstance(parsed, list) else [word]
     if key in schema.model_fields and not (parsed is None and word in ("null", "None")):

@@ -16,7 +16,7 @@ NO_EFFECT = frozenset(
     sharding_parallel_config skip_memory_metrics skip_profile_timer tensor_parallel_config
     tensor_parallel_output unified_checkpoint unified_checkpoint_config use_async_save use_fast_layer_norm
     use_fused_dropout_add use_fused_linear use_fused_linear_cross_entropy use_fused_rms_norm use_fused_rope
-    use_quick_lora data_parallel_config output_signal_dir force_reshard_pp
+    save_generation_output use_quick_lora data_parallel_config output_signal_dir force_reshard_pp
     aistudio_repo_id aistudio_repo_license aistudio_repo_private aistudio_token lokr_dim neftune_noise_alpha
     num_prefix_tokens ssa_group_size_ratio strategy_name strategy_type vera_rank weight_blocksize
     weight_double_quant_block_size
@@ -29,11 +29,11 @@ _ONE = (None, -1, 0, 1)
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         """
-        autoregressive autotuner_benchmark benchmark do_export do_predict enable_auto_parallel
-        eval_with_do_generation flatten_param_grads from_aistudio ignore_data_skip ignore_load_lr_and_optim
+        autoregressive autotuner_benchmark benchmark do_export enable_auto_parallel
+        flatten_param_grads from_aistudio ignore_data_skip ignore_load_lr_and_optim
         ignore_save_lr_and_optim lokr lokr_path lora_path lora_use_mixer metrics_output_path
         minimum_eval_times neftune no_cuda offload_optim offload_recompute_inputs pissa prefix_path
-        prefix_tuning reft save_generation_output save_on_each_node save_to_aistudio skip_data_intervals
+        prefix_tuning reft save_on_each_node save_to_aistudio skip_data_intervals
         task_name to_static use_long_sequence_strategies use_mora use_pose_convert
         use_ssa vera weight_double_quant weight_quantize_algo decay_steps greedy_zero_padding
         quant_type rollout_quant_type

@@ -43,6 +43,10 @@ class RLConfig(RunConfig):
     def estimates(self) -> bool:
         return super().estimates and self.init_adapter_path is None
 
+    @property
+    def longest_prompt(self) -> int:
+        return min(self.src_length, self.max_length - self.max_new_tokens)
+
     def loraga_config(self) -> LoRAGAConfig:
         config = super().loraga_config()
         return replace(config, keep_base=True) if config.keep_base == "auto" else config

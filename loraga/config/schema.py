@@ -1,8 +1,9 @@
 """Every config key, with its type, default and meaning."""
 
+import codecs
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from loraga.config.method import Direction, Estimator, LoRAGAConfig, Method, Scale, lora_scaling
 
@@ -13,6 +14,18 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 Targets = Text | Annotated[list[Text], Field(min_length=1)]
 Interval = Literal["no", "steps", "epoch"]
+Files = Targets
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "".encode(codecs.lookup(name).name)
+    except LookupError:
+        raise ValueError("Python knows no such text encoding. Try gbk, gb18030, big5, shift_jis or cp1252.") from None
+    return name
+
+
+Encoding = Annotated[str, AfterValidator(_text_encoding)]
 
 
 def key(default: Any, meaning: str) -> Any:
@@ -73,12 +86,16 @@ class RunConfig(TrainerKeys):
     fuse_attention_qkv: bool | None = key(None, "one layer for q, k and v; as in the model's config by default")
     fuse_attention_ffn: bool | None = key(None, "one layer for gate and up; as in the model's config by default")
 
-    dataset_name_or_path: Text | None = key(None, "training data: a file, or a folder with train.* and dev.*")
-    eval_dataset_name_or_path: Text | None = key(None, "evaluation data: a file")
+    dataset_name_or_path: Files | None = key(None, "training data: a file, a glob, a list of them, or a folder")
+    eval_dataset_name_or_path: Files | None = key(None, "held-out data: a file, a glob or a list of them")
+    eval_split: Positive | None = key(None, "hold out this share (below 1) or count of the training rows")
+    dataset_encoding: Encoding | None = key(None, "encoding of text files that aren't Unicode, such as gbk")
     src_field: Text | None = key(None, "column of the prompt; detected")
     tgt_field: Text | None = key(None, "column of the answer; detected")
+    text_field: Text | None = key(None, "column of plain text that is learned whole; text by default")
     prompt_template: Text | None = key(None, "text around {src}, used when there is no chat template")
-    chat_template: Text | None = key(None, "a template file or folder, or none; the tokenizer's by default")
+    chat_template: Text | None = key(None, "a template's file, folder or model, or none; the tokenizer's by default")
+    split_special_tokens: bool | None = key(None, "true keeps special tokens in the data as text, false as tokens")
     zero_padding: bool = key(False, "batch sizes count sequences of up to max_length tokens, not rows")
     max_length: Annotated[int, Field(ge=2)] = key(2048, "most tokens in a row of text; answers lose their end")
     src_length: Count = key(1024, "most tokens in a prompt; prompts lose their start")
@@ -109,6 +126,9 @@ class RunConfig(TrainerKeys):
     do_train: bool = key(True, "false only evaluates")
     do_eval: bool | None = key(None, "evaluate; on by default when there is evaluation data")
     evaluation_strategy: Interval | None = key(None, "when to evaluate, besides the start and the end")
+    eval_with_do_generation: bool = key(False, "each evaluation also generates answers and scores them")
+    do_predict: bool = key(False, "at the end, answer test.* or the held-out rows into predictions.jsonl")
+    max_new_tokens: Count = key(256, "most tokens in a generated answer")
     gradient_accumulation_steps: Count = key(1, "micro-batches in a step, on each data replica")
     per_device_eval_batch_size: Count = key(8, "rows in an evaluation micro-batch")
     dataloader_drop_last: bool = key(False, "drop an epoch's last step if it is short of rows")
@@ -128,8 +148,13 @@ class RunConfig(TrainerKeys):
     sharding: Literal["stage1", "stage2", "stage3"] | None = key(None, "optimizer sharding")
     sharding_parallel_degree: Count | None = key(None, "replicas that share one optimizer state")
 
+    dry_run: bool = key(False, "only print each stage's modules and each process's memory")
     disable_tqdm: bool = key(False, "hide progress bars")
     verbose: bool = key(False, "show the logs of Paddle and PaddleNLP")
+
+    @classmethod
+    def meaning(cls, name: str) -> str:
+        return str(cls.model_fields[name].description)
 
     @property
     def alpha(self) -> float:
@@ -167,6 +192,18 @@ class RunConfig(TrainerKeys):
                 self.prompt_template is not None and "{src}" not in self.prompt_template,
                 "prompt_template must contain {src}",
             ),
+            (
+                self.eval_split is not None and self.eval_dataset_name_or_path is not None,
+                "eval_split and eval_dataset_name_or_path both give the held-out rows. Keep one.",
+            ),
+            (
+                self.eval_split is not None and self.eval_split > 1 and self.eval_split % 1 != 0,
+                "eval_split must be a share below 1, or a whole number of rows",
+            ),
+            (
+                self.text_field is not None and (self.src_field or self.tgt_field) is not None,
+                "text_field is for rows without a prompt, so it can't be combined with src_field or tgt_field",
+            ),
             (self.max_steps == 0, "max_steps is 0. Use a number above 0, or -1 for num_train_epochs."),
             (
                 self.lr_scheduler_type == "polynomial" and self.lr_end >= self.learning_rate,
@@ -191,7 +228,4 @@ class RunConfig(TrainerKeys):
         return self.evaluation_strategy or ("steps" if self.eval_steps else "no")
 
 
-class InitConfig(RunConfig):
-    """The config of `loraga.init`."""
-
-    dry_run: bool = key(False, "only print each stage's modules and each process's memory")
+InitConfig = RunConfig  # `loraga.init` takes the same keys.

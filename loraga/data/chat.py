@@ -1,103 +1,110 @@
-"""Chat templates: Hugging Face's Jinja ones, and PaddleNLP's with one piece for each part of a round."""
+"""Finds a chat template and renders conversations with it."""
 
-import json
-import re
-from collections.abc import Sequence
-from datetime import datetime
+import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from loraga.data.examples import Message
-from loraga.data.text import open_text
-from loraga.data.tokenizer import Tokenizer
+from loraga.base.hub import is_hub_id, locate
+from loraga.data.messages import Conversation
+from loraga.data.sandbox import BoundedTemplate
+from loraga.data.text import as_text
+from loraga.data.vocabulary import read_settings
 from loraga.errors import InputError
 from loraga.storage import read_json
 
-# Jinja text, or PaddleNLP's {"system": ..., "conversation": [user's part, assistant's part]}.
+# Jinja text, several such texts by name, or PaddleNLP's {"system": ..., "conversation": [user's part, answer's part]}.
 Source = str | dict[str, Any]
 
+JINJA_FILE, TOOL_USE_FILE = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
+_MAX_BYTES = 2**20
 
-def choose_template(setting: str | None, model_name: str, tokenizer: Tokenizer) -> Source | None:
-    """The `chat_template` key as PaddleNLP reads it: unset or the model's name, "none", a folder or a file."""
+
+def choose_template(setting: str | None, model_name: str, own_folder: Path) -> Source | None:
+    """What the `chat_template` key means: unset or the model's name, "none", a file, a folder or another model."""
     if setting is not None and setting.lower() == "none":
         return None
-    own = setting is None or setting == model_name
-    path = tokenizer.folder if own else Path(str(setting)).expanduser()
+    path = own_folder if setting in (None, model_name) else Path(str(setting)).expanduser()
     if not path.exists():
-        raise InputError(f"chat_template: {setting} does not exist. Give a file, a folder or none.")
-    if not path.is_dir():
-        return _read(path)
-    files = [file for file in (path / "chat_template.jinja", path / "chat_template.json") if file.is_file()]
-    source = _read(files[0]) if files else _default(Tokenizer(path).settings.get("chat_template"))
-    if source is None and setting is not None:
+        if len(path.parts) != 2 or path.suffix.isalpha() or path.suffix == ".j2" or not is_hub_id(str(setting)):
+            raise InputError(f"chat_template: {setting} does not exist. Give a file, a folder, a model's id or none.")
+        path = locate(str(setting), weights=False, key="chat_template")
+    source = _in_folder(path) if path.is_dir() else read_template(path)
+    if not source and setting is not None:
         raise InputError(f"chat_template: {setting} has no chat template")
-    return source
+    return source or None
 
 
-def _read(path: Path) -> Source | None:
-    if path.suffix == ".json":
-        content = read_json(path)
-        return _default(content.get("chat_template", content))
-    with open_text(path) as file:
-        return file.read()
+def _in_folder(folder: Path) -> Source | None:
+    """Transformers' order. It has no use for chat_template.json, which is PaddleNLP's, so that comes last."""
+    if (folder / JINJA_FILE).is_file():
+        default = read_template(folder / JINJA_FILE)
+        has_more = (folder / TOOL_USE_FILE).is_file()
+        return {"default": default, "tool_use": read_template(folder / TOOL_USE_FILE)} if has_more else default
+    stock = folder / "chat_template.json"
+    return _by_name(read_settings(folder).get("chat_template")) or (read_template(stock) if stock.is_file() else None)
 
 
-def _default(template: Any) -> Source | None:
-    if isinstance(template, list):  # several, by name
-        return {entry["name"]: entry["template"] for entry in template}.get("default")
-    return template
+def read_template(path: Path) -> Source | None:
+    try:
+        if not path.is_file() or (path.suffix != ".json" and path.stat().st_size > _MAX_BYTES):
+            raise InputError(f"chat_template: {path} must be a regular file of at most 1 MiB")
+        if path.suffix == ".json":
+            content = read_json(path)
+            return _by_name(content.get("chat_template", content))
+        with path.open("rb") as file, as_text(file, path) as text:
+            return text.read()
+    except OSError as error:
+        raise InputError(f"could not read {path}: {error.strerror}") from error
+
+
+def _by_name(template: Any) -> Source | None:
+    if not isinstance(template, list):
+        return template
+    return {entry.get("name", ""): entry.get("template") for entry in template if isinstance(entry, dict)}
+
+
+def jinja_texts(source: Source) -> dict[str, str]:
+    """The "default" template as Jinja text, and the one for "tool_use" if that is another."""
+    if isinstance(source, dict) and "conversation" in source:
+        return {"default": _from_paddlenlp(source)}
+    named = source if isinstance(source, dict) else {"default": source}
+    if not isinstance(named.get("default"), str):
+        raise InputError("chat_template must be Jinja text, or have a conversation of two parts")
+    return {name: named[name] for name in ("default", "tool_use") if isinstance(named.get(name), str)}
+
+
+def _from_paddlenlp(source: dict[str, Any]) -> str:
+    parts = source["conversation"]
+    if not isinstance(parts, list) or len(parts) != 2:
+        raise InputError("chat_template must be Jinja text, or have a conversation of two parts")
+    # The empty expressions keep Jinja from trimming the line breaks at a part's ends.
+    system, user, bot = ("{{ '' }}" + str(part) + "{{ '' }}" for part in (source.get("system") or "", *parts))
+    return (
+        "{% if messages and messages[0].role == 'system' %}{% set system = messages[0].content %}{% endif %}"
+        + system
+        + "{% set rounds = namespace(done=0) %}{% for message in messages %}"
+        "{% set index, is_first, is_training = rounds.done, rounds.done == 0, true %}"
+        "{% if message.role == 'user' %}{% set user = message.content %}"
+        + user
+        + "{% elif message.role == 'assistant' %}{% set bot = message.content %}"
+        + bot
+        + "{% set rounds.done = index + 1 %}{% endif %}{% endfor %}"
+    )
+
+
+def prints_date(source: Source | None) -> bool:
+    return "strftime_now" in str(source)
 
 
 class ChatTemplate:
-    def __init__(self, source: Source, special_tokens: dict[str, str]) -> None:
-        self.source = source
-        if isinstance(source, dict) and len(source.get("conversation") or []) != 2:
-            raise InputError("chat_template must be Jinja text, or have a conversation of two parts")
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True,
-            lstrip_blocks=True,
-            keep_trailing_newline=isinstance(source, dict),
-            extensions=["jinja2.ext.loopcontrols"],
-        )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-        # Some templates print today's date. A fixed one keeps a run's tokens the same when it resumes.
-        names = special_tokens | {"raise_exception": _raise, "strftime_now": datetime(2024, 7, 26).strftime}
-        pieces = [source] if isinstance(source, str) else [source.get("system") or "", *source["conversation"]]
-        try:
-            self._pieces = [environment.from_string(_without_marks(piece), globals=names) for piece in pieces]
-        except jinja2.TemplateError as error:
-            raise InputError(f"chat_template is not a valid Jinja template: {error}") from error
+    def __init__(self, source: Source, special_tokens: dict[str, str], date: str | None = None) -> None:
+        """`date` is the day that the template takes for today, so that a resumed run can see its old tokens."""
+        self.source, self.date = source, date or datetime.date.today().isoformat()
+        names = special_tokens | {"strftime_now": datetime.datetime.fromisoformat(self.date).strftime}
+        self.texts = jinja_texts(source)
+        self._templates = {name: BoundedTemplate(text, names) for name, text in self.texts.items()}
 
-    def render(self, messages: Sequence[Message], *, open_answer: bool = False) -> str:
-        try:
-            if isinstance(self.source, str):
-                return self._pieces[0].render(messages=messages, add_generation_prompt=open_answer)
-            return self._render_rounds(messages)
-        except (jinja2.TemplateError, TypeError) as error:
-            raise InputError(f"the chat template refuses this row: {error}") from error
-
-    def _render_rounds(self, messages: Sequence[Message]) -> str:
-        system, user, assistant = self._pieces
-        context = {"system": messages[0]["content"]} if messages and messages[0]["role"] == "system" else {}
-        text, index = system.render(context), 0
-        for message in messages:
-            place = {"index": index, "is_first": index == 0, "is_training": True}
-            if message["role"] == "user":
-                text += user.render(context, user=message["content"], **place)
-            elif message["role"] == "assistant":
-                text += assistant.render(context, bot=message["content"], **place)
-                index += 1
-        return text
-
-
-def _without_marks(template: str) -> str:
-    """Drops Transformers' marks around the assistant's text, which is found by rendering prefixes here."""
-    template = re.sub(r"({%-?\s*)generation(\s*-?%})", r"\1if true\2", template)
-    return re.sub(r"({%-?\s*)endgeneration(\s*-?%})", r"\1endif\2", template)
-
-
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+    def render(self, conversation: Conversation, *, open_answer: bool = False) -> str:
+        name = "tool_use" if conversation.tools and "tool_use" in self._templates else "default"
+        variables = {"messages": conversation.messages, "tools": conversation.tools, "documents": None}
+        return self._templates[name].render(variables | conversation.options | {"add_generation_prompt": open_answer})

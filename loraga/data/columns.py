@@ -1,36 +1,45 @@
 """Tells a row's format from the names of its columns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
+from loraga.data.messages import truth_of
 from loraga.errors import InputError, abbreviate
 
+_CHAT = {"system": "system", "tools": "tools", "functions": "functions", "options": "chat_template_kwargs"}
 # For each format, in order of precedence: its columns by role, the required ones first, and their count.
 _FORMATS: list[tuple[dict[str, str], int]] = [
     ({"input_ids": "input_ids", "labels": "labels", "attention_mask": "attention_mask"}, 2),
-    ({"messages": "messages", "system": "system", "tools": "tools"}, 1),
-    ({"messages": "conversations", "system": "system", "tools": "tools"}, 1),
-    ({"src": "src", "tgt": "tgt", "system": "system", "context": "context"}, 2),
-    ({"src": "instruction", "tgt": "output", "input": "input", "system": "system", "history": "history"}, 2),
-    ({"src": "instruction", "tgt": "response", "input": "input", "passage": "context", "system": "system"}, 2),
-    ({"src": "prompt", "tgt": "completion", "system": "system"}, 2),
-    ({"src": "prompt", "tgt": "response", "system": "system"}, 2),
-    ({"src": "prompt", "tgt": "answer", "system": "system"}, 2),
-    ({"src": "problem", "tgt": "answer", "system": "system"}, 2),
-    ({"src": "question", "tgt": "answer", "system": "system"}, 2),
-    ({"src": "input", "tgt": "output", "system": "system"}, 2),
+    ({"messages": "messages"} | _CHAT, 1),
+    ({"messages": "conversations"} | _CHAT, 1),
+    ({"src": "src", "tgt": "tgt", "context": "context", "marks": "label"} | _CHAT, 2),
+    ({"src": "instruction", "tgt": "output", "input": "input", "history": "history"} | _CHAT, 2),
+    ({"src": "instruction", "tgt": "response", "input": "input", "passage": "context"} | _CHAT, 2),
+    ({"src": "prompt", "tgt": "completion"} | _CHAT, 2),
+    ({"src": "prompt", "tgt": "response"} | _CHAT, 2),
+    ({"src": "prompt", "tgt": "answer"} | _CHAT, 2),
+    ({"src": "problem", "tgt": "answer"} | _CHAT, 2),
+    ({"src": "question", "tgt": "answer"} | _CHAT, 2),
+    ({"src": "input", "tgt": "output"} | _CHAT, 2),
     ({"src": "text", "tgt": "category"}, 2),
     ({"src": "text", "tgt": "label"}, 2),
 ]
 
-
 _PROMPT_PARTS = ("input", "context", "instruction", "history")
+_PREFERENCES = ("chosen", "rejected", "chosen_response", "rejected_response", "rejected_messages")
+_VERDICTS = ("label", "kto_tag")
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos", "image_info", "video_info")
 
 
 @lru_cache(maxsize=1024)
 def _plain(name: str) -> str:
     return "_".join(name.replace("\ufeff", "").casefold().split())
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or value in ([], {}) or (isinstance(value, str) and not value.strip())
 
 
 @dataclass(frozen=True)
@@ -40,13 +49,20 @@ class Fields:
     src: str | None = None
     tgt: str | None = None
     needs_answer: bool = True
+    text: str | None = None
+    if_present: bool = False  # A row without a named column is then read as if that had not been named.
+
+    @property
+    def are_named(self) -> bool:
+        return bool((self.src and self.tgt) or self.text) and not self.if_present
 
     def roles(self, names: Sequence[str]) -> dict[str, str]:
         """The column for each role. Case and surrounding spaces make no difference."""
         roles = _roles(self, tuple(names))
         if not roles:
-            wanted = [f"{key} {name!r}" for key, name in (("src_field", self.src), ("tgt_field", self.tgt)) if name]
-            advice = f"Check {' and '.join(wanted)}." if wanted else "Set src_field and tgt_field."
+            keys = (("src_field", self.src), ("tgt_field", self.tgt), ("text_field", self.text))
+            wanted = [f"{key} {name!r}" for key, name in keys if name]
+            advice = f"Check {' and '.join(wanted)}." if wanted else "Set src_field and tgt_field, or text_field."
             raise InputError(
                 f"no prompt and answer among the columns {abbreviate([*map(repr, names)], 12) or '(none)'}. {advice}"
             )
@@ -55,26 +71,62 @@ class Fields:
                 raise InputError(f"the columns {abbreviate([*map(repr, twins)])} mean the same. Keep one.")
         return roles
 
-    def unread_prompt_parts(self, names: Sequence[str]) -> list[str]:
-        """Columns that look like part of the prompt, but that the detected format has no place for."""
-        used = _roles(self, tuple(names)).values()
-        named = self.src and self.tgt
-        return [name for name in names if _plain(name) in _PROMPT_PARTS and name not in used and not named]
-
-    def unread_answers(self, names: Sequence[str]) -> list[str]:
-        """In a row that has a prompt but no known answer, the columns that might hold one."""
-        roles = _roles(self, tuple(names))
-        return [name for name in names if name not in roles.values()] if "src" in roles and "tgt" not in roles else []
-
     def used_columns(self, names: list[str]) -> list[str]:
+        """The columns to load: those that are read, and those that may show a row to be of another kind."""
+        telling = [name for name in names if _plain(name) in (*_PREFERENCES, *_VERDICTS, *_MEDIA)]
         used = list(_roles(self, tuple(names)).values())
-        return used and list(dict.fromkeys(used + self.unread_prompt_parts(names) + self.unread_answers(names)))
+        is_header = used or sum(_plain(name) in _PREFERENCES for name in names) > 1
+        return list(dict.fromkeys(used + telling)) if is_header else []
+
+    def unread(self, record: Mapping[str, Any]) -> list[str]:
+        """What to say about each column that has a value but no role. It refuses a row of an unsupported kind."""
+        roles = _roles(self, tuple(record))
+        notes = []
+        for name, value in record.items():
+            if name in roles.values() or is_blank(value):
+                continue
+            if (objection := self._objection(name, value, roles)) and not self.are_named:
+                raise InputError(objection)
+            if objection or not self.are_named:
+                notes.append(objection or self._unread_note(name, roles))
+        return notes
+
+    def _objection(self, name: str, value: Any, roles: dict[str, str]) -> str | None:
+        kind, has_answer = _plain(name), self.needs_answer or "messages" in roles
+        if kind in _MEDIA:
+            return f"the column {name!r} makes this a multimodal row, and only text is supported"
+        if kind in _PREFERENCES and has_answer and not self.are_named:
+            return (
+                f"the column {name!r} makes this a preference row, as for DPO, which is not supported. To learn the "
+                "chosen answers, name their column in tgt_field and the prompt's in src_field."
+            )
+        is_chat = "messages" in roles or _plain(roles.get("tgt", "")) in ("completion", "response", "output")
+        is_verdict = is_chat or kind == "kto_tag" or str(value).strip().isalpha()  # Elsewhere 0 may be a class.
+        if kind in _VERDICTS and truth_of(value) is False and is_verdict and (self.needs_answer or "tgt" in roles):
+            return (
+                f"the column {name!r} marks an answer as bad, as for KTO, but it would be learned like the others. "
+                "Keep only the good rows."
+            )
+        return None
+
+    def _unread_note(self, name: str, roles: dict[str, str]) -> str:
+        if _plain(name) in _PROMPT_PARTS and "src" in roles:
+            advice = "Join it to the prompt's column, or set src_field and tgt_field to confirm."
+            return f"the column {name!r} is not part of the prompt. {advice}"
+        if "text" in roles or ("src" in roles and "tgt" not in roles):
+            return f"rows have no answer, and the column {name!r} is not read. If it is the answer, set tgt_field."
+        return f"the column {name!r} is not read"
 
 
 @lru_cache(maxsize=64)
 def _roles(fields: Fields, names: tuple[str, ...]) -> dict[str, str]:
     by_plain = {_plain(name): name for name in names}
+    if fields.text:
+        role = "text" if fields.needs_answer else "src"
+        return {role: by_plain[_plain(fields.text)]} if _plain(fields.text) in by_plain else {}
     named = {role: name for role, name in (("src", fields.src), ("tgt", fields.tgt)) if name}
+    if fields.if_present:
+        named = {role: name for role, name in named.items() if _plain(name) in by_plain}
     unanswered: dict[str, str] = {}
     for columns, required in _FORMATS:
         if named:
@@ -85,7 +137,9 @@ def _roles(fields: Fields, names: tuple[str, ...]) -> dict[str, str]:
             columns = (columns if own else {"src": "", "tgt": columns["tgt"]}) | named
         found = {role: by_plain[_plain(name)] for role, name in columns.items() if _plain(name) in by_plain}
         if list(found)[:required] == list(columns)[:required]:
-            return {role: found[role] for role in named} if len(named) == 2 else found
-        if "src" in found and not fields.needs_answer and not fields.tgt:
+            if len(named) == 2:
+                return {role: found[role] for role in named}
+            return {role: name for role, name in found.items() if role != "marks" or name != found["tgt"]}
+        if "src" in found and not fields.needs_answer and "tgt" not in named:
             unanswered = unanswered or found
-    return unanswered
+    return unanswered or ({"text": by_plain["text"]} if "text" in by_plain and not named else {})

@@ -1,42 +1,36 @@
-"""A data file, checked from end to end and tokenized on demand."""
+"""Data files, checked from end to end and tokenized on demand."""
 
+import copy
 import json
 from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Protocol, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
-from loraga import console
+from loraga import console, seeding
 from loraga.data.columns import Fields
 from loraga.data.encoder import Encoder, Row
-from loraga.data.examples import has_empty_turn, parse_record
+from loraga.data.examples import Example, has_empty_turn
+from loraga.data.loading import load_examples
 from loraga.data.prompts import Prompt, Prompts
-from loraga.data.readers import read_records
 from loraga.data.rows import Rows
 from loraga.data.sample import Sample, draw_order
-from loraga.data.spool import Spool
-from loraga.errors import InputError, abbreviate
+from loraga.errors import InputError
 
-_NO_LABEL = "were dropped, as they have no token to learn from"
+Result = TypeVar("Result")
 
 
-def find_files(name: str) -> tuple[Path, Path | None]:
-    """The training file that `dataset_name_or_path` means, and the evaluation file beside it."""
-    path = Path(name).expanduser()
-    if not path.exists():
-        raise InputError(f"dataset_name_or_path: {name} does not exist")
-    if not path.is_dir():
-        return path, None
-    found = {stem: sorted(path.glob(f"{stem}.*")) for stem in ("train", "dev")}
-    if not found["train"]:
-        raise InputError(f"dataset_name_or_path: {name} has no train.* file")
-    for files in found.values():
-        if len(files) > 1:
-            raise InputError(
-                f"dataset_name_or_path: {name} holds {abbreviate([file.name for file in files])}. Name one."
-            )
-    return found["train"][0], next(iter(found["dev"]), None)
+class Once(Protocol):
+    def __call__(self, name: str, make: Callable[[], Result]) -> Result:
+        """The result of `make`, which another process may have made already under this name."""
+
+
+def every_time(name: str, make: Callable[[], Result]) -> Result:
+    return make()
 
 
 class _Notes:
@@ -52,109 +46,155 @@ class _Notes:
 
 
 class DataFile:
-    def __init__(self, path: Path, fields: Fields, encoder: Encoder, vocab_size: int) -> None:
-        self.path = path
-        self._encoder = encoder
-        self._vocab_size = vocab_size
-        self._examples = Spool()
-        self._unread: set[str] = set()
-        self._unread_answers: set[str] = set()
-        for place, record in read_records(path, fields.used_columns):
-            if all(value in (None, "") for value in record.values()):  # an empty row
-                continue
-            try:
-                example = parse_record(record, fields, vocab_size)
-            except InputError as error:
-                raise InputError(f"{path}, {place}: {error}") from error
-            for name in fields.unread_prompt_parts(list(record)):
-                if record[name]:
-                    self._unread.add(name)
-            self._unread_answers.update(() if fields.needs_answer else fields.unread_answers(list(record)))
-            self._examples.append(json.dumps([place, example]).encode())
-        if not len(self):
-            raise InputError(f"{path} is empty: it has no rows")
+    """The rows of one file, or of several in turn. Each method also returns what to tell the user."""
+
+    def __init__(
+        self,
+        paths: Path | Sequence[Path],
+        fields: Fields,
+        encoder: Encoder,
+        vocab_size: int,
+        *,
+        encoding: str | None = None,
+        context_length: int | None = None,
+        once: Once = every_time,
+        earlier_rules: bool = False,
+    ) -> None:
+        self.paths = [paths] if isinstance(paths, Path) else list(paths)
+        self.name = str(self.paths[0]) + (f" and {len(self.paths) - 1} more" if self.paths[1:] else "")
+        self._encoder, self._vocab_size, self._context_length = encoder, vocab_size, context_length
+        self._once, self._key = once, repr((self.paths, fields, earlier_rules))
+        self._examples, self.column_notes = once(
+            f"read {self._key}",
+            lambda: load_examples(self.paths, fields, vocab_size, encoding, earlier_rules=earlier_rules),
+        )
+        self._indices: range | np.ndarray = range(len(self._examples))
 
     def __len__(self) -> int:
-        return len(self._examples)
+        return len(self._indices)
 
-    def _row(self, index: int, notes: "_Notes") -> Row | None:
-        place, example = json.loads(self._examples[index])
-        if has_empty_turn(example, "assistant"):
-            notes.add("were dropped, as an answer is empty", place)
-            return None
+    def hold_out(self, amount: float, seed: int) -> tuple["DataFile", "DataFile"]:
+        """The rest, and a share (below 1) or a count of the rows. Both keep the files' order."""
+        count = int(amount) if amount >= 1 else max(1, round(amount * len(self)))
+        if count >= len(self):
+            raise InputError(f"eval_split {amount:g} leaves none of the {len(self)} rows of {self.name} to train on")
+        order = seeding.generator(seed, "eval_split").permutation(len(self))
+        rest, held = copy.copy(self), copy.copy(self)
+        rest._indices, held._indices = np.sort(order[count:]), np.sort(order[:count])
+        held._key, held.name, held.column_notes = f"held out of {self._key}", f"{self.name} (held out)", []
+        return rest, held
+
+    def example(self, index: int) -> tuple[str, Example]:
+        """The row's file and line, and its example."""
+        place, example, number = json.loads(self._examples[int(self._indices[index])])
+        return f"{self.paths[number]}, {place}", example
+
+    def lines(self) -> Iterator[str]:
+        """The examples as JSON Lines, which read back as the same rows."""
+        return (json.dumps(self.example(index)[1], ensure_ascii=False) for index in range(len(self)))
+
+    def rows_of(self, index: int) -> tuple[list[Row], list[str]]:
+        """The rows that an example becomes. The notes complete the sentence "3 of 10 rows ..."."""
+        return self._encode(*self.example(index))
+
+    def _encode(self, place: str, example: Example) -> tuple[list[Row], list[str]]:
+        if has_empty_turn(example, "assistant") or not example.get("text", "x").strip():
+            return [], [f"were dropped, as {'the text' if 'text' in example else 'an answer'} is empty"]
+        with _at(place):
+            rows, notes = self._encoder.encode(example)
+            for row in rows:
+                self._check_vocabulary(row)
         if has_empty_turn(example, "user"):
-            notes.add("have an empty prompt", place)
-        try:
-            row, cuts = self._encoder.encode(example)
-            self._check_vocabulary(row)
-        except InputError as error:
-            raise InputError(f"{self.path}, {place}: {error}") from error
-        too_long = f"were dropped, as the prompt alone fills max_length {self._encoder.max_length}"
-        for note in cuts if row.size else [too_long if cuts else _NO_LABEL]:
-            notes.add(note, place)
-        return row if row.size else None
+            notes.append("have an empty prompt")
+        if self._context_length and any(row.size > self._context_length for row in rows):
+            notes.append(f"are longer than the model's context of {self._context_length} tokens")
+        return rows, notes
 
-    def _summary(self, kept: int, seen: int, notes: "_Notes", what: str) -> list[str]:
-        lines = [
-            f"{self.path}: {count} of {seen} {what} {note} (such as {notes.places[note]})"
-            for note, count in notes.counts.items()
-        ]
+    def _rows(self, index: int, notes: _Notes) -> list[Row]:
+        place, example = self.example(index)
+        rows, remarks = self._encode(place, example)
+        for remark in remarks:
+            notes.add(remark, place)
+        return rows
+
+    def _summary(self, kept: int, seen: int, notes: _Notes, what: str) -> list[str]:
+        lines = []
+        for note, count in notes.counts.items():
+            fact, stop, advice = note.partition(". ")
+            place = notes.places[note].removeprefix("" if self.paths[1:] else f"{self.paths[0]}, ")
+            lines.append(f"{self.name}: {count} of {seen} {what} {fact} (such as {place}){stop}{advice}")
         if not kept:
             raise InputError("; ".join(lines) + ". No row is left.")
-        if others := sorted(self._unread_answers):
-            lines.append(f"{self.path}: rows have no answer. If one of {abbreviate(others)} is it, set tgt_field.")
-        advice = "Join it to the prompt's column, or set src_field and tgt_field to confirm."
-        return lines + [
-            f"{self.path}: the column {name!r} is not part of the prompt. {advice}" for name in self._unread
-        ]
+        return lines + self.column_notes
 
     def sample(self, size: int, seed: int) -> tuple[Sample, list[str]]:
-        """`size` rows with labels, drawn from the whole file, and what to tell the user about them."""
-        notes = _Notes()
-        sample = Sample([], [])
-        seen = 0
-        for index in map(int, draw_order(len(self), seed)):
-            seen += 1
-            if row := self._row(index, notes):
-                sample.indices.append(index)
-                sample.rows.append(row)
-            if len(sample.rows) == size:
-                break
-        return sample, self._summary(len(sample.rows), seen, notes, "sampled rows")
+        """`size` rows with labels, drawn from all of the data."""
+
+        def draw() -> tuple[Sample, list[str]]:
+            notes, sample, seen = _Notes(), Sample([], []), 0
+            for index in map(int, draw_order(len(self), seed)):
+                seen += 1
+                rows = self._rows(index, notes)[: size - len(sample.rows)]
+                sample.indices.extend([int(self._indices[index])] * len(rows))
+                sample.rows.extend(rows)
+                if len(sample.rows) == size:
+                    break
+            return sample, self._summary(len(sample.rows), seen, notes, "sampled rows")
+
+        return self._once(f"sample {size} of {self._key}", draw)
 
     def tokenize(self, *, hide_progress: bool = False) -> tuple[Rows, list[str]]:
-        """Every row that has a label, and what to tell the user about them."""
-        notes = _Notes()
-        rows = Rows()
-        with console.progress(f"Tokenizing {self.path.name}", len(self), "row", hidden=hide_progress) as bar:
-            for index in range(len(self)):
-                if row := self._row(index, notes):
-                    rows.append(row)
-                bar.update()
-        return rows, self._summary(len(rows), len(self), notes, "rows")
+        """Every row that has a label."""
 
-    def prompts(self, limit: int, *, hide_progress: bool = False) -> tuple[Prompts, list[str]]:
-        """Every row's prompt of up to `limit` tokens, and what to tell the user about them."""
-        notes = _Notes()
-        prompts = Prompts()
-        with console.progress(f"Tokenizing {self.path.name}", len(self), "row", hidden=hide_progress) as bar:
-            for index in range(len(self)):
-                place, example = json.loads(self._examples[index])
-                try:
+        def tokenize() -> tuple[Rows, list[str]]:
+            notes, rows = _Notes(), Rows()
+            for index in self._with_progress(hide_progress):
+                for row in self._rows(index, notes):
+                    rows.append(row)
+            return rows, self._summary(len(rows), len(self), notes, "rows")
+
+        return self._once(f"rows of {self._key}", tokenize)
+
+    def prompts(self, limit: int, *, keep_all: bool = False, hide_progress: bool = False) -> tuple[Prompts, list[str]]:
+        """Every row's prompt of up to `limit` tokens. With `keep_all`, the other rows stay, without any token."""
+
+        def tokenize() -> tuple[Prompts, list[str]]:
+            notes, prompts, usable = _Notes(), Prompts(), 0
+            for index in self._with_progress(hide_progress):
+                place, example = self.example(index)
+                with _at(place):
                     tokens, text, answer = self._encoder.split(example)
                     self._check_vocabulary(tokens)
-                except InputError as error:
-                    raise InputError(f"{self.path}, {place}: {error}") from error
-                # A prompt without its start would be rewarded for answering a question that it no longer asks.
-                if len(tokens) > limit:
-                    notes.add(f"were dropped, as src_length and max_length leave a prompt {limit} tokens", place)
-                elif not tokens or not text.strip():
-                    notes.add("were dropped, as the prompt is empty", place)
-                else:
-                    prompts.append(Prompt(tuple(tokens), text, answer, f"{self.path}, {place}"))
+                    remarks = self._encoder.prompt_notes(example) if tokens else []
+                # A prompt without its start would be scored on a question that it no longer asks.
+                if len(tokens) > limit or not tokens or not text.strip():
+                    cause = f"is over the {limit} tokens that it may have" if len(tokens) > limit else "is empty"
+                    tokens, remarks = [], [f"{'got no answer' if keep_all else 'were dropped'}, as the prompt {cause}"]
+                elif self._context_length and len(tokens) >= self._context_length:
+                    remarks.append(f"are longer than the model's context of {self._context_length} tokens")
+                for remark in remarks:
+                    notes.add(remark, place)
+                if tokens or keep_all:
+                    prompts.append(Prompt(tuple(tokens), text, answer, place))
+                usable += bool(tokens)
+            return prompts, self._summary(usable, len(self), notes, "rows")
+
+        return self._once(f"prompts {limit} {keep_all} of {self._key}", tokenize)
+
+    def _with_progress(self, hidden: bool) -> Iterable[int]:
+        with console.progress(f"Tokenizing {self.paths[0].name}", len(self), "row", hidden=hidden) as bar:
+            for index in range(len(self)):
+                yield index
                 bar.update()
-        return prompts, self._summary(len(prompts), len(self), notes, "rows")
 
     def _check_vocabulary(self, ids: npt.ArrayLike) -> None:
         if (largest := int(np.max(ids, initial=0))) >= self._vocab_size:
             raise InputError(f"the tokenizer gives id {largest}, but the model has {self._vocab_size} tokens")
+
+
+@contextmanager
+def _at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error

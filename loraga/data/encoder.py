@@ -1,17 +1,21 @@
-"""Turns an example into the tokens that the model reads and the labels that it is scored on."""
+"""Turns an example into rows: the tokens that the model reads and the labels that it is scored on."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from loraga.data.chat import ChatTemplate
-from loraga.data.examples import IGNORE, Example, Message
+from loraga.data.chat import ChatTemplate, prints_date
+from loraga.data.examples import IGNORE, Example, conversation_of
+from loraga.data.messages import Conversation
 from loraga.data.tokenizer import Tokenizer
+from loraga.data.writers import ChatWriter, PlainWriter, Written
 from loraga.errors import InputError
 
-Messages = Sequence[Message]
+MAX_TOKENS = 32768  # in a row that comes tokenized, unless max_length is larger
 
 
 class Row(NamedTuple):
@@ -25,6 +29,10 @@ class Row(NamedTuple):
         """Leaves out the tokens after the last label, which affect no loss. Without labels, the row is empty."""
         end = int(np.max(np.flatnonzero(labels != IGNORE), initial=-1)) + 1
         return cls(input_ids[:end].astype(np.int32), labels[:end].astype(np.int32))
+
+    @classmethod
+    def from_aligned(cls, ids: list[int], labels: list[int]) -> "Row":
+        return cls.from_shifted(np.array(ids[:-1]), np.array(labels[1:]))
 
     @property
     def size(self) -> int:
@@ -42,101 +50,184 @@ class Encoder:
     prompt_template: str | None
     src_length: int
     max_length: int
+    split_special_tokens: bool | None = None
 
-    def encode(self, example: Example) -> tuple[Row, list[str]]:
-        """The row, and the ways in which it was cut."""
-        if "messages" in example:
-            ids, labels, cuts = self._fit(example["messages"])
-        else:
-            ids, labels, cuts = example["input_ids"], example["labels"], []
-        return Row.from_shifted(np.array(ids[:-1]), np.array(labels[1:])), cuts
+    @cached_property
+    def _plain(self) -> PlainWriter:
+        return PlainWriter(self.tokenizer, self.prompt_template, self.split_special_tokens)
+
+    @cached_property
+    def _writer(self) -> ChatWriter | PlainWriter:
+        template = self.chat_template
+        return ChatWriter(self.tokenizer, template, self.split_special_tokens) if template else self._plain
+
+    @property
+    def turn_end_ids(self) -> list[int]:
+        """The tokens with which the chat template ends the assistant's turn."""
+        return self._writer.end_ids if isinstance(self._writer, ChatWriter) else []
+
+    def stop_ids(self, model_config: dict[str, Any] | None = None) -> frozenset[int]:
+        return self.tokenizer.stop_ids(model_config).union(self.turn_end_ids)
 
     def record(self) -> dict[str, Any]:
-        """How prompts were written, for whoever prompts the adapter later."""
-        source = self.chat_template.source if self.chat_template else None
-        return {"chat_template": source, "prompt_template": self.prompt_template}
+        """How prompts were written, for whoever prompts the adapter later or resumes its run."""
+        template = self.chat_template
+        return {
+            "chat_template": template and template.source,
+            "prompt_template": self.prompt_template,
+            "split_special_tokens": self.split_special_tokens,
+            "date": template.date if template and prints_date(template.source) else None,
+        }
 
-    def prompt(self, messages: Messages) -> list[int]:
-        """The tokens after which the model answers the last of `messages`."""
-        if self.chat_template:
-            return self.tokenizer.encode(self.chat_template.render(messages, open_answer=True))
-        return self._plain(messages)[0]
+    def encode(self, example: Example) -> tuple[list[Row], list[str]]:
+        """The rows that have a label, and what happened to the example on the way."""
+        if "input_ids" in example:
+            if len(example["input_ids"]) > (limit := max(MAX_TOKENS, self.max_length)):
+                raise InputError(
+                    f"the row has {len(example['input_ids'])} tokens, and the limit is {limit}. "
+                    "Shorten it, or raise max_length."
+                )
+            sequences = [Written(example["input_ids"], example["labels"])]
+        elif "text" in example:
+            sequences = self._pieces(self._plain.document(example["text"]))
+        else:
+            sequences = self._conversation(conversation_of(example))
+        rows = [Row.from_aligned(written.ids, written.labels) for written in sequences]
+        notes = [note for written in sequences for note in written.notes]
+        if not any(row.size for row in rows):
+            is_cut = any(len(written.ids) >= self.max_length and written.notes for written in sequences)
+            cause = f"the prompt alone fills max_length {self.max_length}" if is_cut else None
+            notes = [f"were dropped, as {cause or 'they have no token to learn from'}"]
+        return [row for row in rows if row.size], list(dict.fromkeys(notes))
+
+    def prompt(self, conversation: Conversation) -> list[int]:
+        """The tokens after which the model answers the conversation's last message."""
+        return self._writer.prompt(self._writer.prepared(conversation)[0])
 
     def split(self, example: Example) -> tuple[list[int], str, str | None]:
         """The tokens before the row's last answer, the user's last turn, and that answer if it has one."""
-        if "messages" not in example:
+        if "input_ids" in example:
             ids, labels = example["input_ids"], example["labels"]
             # The answer is the last run of labels.
             learned = np.array([IGNORE, *labels, IGNORE]) != IGNORE
             start, end = np.flatnonzero(np.diff(learned))[-2:] if learned.any() else (len(ids), len(ids))
-            return ids[:start], self.tokenizer.decode(ids[:start]), self.tokenizer.decode(ids[start:end]) or None
-        messages, answer = example["messages"], None
-        if messages and messages[-1]["role"] == "assistant":
-            messages, answer = messages[:-1], messages[-1]["content"]
-        question = next((message["content"] for message in reversed(messages) if message["role"] == "user"), "")
-        return self.prompt(messages) if question else [], question, answer if answer and answer.strip() else None
+            return ids[:start], self._decoded(ids[:start]), self._decoded(ids[start:end]) or None
+        if "text" in example:
+            return self._plain.document(example["text"]).ids[:-1], example["text"], None
+        conversation, answer = conversation_of(example), None
+        if (messages := conversation.messages) and messages[-1]["role"] == "assistant":
+            answer = self._reference(conversation)
+            conversation = conversation.having(messages[:-1])
+        question = next((m["content"] for m in reversed(conversation.messages) if m["role"] == "user"), "")
+        return self.prompt(conversation) if question else [], question, answer if answer and answer.strip() else None
 
-    def _fit(self, messages: Messages) -> tuple[list[int], list[int], list[str]]:
-        tokenize = self._chat if self.chat_template else self._plain
-        cuts = []
-        ids, labels = tokenize(messages)
-        while len(ids) > self.max_length and (shorter := _without_first_round(messages)):
-            messages, cuts = shorter, [f"lost early turns to max_length {self.max_length}"]
-            ids, labels = tokenize(messages)
+    def prompt_notes(self, example: Example) -> list[str]:
+        """What happened to the example on its way to the prompt that `split` gives."""
+        if "messages" not in example:
+            return []
+        conversation = conversation_of(example)
+        messages = conversation.messages[: -1 if conversation.messages[-1]["role"] == "assistant" else None]
+        conversation, notes = self._writer.prepared(conversation.having(messages))
+        return notes + (self._writer.prompt_notes(conversation) if isinstance(self._writer, ChatWriter) else [])
+
+    def _reference(self, conversation: Conversation) -> str:
+        """The last message as the model should write it, without the end token."""
+        last = conversation.messages[-1]
+        if "tool_calls" in last and isinstance(self._writer, ChatWriter):
+            return self._writer.answer_text(self._writer.prepared(conversation)[0])
+        is_token = not self.chat_template and not self.split_special_tokens
+        return last["content"].removesuffix(self.tokenizer.spelling(self.tokenizer.eos_id) if is_token else "")
+
+    def _decoded(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, self.stop_ids().union(self.tokenizer.encode_start("")))
+
+    def _pieces(self, whole: Written) -> list[Written]:
+        """A long text becomes several rows. Each begins with the last token of the one before, so all are learned."""
+        starts = range(0, len(whole.ids) - 1, self.max_length - 1)
+        notes = [f"were split into several, to fit max_length {self.max_length}"] if len(starts) > 1 else []
+        pieces = (whole.ids[start : start + self.max_length] for start in starts)
+        return [Written(ids, ids, notes) for ids in pieces]
+
+    def _conversation(self, conversation: Conversation) -> list[Written]:
+        conversation, notes = self._writer.prepared(conversation)
+        if not (learned := conversation.learned):
+            return []
+        if any(message["role"] != "assistant" for message in conversation.messages[learned[-1] :]):
+            notes.append("have messages after their last learned turn, which change nothing")
+        rounds = _Rounds(conversation)
+        if (whole := self._fitted(rounds, learned, 0)[0]) is not None:
+            sequences = [whole]
+        else:
+            notes.append("became a row for each learned turn, as later turns see earlier ones in another form")
+            sequences, first = [], 0
+            for index in learned:
+                written, first = self._fitted(rounds, [index], first)
+                sequences += [written] if written else []
+        sequences[0].notes += notes
+        return sequences
+
+    def _fitted(self, rounds: "_Rounds", learned: list[int], first: int) -> tuple[Written | None, int]:
+        """One sequence with the `learned` turns that fit, and the round, from `first` on, at which it begins."""
+
+        def write(number: int, turns: list[int]) -> Written | None:
+            return self._writer.sequence(*rounds.since(number, turns))
+
+        def fits(number: int) -> bool:
+            alone = write(number, learned[-1:])
+            return alone is not None and len(alone.ids) <= self.max_length
+
+        written, last = write(first, learned), rounds.number_of(learned[-1])
+        if written and len(written.ids) > self.max_length and first < last:
+            first = _first_that_fits(fits, first + 1, last)
+            written = write(first, learned)
+        if written is None:
+            return None, first
+        if first:
+            written.notes.append(f"lost early turns to max_length {self.max_length}")
+        # src_length limits what comes before a conversation's first learned turn, also where each turn is a row.
+        kept, turns = rounds.since(first, learned)
+        return self._cut(written, limits_prompt=kept.learned[0] == turns[0]), first
+
+    def _cut(self, written: Written, *, limits_prompt: bool) -> Written:
+        ids, labels, notes = written.ids, written.labels, written.notes
         excess = next((index for index, label in enumerate(labels) if label != IGNORE), 0) - self.src_length
-        if excess > 0:
+        if excess > 0 and (limits_prompt or len(ids) > self.max_length):
             start = int(ids[0] == self.tokenizer.special_id("bos_token"))
             del ids[start : start + excess], labels[start : start + excess]
-            cuts.append(f"lost the start of the prompt to src_length {self.src_length}")
+            notes.append(f"lost the start of the prompt to src_length {self.src_length}")
         if len(ids) > self.max_length:
-            cuts.append(f"lost the end of the answer to max_length {self.max_length}")
-        return ids[: self.max_length], labels[: self.max_length], cuts
-
-    def _plain(self, messages: Messages) -> tuple[list[int], list[int]]:
-        ids: list[int] = []
-        labels: list[int] = []
-        for index, message in enumerate(messages):
-            text = message["content"]
-            if message["role"] == "user" and self.prompt_template:
-                text = self.prompt_template.replace("{src}", text)
-            elif message["role"] == "system":
-                text += "\n\n"
-            tokens = self.tokenizer.encode(text, special_tokens=index == 0)
-            if message["role"] == "assistant":
-                tokens.append(self.tokenizer.eos_id)
-            ids += tokens
-            labels += tokens if _is_learned(message) else [IGNORE] * len(tokens)
-        return ids, labels
-
-    def _chat(self, messages: Messages) -> tuple[list[int], list[int]]:
-        """An assistant's turn is what it adds to the conversation, after the template's opening for it."""
-        assert self.chat_template is not None
-        text = self.chat_template.render(messages)
-        ids = self.tokenizer.encode(text)
-
-        def token_count(prefix: str) -> int:
-            if not text.startswith(prefix):
-                raise InputError("the chat template rewrites earlier turns, so the assistant's can't be found")
-            if prefix == text:
-                return len(ids)
-            own = self.tokenizer.encode(prefix)  # its last token may merge with what follows
-            return next((i for i, (a, b) in enumerate(zip(own, ids, strict=False)) if a != b), len(own))
-
-        labels = [IGNORE] * len(ids)
-        for index, message in enumerate(messages):
-            if _is_learned(message):
-                start = token_count(self.chat_template.render(messages[:index], open_answer=True))
-                end = token_count(self.chat_template.render(messages[: index + 1]))
-                labels[start:end] = ids[start:end]
-        return ids, labels
+            notes.append(f"lost the end of the answer to max_length {self.max_length}")
+        return Written(ids[: self.max_length], labels[: self.max_length], notes)
 
 
-def _is_learned(message: Message) -> bool:
-    return message["role"] == "assistant" and message.get("weight", 1) == 1
+class _Rounds:
+    """A round begins where the user speaks after an answer."""
+
+    def __init__(self, conversation: Conversation) -> None:
+        self._conversation, self._starts = conversation, [0]
+        self._system = [index for index, message in enumerate(conversation.messages) if message["role"] == "system"]
+        is_answered = False
+        for index, message in enumerate(conversation.messages):
+            if message["role"] == "user" and is_answered:
+                self._starts.append(index)
+            is_answered = message["role"] == "assistant" or (is_answered and message["role"] != "user")
+
+    def number_of(self, index: int) -> int:
+        return bisect_left(self._starts, index + 1) - 1
+
+    def since(self, number: int, learned: list[int]) -> tuple[Conversation, list[int]]:
+        """The system prompt and the rounds from `number` up to the last learned turn, and where those turns now are."""
+        start, messages = self._starts[number], self._conversation.messages
+        system = [messages[index] for index in self._system if index < start]
+        kept = self._conversation.having(system + messages[start : learned[-1] + 1])
+        return kept, [index - start + len(system) for index in learned if index >= start]
 
 
-def _without_first_round(messages: Messages) -> Messages | None:
-    answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-    if len(answers) < 2:
-        return None
-    return [message for index, message in enumerate(messages) if index > answers[0] or message["role"] == "system"]
+def _first_that_fits(fits: Callable[[int], bool], low: int, high: int) -> int:
+    """The first of `low` to `high` that fits, or else `high`. After `low`, it tries only short conversations."""
+    if low == high or fits(low):
+        return low
+    step = 1
+    while high - step > low and fits(high - step):
+        high, step = high - step, 2 * step
+    return bisect_left(range(high), True, max(low, high - step) + 1, key=fits)

@@ -1,89 +1,110 @@
-"""Turns a record of any format into a conversation, or into tokens."""
+"""Turns a record of any format into a conversation, a text or tokens."""
 
-import json
+from collections.abc import Sequence
 from typing import Any
 
-from loraga.data.columns import Fields
+from loraga.data.columns import Fields, is_blank
+from loraga.data.messages import (
+    MARKS,
+    Conversation,
+    Message,
+    data_of,
+    parse_messages,
+    parse_tools,
+    structure_of,
+    text_of,
+    truth_of,
+)
 from loraga.data.readers import Record
 from loraga.errors import InputError
 
 IGNORE = -100
 
-# Either {"messages": [...]} or {"input_ids": [...], "labels": [...]}.
-Example = dict[str, list[Any]]
-# "role" and "content". An assistant's turn that is not to be learned also has "weight": 0.
-Message = dict[str, Any]
-
-_ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
-_ROLES |= dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot"], "assistant")
+# It has "messages" and perhaps "tools" and "chat_template_kwargs", or "text", or "input_ids" and "labels".
+Example = dict[str, Any]
 
 
-def parse_record(record: Record, fields: Fields, vocab_size: int) -> Example:
+def parse_record(record: Record, fields: Fields, vocab_size: int, marks: Sequence[str] = MARKS) -> Example:
+    """`marks` are the keys by which a message can say that it is not to be learned."""
     columns = fields.roles(list(record))
     values = {role: record[name] for role, name in columns.items()}
+    if not fields.needs_answer and values.get("tgt", "") is None:
+        del values["tgt"]
     if "input_ids" in values:
-        return _tokens({role: _structure(value, role) for role, value in values.items()}, vocab_size)
-    if _structure(values.get("tools"), "tools"):
-        raise InputError("rows with tools are not supported")
+        return _tokens({role: structure_of(value, role) for role, value in values.items()}, vocab_size)
+    if "text" in values:
+        return {"text": text_of(values["text"], columns["text"])}
 
     if "messages" in values:
-        messages = _messages(_structure(values["messages"], columns["messages"]), columns["messages"])
+        messages = parse_messages(structure_of(values["messages"], columns["messages"]), columns["messages"], marks)
     else:
-        messages = _history(_structure(values.get("history"), "history")) + _rounds(values, columns)
-    context = values.get("context")  # where PaddleNLP's rows keep a system prompt
+        messages = _history(structure_of(values.get("history"), "history")) + _rounds(values, columns, marks)
+    context = values.get("context")  # PaddleNLP's rows keep a system prompt there.
     system = values.get("system") or (context.get("system") if isinstance(context, dict) else None)
     if system and not any(message["role"] == "system" for message in messages):
-        messages.insert(0, {"role": "system", "content": _text(system, "system")})
-    return {"messages": messages}
+        messages.insert(0, {"role": "system", "content": text_of(system, "system")})
+    tools = [tool for key in ("tools", "functions") if key in values for tool in parse_tools(values[key], key)]
+    options = data_of(structure_of(values.get("options"), "chat_template_kwargs", "a mapping"), "chat_template_kwargs")
+    if not isinstance(options or {}, dict):
+        raise InputError("chat_template_kwargs must be a mapping, or its JSON")
+    more = {"tools": tools, "chat_template_kwargs": options}
+    return {"messages": messages} | {key: value for key, value in more.items() if value}
+
+
+def unused_values(record: Record, fields: Fields, example: Example) -> list[str]:
+    """What to say about columns that have a role, but whose value in this row has no place."""
+    columns, notes = fields.roles(list(record)), []
+    values = {role: record[name] for role, name in columns.items() if not is_blank(record[name])}
+    said = [message["content"] for message in example.get("messages", []) if message["role"] == "system"]
+    if "system" in values and text_of(values["system"], "system") not in said:
+        notes.append(f"the column {columns['system']!r} is not read where a row has a system message of its own")
+    if "context" in values and (not isinstance(values["context"], dict) or set(values["context"]) != {"system"}):
+        notes.append(f"the column {columns['context']!r} is not part of the prompt, except for a 'system' inside it")
+    if "marks" in values and _turn_marks(values["marks"]) is None:
+        notes.append(f"the column {columns['marks']!r} is not read")
+    return notes
+
+
+def conversation_of(example: Example) -> Conversation:
+    return Conversation(example["messages"], example.get("tools"), example.get("chat_template_kwargs", {}))
 
 
 def has_empty_turn(example: Example, role: str) -> bool:
-    return any(m["role"] == role and not m["content"].strip() for m in example.get("messages", []))
+    turns = [message for message in example.get("messages", []) if message["role"] == role]
+    return any(not message["content"].strip() and "tool_calls" not in message for message in turns)
 
 
-def _text(value: Any, column: str) -> str:
-    if isinstance(value, bool | int | float):
-        return json.dumps(value)
-    if not isinstance(value, str):
-        raise InputError(
-            f"{column} must be text, but is {'null or missing' if value is None else f'a {type(value).__name__}'}"
-        )
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{column} holds half of a Unicode surrogate pair") from error
-    return value
+def _turn_marks(value: Any) -> list[bool] | None:
+    """ERNIE's `label` has a 0 or 1 for each round. A single number may as well be a class."""
+    is_truth = isinstance(value, bool) or (isinstance(value, str) and value.strip().isalpha())
+    marks = [truth_of(mark) for mark in (value if isinstance(value, list) else [value] if is_truth else [None])]
+    return None if None in marks or not marks else [bool(mark) for mark in marks]
 
 
-def _structure(value: Any, column: str) -> Any:
-    """A list, which a table's cell holds as JSON."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{column} must be a list, or its JSON") from error
-
-
-def _rounds(values: dict[str, Any], columns: dict[str, str]) -> list[Message]:
+def _rounds(values: dict[str, Any], columns: dict[str, str], marks: Sequence[str] = ()) -> list[Message]:
     src, tgt = values["src"], values.get("tgt", "")
     columns = {"tgt": "the answer"} | columns
     if isinstance(src, list) and src and isinstance(src[0], dict):  # a prompt and a completion of messages
-        prompt = [m | {"weight": 0} if m["role"] == "assistant" else m for m in _messages(src, columns["src"])]
-        return prompt + _messages(
-            tgt if isinstance(tgt, list) else [{"role": "assistant", "content": tgt}], columns["tgt"]
-        )
+        prompt = parse_messages(src, columns["src"], marks)
+        answers = tgt if isinstance(tgt, list) else [{"role": "assistant", "content": tgt}]
+        unlearned = [message | {"weight": 0} if message["role"] == "assistant" else message for message in prompt]
+        return unlearned + parse_messages(answers, columns["tgt"], marks)
     prompts, answers = (value if isinstance(value, list) else [value] for value in (src, tgt))
+    if "tgt" not in values:
+        answers *= len(prompts)
     if len(prompts) != len(answers):
         raise InputError(f"{columns['src']} has {len(prompts)} turns and {columns['tgt']} has {len(answers)}")
-    messages = []
-    for prompt, answer in zip(prompts, answers, strict=True):
+    learned = (_turn_marks(values.get("marks")) if marks == MARKS else None) or [True] * len(answers)
+    if len(learned) != len(answers):
+        raise InputError(f"{columns['marks']} must have a 0 or 1 for each of the {len(answers)} turns")
+    messages: list[Message] = []
+    for prompt, answer, is_learned in zip(prompts, answers, learned, strict=True):
         messages += [
-            {"role": "user", "content": _text(prompt, columns["src"])},
-            {"role": "assistant", "content": _text(answer, columns["tgt"])},
+            {"role": "user", "content": text_of(prompt, columns["src"])},
+            {"role": "assistant", "content": text_of(answer, columns["tgt"]), **({} if is_learned else {"weight": 0})},
         ]
     for role in ("input", "passage"):
-        if messages and values.get(role) is not None and (more := _text(values[role], columns[role])).strip():
+        if messages and values.get(role) is not None and (more := text_of(values[role], columns[role])).strip():
             messages[-2]["content"] += f"\n{more}"
     return messages
 
@@ -94,32 +115,6 @@ def _history(history: Any) -> list[Message]:
         raise InputError("history must be a list of [prompt, answer] pairs")
     turns = {"src": [pair[0] for pair in pairs], "tgt": [pair[1] for pair in pairs]}
     return _rounds(turns, dict.fromkeys(turns, "history"))
-
-
-def _messages(entries: Any, column: str) -> list[Message]:
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise InputError(f"{column} must be a list of messages")
-    messages = []
-    for raw in entries:
-        entry = {key.strip().casefold(): value for key, value in raw.items() if value is not None}
-        role, content = entry.get("role", entry.get("from")), entry.get("content", entry.get("value"))
-        if entry.get("tool_calls") or entry.get("function_call"):
-            raise InputError("messages with tool calls are not supported")
-        if str(role).strip().casefold() not in _ROLES:
-            raise InputError(f"{column} has a message with the role {role!r}. Use system, user and assistant.")
-        if isinstance(content, list):
-            if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-                raise InputError(f"{column} has a message with a part that is not text")
-            content = "".join(_text(part.get("text"), "a message's text") for part in content)
-        message: Message = {
-            "role": _ROLES[str(role).strip().casefold()],
-            "content": _text(content, "a message's content"),
-        }
-        weight = _text(entry.get("weight", 1), "weight")
-        if weight not in ("0", "0.0", "1", "1.0"):
-            raise InputError(f"a message's weight must be 0 or 1, not {weight}")
-        messages.append(message if float(weight) else message | {"weight": 0})
-    return messages
 
 
 def _tokens(values: dict[str, Any], vocab_size: int) -> Example:

@@ -13,6 +13,7 @@ class Rows:
     def __init__(self) -> None:
         self._spool = Spool()
         self._hash = hashlib.sha256()
+        self._digest = ""  # Only this is left of the hash once the rows have been handed to another process.
         self.sizes = array("i")
 
     def append(self, row: Row, *, also_hashed: bytes = b"") -> None:
@@ -23,7 +24,10 @@ class Rows:
 
     @property
     def digest(self) -> str:
-        return self._hash.hexdigest()
+        return self._digest or self._hash.hexdigest()
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"_spool": self._spool, "sizes": self.sizes, "_digest": self.digest}
 
     def __len__(self) -> int:
         return len(self._spool)

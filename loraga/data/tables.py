@@ -1,7 +1,7 @@
 """Reads CSV and TSV as spreadsheets and people save them. Every cell stays text."""
 
 import csv
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -10,7 +10,7 @@ from loraga.data.text import MAX_ROW_CHARACTERS, TOO_LONG
 from loraga.errors import InputError
 
 _DELIMITERS = (",", ";", "\t", "|")
-_HEADER_WITHIN = 50  # lines
+HEADER_WITHIN = 50  # lines
 
 # Given a row's cells, the ones that name the columns to read. Empty if the row is no header.
 UsedColumns = Callable[[list[str]], Collection[str]]
@@ -21,19 +21,25 @@ def read_table(file: TextIO, path: Path, used_columns: UsedColumns) -> Iterator[
     start, header, dialect = _find_header(file, path, used_columns)
     if not header:
         return
-    used = used_columns(header)
-    if twice := [name for name in used if header.count(name) > 1]:
-        raise InputError(f"{path}, line {start}: two columns are called {twice[0]!r}")
+    used = check_header(header, used_columns, f"{path}, line {start}")
     width = max(index + 1 for index, name in enumerate(header) if name.strip())
     needed = max(header.index(name) + 1 for name in used)
+    # A cell too many pushes the others to the right. Unnamed columns before the first named one hold an index.
+    first_named = next(index for index, name in enumerate(header) if name.strip())
+    unnamed = [index for index, name in enumerate(header) if index > first_named and not name.strip()]
     if dialect["delimiter"] == "\t" and _is_unquoted(file, path, start, len(header)):
         dialect["quoting"] = csv.QUOTE_NONE
+    hint = f"Put quotes around text that contains {dialect['delimiter']!r} or a line break."
     for line, cells in _rows(file, path, start, dialect):
         if not any(cell.strip() for cell in cells) or cells == header:  # files that were joined repeat it
             continue
         has_extra = any(cell.strip() for cell in cells[len(header) :])
+        if hidden := [index + 1 for index in unnamed if index < len(cells) and cells[index].strip()]:
+            raise InputError(
+                f"{path}, line {line}: the row is ambiguous, as its cell {hidden[0]} has text under an unnamed column. "
+                f"{hint} If it is a column of its own, give it a name."
+            )
         if len(cells) < needed or has_extra:
-            hint = f"Put quotes around text that contains {dialect['delimiter']!r} or a line break."
             raise InputError(f"{path}, line {line}: the row has {len(cells)} cells, but the header has {width}. {hint}")
         yield line, dict(zip(header, cells, strict=False))
 
@@ -48,26 +54,55 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
         yield line
 
 
+def choose_header(candidates: Iterable[list[str]], used_columns: UsedColumns) -> int | None:
+    """The first of these rows that names the columns, so that titles and notes above it are passed over.
+
+    A row that names just one column, such as "Text", may be a title too, so a later one with more comes first.
+    """
+    single = None
+    for index, cells in enumerate(candidates):
+        if (count := len(used_columns(cells))) > 1 or (count and sum(bool(cell.strip()) for cell in cells) > 1):
+            return index
+        single = index if count and single is None else single
+    return single
+
+
+def check_header(header: list[str], used_columns: UsedColumns, place: str) -> Collection[str]:
+    """The columns to read."""
+    used = used_columns(header)
+    if twice := [name for name in used if header.count(name) > 1]:
+        raise InputError(f"{place}: two columns are called {twice[0]!r}")
+    return used
+
+
+def no_header_error(path: Path, detail: str) -> InputError:
+    return InputError(
+        f"{path}: no header names the prompt's and the answer's columns ({detail}). "
+        "Add a header, or set src_field and tgt_field."
+    )
+
+
 def _find_header(file: TextIO, path: Path, used_columns: UsedColumns) -> tuple[int, list[str], dict[str, Any]]:
-    """The first line that names the columns, so that titles and notes above it are passed over."""
-    first = None
-    for number, line in enumerate(islice(_lines(file, path), _HEADER_WITHIN), 1):
-        first = first or (line.strip() and f"line {number} is {line.strip()[:80]!r}")
-        for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line], delimiter=delimiter), [])
-            # In the style "a, b" the space belongs to the delimiter. Anywhere else it belongs to the text.
-            spaced = len(cells) > 1 and [cell.strip() for cell in cells] == [
-                cells[0],
-                *(cell[1:] for cell in cells[1:]),
-            ]
-            dialect = {"delimiter": delimiter, "skipinitialspace": spaced}
-            if used_columns(header := next(csv.reader([line], delimiter=delimiter, skipinitialspace=spaced), [])):
-                return number, header, dialect
+    """The header's line, its cells and the dialect in which it has them."""
+    seen: list[tuple[int, list[str], dict[str, Any]]] = []
+    first = ""
+
+    def readings() -> Iterator[list[str]]:
+        nonlocal first
+        for number, line in enumerate(islice(_lines(file, path), HEADER_WITHIN), 1):
+            first = first or (line.strip() and f"line {number} is {line.strip()[:80]!r}")
+            for delimiter in _DELIMITERS:
+                cells = next(csv.reader([line], delimiter=delimiter), [])
+                # In the style "a, b" the space belongs to the delimiter. Anywhere else it belongs to the text.
+                spaced = len(cells) > 1 and [c.strip() for c in cells] == [cells[0], *(c[1:] for c in cells[1:])]
+                header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=spaced), [])
+                seen.append((number, header, {"delimiter": delimiter, "skipinitialspace": spaced}))
+                yield header
+
+    if (chosen := choose_header(readings(), used_columns)) is not None:
+        return seen[chosen]
     if first:
-        raise InputError(
-            f"{path}: no header names the prompt's and the answer's columns ({first}). "
-            "Add a header, or set src_field and tgt_field."
-        )
+        raise no_header_error(path, first)
     return 0, [], {}
 
 

@@ -1,54 +1,52 @@
-"""Opens a text file in whatever Unicode encoding it was saved."""
+"""Opens bytes as text."""
 
-import codecs
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from typing import IO
+
+import chardet
 
 from loraga.errors import InputError
 
 MAX_ROW_CHARACTERS = 2**24
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS} characters"
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
-
-def detect_encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    little, big = start[1::2].count(0), start[::2].count(0)  # UTF-16 gives each ASCII character a zero byte
-    if max(little, big) > len(start) / 16:
-        return "utf-16-le" if little > big else "utf-16-be"
-    return "utf-8-sig"
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
-    """Every kind of line end reads as a newline."""
-    with path.open("rb") as file:
-        encoding = detect_encoding(file.read(1024))
-        file.seek(0)
-        try:
-            yield io.TextIOWrapper(file, encoding)
-        except UnicodeError as error:
-            name = encoding.removesuffix("-sig").upper()
-            line = _undecodable_line(path, encoding)
-            raise InputError(f"{path}, line {line}: the text is not valid {name}. Save the file as UTF-8.") from error
+def as_text(file: IO[bytes], name: object, legacy: str | None = None, advice: str = "") -> Iterator[io.TextIOWrapper]:
+    """Unicode is recognized. Anything else has the `legacy` encoding, since those can't be told apart.
+
+    Every kind of line end reads as a newline. `name` and `advice` are for the message about undecodable text.
+    """
+    found = chardet.detect(
+        file.read(2**17),
+        include_encodings=["ascii", *_UNICODE],
+        no_match_encoding="ascii",
+        empty_input_encoding="ascii",
+        compat_names=False,
+    )["encoding"]
+    encoding = found if found in _UNICODE else legacy or "utf-8"
+    file.seek(0)
+    text = io.TextIOWrapper(file, encoding)
+    try:
+        yield text
+    except UnicodeError as error:
+        line, label = _undecodable_line(text), text.encoding.removesuffix("-sig").upper()
+        raise InputError(
+            f"{name}, line {line}: the text is not valid {label}. Save the file as UTF-8{advice}."
+        ) from error
 
 
-def _undecodable_line(path: Path, encoding: str) -> int:
+def _undecodable_line(text: io.TextIOWrapper) -> int:
     line = 1
-    with path.open(encoding=encoding, errors="replace") as file:
-        while chunk := file.read(2**20):
-            before, broken, _ = chunk.partition("\N{REPLACEMENT CHARACTER}")
-            line += before.count("\n")
-            if broken:
-                break
+    text.seek(0)
+    text.reconfigure(errors="replace")
+    while chunk := text.read(2**20):
+        before, broken, _ = chunk.partition("\N{REPLACEMENT CHARACTER}")
+        line += before.count("\n")
+        if broken:
+            break
     return line

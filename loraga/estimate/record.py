@@ -26,6 +26,7 @@ def store_init(
     layout = setup.layout
     process = {"stage": layout.stage, "gradient_bytes": totals.state_bytes, "phases": dict(setup.phases)}
     manifest = request.manifest() | {
+        **request.shown,
         "loss": totals.loss,
         "modules": {name: asdict(findings[name]) for name in request.modules},
         "processes": layout.gather(process),

@@ -13,7 +13,7 @@ from loraga.adapter.files import Adapter, write_lora_folder
 from loraga.base.checkpoint import Checkpoint
 from loraga.errors import InputError
 from loraga.export.peft import write_peft
-from loraga.export.sources import tokenizer_folder
+from loraga.export.prompting import write_prompting
 from loraga.export.update import Rounding, Update, joined_pair, merged_blocks, unfused
 from loraga.families import stock_config
 from loraga.spec.architecture import Architecture
@@ -35,7 +35,6 @@ _WEIGHT_SUFFIXES = (
     ".onnx",
     ".index.json",
 )
-_TOKENIZER_FILES = ("*token*", "*.model", "vocab.*", "merges.txt", "chat_template.*")
 _DTYPE_KEYS = ("torch_dtype", "dtype")
 _LITTLE_SURVIVED = 0.9
 
@@ -51,6 +50,8 @@ def write_paddlenlp(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.
     record = {key: value for key, value in adapter.record.items() if key == "prompting"}
     dtype = dtype or _FLOAT32
     replace(adapter, record=record).write(folder, len(architecture.layers), dtype.name, store_as=dtype)
+    write_prompting(adapter, base, folder)
+    _adapt_tokenizer(folder)
 
 
 def _stock_config(architecture: Architecture, format_name: str) -> dict[str, Any]:
@@ -182,11 +183,11 @@ def _write_model(
 
 def _copy_small_files(adapter: Adapter, base: Checkpoint, folder: Path) -> None:
     """The configs, the tokenizer and the licence."""
-    tokenizer = [path for pattern in _TOKENIZER_FILES for path in tokenizer_folder(adapter, base).glob(pattern)]
-    for path in {path.name: path for path in (*base.folder.iterdir(), *tokenizer)}.values():
+    for path in base.folder.iterdir():
         if path.is_file() and not path.name.startswith(".") and not path.name.endswith(_WEIGHT_SUFFIXES):
             with writing(folder / path.name):
                 shutil.copyfile(path, folder / path.name)
+    write_prompting(adapter, base, folder)
 
 
 def _adapt_tokenizer(folder: Path) -> None:
@@ -206,6 +207,10 @@ def _report(rounding: Rounding, contents: Contents, what: str) -> None:
     if dtype.itemsize < 4 and rounding.update:
         console.say(f"{rounding.survived:.1%} of the {what} survived rounding to {dtype.name}.")
         if rounding.survived < _LITTLE_SURVIVED:
-            console.warn(
-                f"rounding to {dtype.name} lost much of the {what}. Use --dtype float32, or an adapter format."
-            )
+            remedy = "Use --dtype float32, or an adapter format."
+            if (half := rounding.in_float16) and half.survived >= _LITTLE_SURVIVED:
+                remedy = (
+                    f"--dtype float16 would keep about {half.survived:.1%} at the same size, if the model runs in "
+                    "float16. Otherwise use --dtype float32, or an adapter format."
+                )
+            console.warn(f"rounding to {dtype.name} lost much of the {what}. {remedy}")

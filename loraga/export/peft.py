@@ -7,6 +7,7 @@ import numpy as np
 from loraga import console
 from loraga.adapter.files import Adapter, Tensors, module_shapes
 from loraga.base.checkpoint import Checkpoint
+from loraga.export.prompting import write_prompting
 from loraga.export.update import Pair, joined_pair, unfused
 from loraga.families import families
 from loraga.spec.architecture import Architecture
@@ -21,15 +22,15 @@ _STACKED = {"gate_up_proj": ".base_layer", "down_proj": ""}
 
 def write_peft(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> None:
     architecture, family = base.architecture, families()[base.architecture.model_type]
-    factors, lora_rank, lora_alpha = unfused(adapter, base).plain()
+    factors, lora_rank, _ = unfused(adapter, base).plain()
     if architecture.experts:  # PEFT needs all three modules of every expert in order to stack them.
         factors = _zeros_for_the_rest(factors, architecture, lora_rank)
     places = family.storages[0].places(architecture)
     pairs = _pairs_by_module(factors, places)
-    rank, rslora = max(left.shape[1] for experts in pairs.values() for left, _ in experts), adapter.spec.rslora
-    if architecture.experts or rank != lora_rank:
-        # For Transformers 5, PEFT joins gate and up and doubles both rank and alpha. Under rsLoRA the scale would rise.
-        lora_alpha, rslora = adapter.spec.scaling * rank, False
+    rank = max(left.shape[1] for experts in pairs.values() for left, _ in experts)
+    # The scale is always alpha / rank. llama.cpp's converter ignores use_rslora, and PEFT doubles both rank and alpha
+    # where it joins the gate and up of experts.
+    lora_alpha = round(adapter.spec.scaling * rank, 10)
 
     tensors, modules, parameters = {}, [], set()
     for name, experts in pairs.items():
@@ -56,7 +57,7 @@ def write_peft(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype
         "base_model_name_or_path": adapter.spec.base_name,
         "r": rank,
         "lora_alpha": int(lora_alpha) if float(lora_alpha).is_integer() else lora_alpha,
-        "use_rslora": rslora,
+        "use_rslora": False,
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
@@ -66,6 +67,7 @@ def write_peft(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype
         config["target_parameters"] = sorted(parameters)
         console.say("PEFT loads these stacked experts only with Transformers 5. For Transformers 4, use merged.")
     write_json(folder / "adapter_config.json", config)
+    write_prompting(adapter, base, folder)
 
 
 def _pairs_by_module(factors: Tensors, places: dict[str, Place]) -> dict[str, list[Pair]]:

@@ -16,9 +16,10 @@ from loraga.spec.tensors import linear_modules
 from loraga.storage import read_json
 
 
-def add_source_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--adapter", required=True, type=Path, metavar="DIR", help="an init/, checkpoint-N/ or adapter/"
+def add_source_arguments(parser: argparse.ArgumentParser, choice: argparse._ActionsContainer | None = None) -> None:
+    """`--adapter` is required, unless it is one of a `choice` of arguments."""
+    (choice or parser).add_argument(
+        "--adapter", required=choice is None, type=Path, metavar="DIR", help="an init/, checkpoint-N/ or adapter/"
     )
     parser.add_argument("--base", metavar="MODEL", help="the base model, if it isn't where the adapter's record says")
     parser.add_argument(

@@ -9,6 +9,7 @@ from loraga.adapter.files import Adapter, Tensors, module_shapes
 from loraga.base.checkpoint import Checkpoint
 from loraga.spec.fusion import GATE_UP, QKV
 from loraga.spec.storage import Place
+from loraga.tensor_file import BFLOAT16
 
 _BLOCK = 2**18  # elements that are merged at a time
 
@@ -71,6 +72,15 @@ class Rounding:
 
     update: float = 0.0
     error: float = 0.0
+    in_float16: "Rounding | None" = None  # In a merge into bfloat16, this is measured on each tensor's first rows.
+
+    def add(self, block: np.ndarray, update: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """`block + update` rounded to `dtype`. Both are float32."""
+        merged = np.where(update == 0, block, block + update).astype(dtype)  # −0 + 0 would change a bit
+        error = merged.astype(np.float32) - block.astype(dtype).astype(np.float32) - update
+        self.update += float(np.vdot(update, update))
+        self.error += float(np.vdot(error, error))
+        return merged
 
     @property
     def survived(self) -> float:
@@ -87,8 +97,8 @@ def merged_blocks(weight: np.ndarray, pair: Pair | None, dtype: np.dtype, roundi
             yield block.astype(dtype, copy=False)
             continue
         block, update = block.astype(np.float32), pair[0][start : start + rows] @ pair[1]
-        merged = np.where(update == 0, block, block + update).astype(dtype)  # −0 + 0 would change a bit
-        error = merged.astype(np.float32) - block.astype(dtype).astype(np.float32) - update
-        rounding.update += float(np.vdot(update, update))
-        rounding.error += float(np.vdot(error, error))
-        yield merged
+        if start == 0 and dtype == BFLOAT16:
+            rounding.in_float16 = rounding.in_float16 or Rounding()
+            with np.errstate(over="ignore", invalid="ignore"):  # An overflow counts as a loss of everything.
+                rounding.in_float16.add(block, update, np.dtype("float16"))
+        yield rounding.add(block, update, dtype)

@@ -83,6 +83,7 @@ def read_model(config: Config, layers: Iterable[Layer], *, norm_offset: float = 
         layers=tuple(layers),
         norm=Norm(config.number("rms_norm_eps", 1e-6), norm_offset),
         tied=config.flag("tie_word_embeddings"),
+        context_length=longest if isinstance(longest := config.get("max_position_embeddings"), int) else None,
         config=config.stored,
         notes=tuple(config.notes),
     )

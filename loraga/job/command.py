@@ -1,17 +1,20 @@
 """The outline of a command that takes `--config`."""
 
+import gc
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
+from loraga import console
 from loraga.compat import cpu
 from loraga.compat.quiet import silence_dependencies
 from loraga.config.loading import help_text, load_config
 from loraga.config.schema import RunConfig
 from loraga.job.degrees import Degrees, launched_processes
 from loraga.job.exits import exit_status
-from loraga.job.launcher import Outcome, become_rank, launch
+from loraga.job.launcher import Outcome, become_rank, launch, starter_of_ranks
+from loraga.job.sharing import HostShare
 
 if TYPE_CHECKING:
     from loraga.job.plan import Plan
@@ -47,22 +50,34 @@ class Command(ABC):
         if not config.verbose:
             silence_dependencies()
 
-        plan = self.plan(config)
-        if plan is None:
+        if config.dry_run:
+            from loraga.job.dry_run import describe_plan
+
+            console.say(describe_plan(config))
             return None
-        if launched is None and processes > 1:
-            plan.checkpoint  # noqa: B018  (converts once, here, where a progress bar shows)
-            del plan
-            return launch(self.module, argv, processes)
-        self.run(plan)
-        return None
+
+        share = HostShare(starter_of_ranks(), repr(config)) if processes > 1 else None
+        try:
+            plan = self.plan(config, share)
+            if plan is None:
+                return None
+            if launched is None and processes > 1:
+                plan.checkpoint  # noqa: B018  (converts once, here, where a progress bar shows)
+                del plan
+                gc.collect()
+                return launch(self.module, argv, processes)
+            self.run(plan)
+            return None
+        finally:
+            if share:
+                share.clear()
 
     def busy_processes(self, config: RunConfig, degrees: Degrees) -> int:
         """How many processes compute at the same time."""
         return degrees.processes
 
     @abstractmethod
-    def plan(self, config: RunConfig) -> "Plan | None":
+    def plan(self, config: RunConfig, share: HostShare | None) -> "Plan | None":
         """Check what can be checked without Paddle. None means that there is nothing left to do."""
 
     @abstractmethod

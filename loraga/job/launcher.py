@@ -22,6 +22,7 @@ from pathlib import Path
 import psutil
 
 from loraga import console
+from loraga.job.degrees import launched_processes
 
 _RELAY, _SUPERVISOR = "LORAGA_RELAY", "LORAGA_SUPERVISOR"
 _STREAMS = {"stdout": 1, "stderr": 2}
@@ -112,6 +113,11 @@ def _is_alive(process: psutil.Process) -> bool:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
+
+
+def starter_of_ranks() -> int:
+    """The id of the process that started this host's ranks, or is about to."""
+    return os.getpid() if launched_processes() is None else int(os.environ.get(_SUPERVISOR, os.getppid()))
 
 
 def become_rank() -> None:

@@ -1,10 +1,12 @@
 """Everything about a run that is known, and checked, before any weights load."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from loraga import console
 from loraga.adapter.files import Spec
@@ -14,15 +16,16 @@ from loraga.base.checkpoint import Checkpoint
 from loraga.base.fingerprint import checkpoint_fingerprint
 from loraga.base.hub import locate, portable_name
 from loraga.config.schema import RunConfig
-from loraga.data.chat import ChatTemplate, choose_template
-from loraga.data.columns import Fields
-from loraga.data.dataset import DataFile, find_files
-from loraga.data.encoder import Encoder
+from loraga.data.dataset import DataFile, every_time
+from loraga.data.display import pieces_of
+from loraga.data.earlier_rules import WHY_TOKENS_CHANGED
+from loraga.data.rows import Rows
 from loraga.data.sample import Sample
-from loraga.data.tokenizer import Tokenizer
 from loraga.errors import InputError, raise_problems
 from loraga.families import open_architecture
+from loraga.job.data import RunData
 from loraga.job.degrees import Degrees, launched_processes
+from loraga.job.sharing import HostShare
 from loraga.spec.architecture import Architecture
 from loraga.spec.fusion import GATE_UP, PARTS, Fusion
 from loraga.spec.targets import match_targets
@@ -81,49 +84,66 @@ class Plan:
 
     needs_answers = True
 
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, config: RunConfig, share: HostShare | None = None) -> None:
+        """With a `share`, the processes of a host read and tokenize the data once between them."""
         missing = [key for key in ("dataset_name_or_path", "output_dir") if getattr(config, key) is None]
-        raise_problems(
-            [f"{key} is required: {RunConfig.model_fields[key].description}" for key in missing],
-            "invalid config",
-        )
-        self.config = config
+        raise_problems([f"{key} is required: {config.meaning(key)}" for key in missing], "invalid config")
+        self.config, self.share = config, share
         self.output_dir = Path(str(config.output_dir)).expanduser()
         if blocker := next((path for path in (self.output_dir, *self.output_dir.parents) if path.is_file()), None):
             raise InputError(f"output_dir: {blocker} is a file, not a folder")
-        train_file, self.eval_file = find_files(str(config.dataset_name_or_path))
-        if config.eval_dataset_name_or_path:
-            self.eval_file = Path(config.eval_dataset_name_or_path).expanduser()
-            if not self.eval_file.is_file():
-                raise InputError(f"eval_dataset_name_or_path: the file {self.eval_file} does not exist")
+        self.data = RunData(config, needs_answers=self.needs_answers, once=share or every_time)
         self.model = ModelPlan.make(config, _choose_device(config))
-        self.encoder = self._encoder()
-        self.train_data = self.read(train_file)
+        self.data.open(self.model.architecture)
+        self.encoder, self.train_data = self.data.encoder, self.data.train
+        self.notes = self.data.notes()  # `announce` prints these as warnings, and the hints as they are.
+        self.hints: list[str] = []
+        self._earlier_digests: dict[str, bool] = {}
 
         loraga_config = config.loraga_config()
-        self.sample_notes: list[str] = []
-        sample = self._sample(
-            loraga_config.sample_size(config.per_device_train_batch_size, self.model.degrees.replicas)
-        )
+        self._sample_size = loraga_config.sample_size(config.per_device_train_batch_size, self.model.degrees.replicas)
+        sample, self.sample_notes = self._sample(self.train_data) if config.estimates else (None, [])
         self._source = Checkpoint(locate(config.model_name_or_path))
         base = (portable_name(config.model_name_or_path), checkpoint_fingerprint(self._source))
         spec = Spec(*base, config.lora_init, config.lora_rank, config.alpha, config.rslora)
-        self.request = InitRequest(spec, self.model.targets, loraga_config, config.seed, sample)
+        shown: dict[str, Any] = {"prompting": {"date": self.encoder.record()["date"]}}
+        if sample:
+            shown["example"] = pieces_of(min(sample.rows[:8], key=lambda row: row.size), self.encoder.tokenizer)
+        self.request = InitRequest(
+            spec, self.model.targets, loraga_config, config.seed, sample, shown=shown, had_sample=self._had_sample
+        )
 
-    def _sample(self, size: int) -> Sample | None:
-        """The rows to estimate on, if there is to be an estimate."""
-        if not self.config.estimates:
-            return None
-        sample, self.sample_notes = self.train_data.sample(size, self.config.seed)
-        return sample
+    def _sample(self, data: DataFile) -> tuple[Sample, list[str]]:
+        """The rows to estimate on."""
+        return data.sample(self._sample_size, self.config.seed)
+
+    def _training_rows(self, data: DataFile) -> Rows:
+        return data.tokenize(hide_progress=self.config.disable_tqdm)[0]
+
+    def _had_sample(self, digest: str) -> bool:
+        return self._by_earlier_rules(digest, lambda data: self._sample(data)[0].record()["digest"])
+
+    def had_data(self, digest: str) -> bool:
+        return self._by_earlier_rules(digest, lambda data: self._training_rows(data).digest)
+
+    def _by_earlier_rules(self, digest: str, digest_of: Callable[[DataFile], str]) -> bool:
+        """Whether an earlier release got this digest from the present data. If so, the user is told."""
+        if digest not in self._earlier_digests:
+            try:
+                self._earlier_digests[digest] = digest_of(self.data.train_by_earlier_rules).startswith(digest)
+            except InputError:  # That release would have refused this data, so it was given other data.
+                self._earlier_digests[digest] = False
+            if self._earlier_digests[digest]:
+                self.notes.append(WHY_TOKENS_CHANGED)
+        return self._earlier_digests[digest]
 
     @property
     def evaluates(self) -> bool:
-        return self.eval_file is not None and self.config.do_eval is not False
+        return self.data.has_held_out and self.config.do_eval is not False
 
-    def read(self, path: Path) -> DataFile:
-        fields = Fields(self.config.src_field, self.config.tgt_field, self.needs_answers)
-        return DataFile(path, fields, self.encoder, self.model.architecture.vocab_size)
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        return self.encoder.stop_ids(self.model.architecture.config)
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -133,14 +153,6 @@ class Plan:
         del self._source
         return checkpoint
 
-    def _encoder(self) -> Encoder:
-        config = self.config
-        key = "tokenizer_name_or_path" if config.tokenizer_name_or_path else "model_name_or_path"
-        tokenizer = Tokenizer(locate(getattr(config, key), weights=False, key=key))
-        source = choose_template(config.chat_template, config.model_name_or_path, tokenizer)
-        template = ChatTemplate(source, tokenizer.special_tokens) if source else None
-        return Encoder(tokenizer, template, config.prompt_template, config.src_length, config.max_length)
-
     def announce(self) -> None:
         config, model = self.config, self.model
         gpu_only = [key for key in ("bf16", "fp16", "use_flash_attention") if getattr(config, key)]
@@ -148,14 +160,14 @@ class Plan:
             console.say(f"On CPU, {' and '.join(gpu_only)} can't be used: this run is plain float32.")
         elif config.use_flash_attention and not all(x.attention.fits_fused_kernel for x in model.architecture.layers):
             console.warn("use_flash_attention has no effect: the fused kernel lacks this model's sinks or score cap.")
-        console.warn(*model.architecture.notes)
-        if config.prompt_template and self.encoder.chat_template:
-            console.warn("prompt_template is not used, because there is a chat template. Set chat_template to none.")
+        console.warn(*model.architecture.notes, *dict.fromkeys(self.notes))
         console.say(
             f"{config.model_name_or_path} on {model.device}, {model.degrees}: {self.request.spec.method} on "
             f"{len(model.targets)} modules, r = {config.lora_rank}, alpha = {config.alpha:g}, "
             f"s = {config.scaling:.4g}"
         )
+        for hint in self.hints:
+            console.say(hint)
 
 
 def _choose_device(config: RunConfig) -> str:

@@ -38,6 +38,13 @@ def started(plan: Plan, **training_arguments: Any) -> Iterator["Run"]:
     with muted(not plan.config.verbose):
         args = _training_arguments(plan, training_arguments)
     layout = Layout.current()
+    dates = set(layout.gather(plan.encoder.record()["date"]))
+    if plan.share:
+        plan.share.clear()  # Every rank has opened its data by now.
+    if len(dates) > 1:
+        raise InputError(
+            f"the chat template prints the date, and the hosts disagree on it: {sorted(dates)}. Start again."
+        )
     layout.require_shared(plan.output_dir)
     with ExitStack() as stack:
         with layout.all_or_raise():

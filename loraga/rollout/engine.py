@@ -77,7 +77,7 @@ class LocalEngine:
         running = np.arange(len(requests))
         for length in range(1, sampling.max_new_tokens + 1):
             draws = np.array([generators[index].random() for index in running])
-            tokens, log_probs = self._choose(hidden, draws, sampling.temperature)
+            tokens, log_probs = self._choose(hidden, draws, sampling)
             for index, token, log_prob in zip(running, tokens.tolist(), log_probs.tolist(), strict=True):
                 completions[index].tokens.append(token)
                 completions[index].log_probs.append(log_prob)
@@ -91,11 +91,11 @@ class LocalEngine:
                 hidden = self.model.run(paddle.to_tensor(tokens[kept]), cache.advance(kept))
         return completions
 
-    def _choose(self, hidden: paddle.Tensor, draws: np.ndarray, temperature: float) -> tuple[np.ndarray, np.ndarray]:
+    def _choose(self, hidden: paddle.Tensor, draws: np.ndarray, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
         """Each row's token, where its uniform draw falls in the cumulative distribution, and its log-probability."""
-        probs = F.softmax(self.model.head.logits(hidden) / (temperature or 1))
-        if temperature:
-            cumulative = probs.astype("float64").cumsum(-1)
+        probs = F.softmax(self.model.head.logits(hidden) / (sampling.temperature or 1))
+        if sampling.temperature:
+            cumulative = _likeliest(probs, sampling.top_k, sampling.top_p).astype("float64").cumsum(-1)
             points = paddle.to_tensor(draws[:, None]) * cumulative[:, -1:]
             tokens = paddle.searchsorted(cumulative, points, right=True).clip(max=probs.shape[1] - 1)
         else:
@@ -104,3 +104,13 @@ class LocalEngine:
         if not np.isfinite(log_probs).all():
             raise LoRAGAError("the rollout engine's logits are NaN or infinite. Lower learning_rate.")
         return tokens.numpy().ravel(), log_probs
+
+
+def _likeliest(probs: paddle.Tensor, top_k: int, top_p: float) -> paddle.Tensor:
+    """`probs` [rows, vocabulary] with zeros outside the `top_k` likeliest, and outside the share `top_p` of those."""
+    if not top_k and top_p == 1:
+        return probs
+    ranked = paddle.topk(probs, min(top_k or probs.shape[1], probs.shape[1]))[0]
+    is_kept = ranked.cumsum(-1) - ranked < top_p * ranked.sum(-1, keepdim=True)
+    least = paddle.where(is_kept, ranked, paddle.ones_like(ranked)).min(-1, keepdim=True)
+    return probs * (probs >= least).astype(probs.dtype)

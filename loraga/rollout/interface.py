@@ -28,6 +28,8 @@ class Sampling:
     temperature: float  # 0 is greedy
     stop_ids: frozenset[int]
     batch_size: int = 64  # sequences that are decoded together
+    top_k: int = 0  # 0 is no limit
+    top_p: float = 1.0
 
 
 @dataclass(frozen=True)

@@ -118,6 +118,7 @@ class Architecture:
     tied: bool = False  # The head is the embedding matrix.
     embedding_scale: float = 1.0
     logit_cap: float | None = None  # A logit becomes cap·tanh(logit / cap).
+    context_length: int | None = field(default=None, compare=False)  # The longest row that it was trained for.
     fusion: Fusion = field(default=UNFUSED, compare=False)  # It applies unless a run asks for another.
     config: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # config.json as it stands.
     notes: tuple[str, ...] = field(default=(), compare=False)  # What a run should tell the user about that file.

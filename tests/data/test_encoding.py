@@ -63,7 +63,10 @@ def test_the_chat_template_key(encode, chat_model, tmp_path):
     assert encode([TWO_ROUNDS], model_name_or_path=chat_model)[0] == own
     assert encode([TWO_ROUNDS], chat_template=tmp_path / "marked.jinja")[0] == own
     assert encode([TWO_ROUNDS], chat_template=chat_model)[0] == own
-    assert encode([TWO_ROUNDS], chat_template=tmp_path)[0] == [("S\n0 ab>cd\n1 e>f\n", "cd\nf\n")]
+    assert encode([TWO_ROUNDS], chat_template=tmp_path)[0] == [
+        ("S\n0 ab>cd</s>", "cd</s>"),  # This template has no end token, so no later turn follows one.
+        ("S\n0 ab>cd\n1 e>f</s>", "f</s>"),
+    ]
     for off in ("none", "None"):
         assert encode([TWO_ROUNDS], model_name_or_path=chat_model, chat_template=off)[0] == [
             ("abcd</s>ef</s>", "cd</s>f</s>")

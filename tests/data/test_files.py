@@ -149,7 +149,7 @@ GOOD = b'{"src": "a", "tgt": "b"}\n'
         ("a.jsonl", GOOD + b'{"src": "\\ud83d", "tgt": "c"}', "line 2: src holds half"),
         ("a.jsonl", GOOD + b"[1, 2]", "line 2: expected a JSON object"),
         ("a.jsonl", b'{"q": "a", "r": "b"}', "line 1: no prompt and answer among the columns 'q', 'r'"),
-        ("a.jsonl", b'{"messages": [{"role": "tool", "content": "x"}]}', "role 'tool'"),
+        ("a.jsonl", b'{"messages": [{"role": "judge", "content": "x"}]}', "role 'judge'"),
         ("a.jsonl", b'{"src": ' + b"[" * 10**5, "line 1: the row is nested too deeply"),
         (
             "a.jsonl",

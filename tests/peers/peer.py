@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections import Counter
 
+import jinja2
 import numpy as np
 import torch
 import transformers
@@ -86,13 +87,14 @@ def text_loss(folder, pairs):
 
 
 def chat_tokens(folder, conversations):
-    """Each conversation's ids, and Transformers' mask of the assistant's turns with their endings."""
+    """Each conversation's ids, and Transformers' mask of the assistant's turns with their end tokens."""
     tokenizer = AutoTokenizer.from_pretrained(folder)
     # SmolLM2's template has no marks around the assistant's text, so a copy of it gets them.
     turn = next(
         part for part in re.findall(r"{{.*?}}", tokenizer.chat_template, re.DOTALL) if "message['content']" in part
     )
-    answer = "{{'<|im_start|>assistant\n'}}{% generation %}{{message['content'] + '<|im_end|>\n'}}{% endgeneration %}"
+    answer = "{{'<|im_start|>assistant\n'}}{% generation %}{{message['content'] + '<|im_end|>'}}{% endgeneration %}"
+    answer += "{{'\n'}}"
     marked = tokenizer.chat_template.replace(
         turn, f"{{% if message['role'] == 'assistant' %}}{answer}{{% else %}}{turn}{{% endif %}}"
     )
@@ -105,6 +107,32 @@ def chat_tokens(folder, conversations):
         assert masked["input_ids"] == ids
         results.append((ids, masked["assistant_masks"]))
     return results
+
+
+def chat_prompts(folder, template, requests):
+    """The ids that each (messages, tools) gives at inference, or None where the template refuses them."""
+    tokenizer, results = AutoTokenizer.from_pretrained(folder), []
+    for messages, tools in requests:
+        options = {"tools": tools, "chat_template": template, "add_generation_prompt": True, "return_dict": True}
+        try:
+            results.append(tokenizer.apply_chat_template(messages, **options)["input_ids"])
+        except (jinja2.TemplateError, TypeError):
+            results.append(None)
+    return results
+
+
+def token_ids(folder, texts):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    return [tokenizer(text).input_ids for text in texts]
+
+
+@torch.no_grad()
+def chat_answer(folder, question):
+    """The greedy answer with only what the folder says about prompting and stopping."""
+    tokenizer, messages = AutoTokenizer.from_pretrained(folder), [{"role": "user", "content": question}]
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+    ids = inputs["input_ids"]
+    return tokenizer.decode(load(folder).generate(ids, max_new_tokens=24, do_sample=False)[0, ids.shape[1] :])
 
 
 if __name__ == "__main__":

@@ -45,7 +45,8 @@ def test_ids_and_loss_masks(transformers5, tmp_path, name):
     }
     rows, notes = Plan(check_config(keys, RunConfig)).train_data.tokenize()
     expected = transformers5.call("chat_tokens", locate(MODEL), list(map(AS_MESSAGES[name], records)))
-    assert len(rows) == len(expected) == tiny.PUBLIC_FILES[name] and not notes
+    assert len(rows) == len(expected) == tiny.PUBLIC_FILES[name]
+    assert [note for note in notes if not note.endswith("the column 'id' is not read")] == []
     for index, (ids, mask) in enumerate(expected):
-        assert rows[index].input_ids.tolist() == ids[:-1]
-        assert rows[index].labels.tolist() == [token if on else -100 for token, on in zip(ids, mask, strict=True)][1:]
+        assert rows[index].input_ids.tolist() == ids[:-2]  # The line break after the last end token is left out.
+        assert rows[index].labels.tolist() == [token if on else -100 for token, on in zip(ids, mask, strict=True)][1:-1]

@@ -45,7 +45,10 @@ def test_exports_give_the_released_results(name):
     folders = export(source, "peft", Path("new-peft")), Path("peft", name)
     assert worst_error(*(load_file(folder / "adapter_model.safetensors") for folder in folders)) == 0
     new, old = (json.loads((folder / "adapter_config.json").read_text()) for folder in folders)
-    assert new == old | {"base_model_name_or_path": str(Path(old["base_model_name_or_path"]).resolve())}
+    scale = old["lora_alpha"] / (old["r"] ** 0.5 if old["use_rslora"] else old["r"])
+    assert new == old | {"use_rslora": False, "lora_alpha": pytest.approx(scale * old["r"])} | {
+        "base_model_name_or_path": str(Path(old["base_model_name_or_path"]).resolve())
+    }
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -99,16 +99,18 @@ def write_model(folder, model_type="llama", *, seed=0, dtype="float32", shards=1
     return folder
 
 
-def write_tokenizer(folder, **extra):
-    """One token for each byte, after <s> (0) and </s> (1)."""
-    symbols = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+def write_tokenizer(folder, special=(), added=(), merges=(), **extra):
+    """One token for each byte, after <s> (0) and </s> (1). Then come the merged, special and added ones."""
+    symbols = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, list(merges)))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(symbols[:2])
+    tokenizer.add_special_tokens([*symbols[:2], *special])
+    tokenizer.add_tokens(list(added))
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"bos_token": "<s>", "eos_token": "</s>", "tokenizer_class": "PreTrainedTokenizerFast", **extra}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
 
 
 def token_rows(count, seed):

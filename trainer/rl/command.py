@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
-from loraga import console
 from loraga.config.rl import RLConfig
 from loraga.config.schema import RunConfig
 from loraga.job.command import Command
 from loraga.job.degrees import Degrees
-from trainer.command import check_training, start_adapter, train
+from loraga.job.sharing import HostShare
+from trainer.command import start_adapter, train
 
 if TYPE_CHECKING:
     from loraga.job.plan import Plan
@@ -22,20 +22,17 @@ class RLCommand(Command):
         assert isinstance(config, RLConfig)
         return degrees.processes + degrees.replicas * config.rollout_ahead
 
-    def plan(self, config: RunConfig) -> "Plan":
+    def plan(self, config: RunConfig, share: HostShare | None) -> "Plan":
         from trainer.rl.plan import RLPlan
 
         assert isinstance(config, RLConfig)
-        plan = RLPlan(config)
-        check_training(plan)
-        return plan
+        return RLPlan(config, share)
 
     def run(self, plan: "Plan") -> None:
         from trainer.checkpoints import Checkpoints
         from trainer.rl.plan import ADJUSTABLE, RLPlan
 
         assert isinstance(plan, RLPlan)
-        console.warn(*plan.notes)
         checkpoints = Checkpoints(plan, plan.order(), plan.steps.total, ADJUSTABLE)
 
         @contextmanager

@@ -47,12 +47,6 @@ class RLTrainer(AdapterTrainer):
         for _ in range(self._plan.steps.per_epoch):
             yield [{}] * self.args.gradient_accumulation_steps, 0
 
-    def train(self, *args: Any, **kwargs: Any) -> None:
-        super().train(*args, **kwargs)
-        # The last evaluation calls the user's reward and the engine, and either may fail.
-        if self.evaluates and self.config.save_strategy != "no" and self.saved_step != self.state.global_step:
-            self._save_checkpoint(self.model)
-
     def training_step(self, model: Any, inputs: Batch, step_control: int = 0) -> paddle.Tensor:
         if step_control == 0:
             self._step_start = time.perf_counter()

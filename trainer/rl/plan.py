@@ -14,12 +14,13 @@ from loraga.data.rows import Rows
 from loraga.data.sample import Sample, draw_order
 from loraga.errors import InputError, raise_problems
 from loraga.export.sources import open_adapter
-from loraga.job.plan import Plan
+from loraga.job.sharing import HostShare
 from loraga.rollout.interface import EngineModel, Sampling
 from loraga.spec.targets import match_targets
 from loraga.spec.tensors import linear_modules
 from loraga.tensor_file import Shape
 from trainer.checkpoints import resume_folder
+from trainer.plan import TrainingPlan
 from trainer.rl.rewards import Reward
 from trainer.steps import Steps
 
@@ -32,27 +33,26 @@ ADJUSTABLE = (
 )
 
 
-class RLPlan(Plan):
+class RLPlan(TrainingPlan):
     config: RLConfig
     needs_answers = False
 
-    def __init__(self, config: RLConfig) -> None:
-        self.notes: list[str] = []
+    def __init__(self, config: RLConfig, share: HostShare | None = None) -> None:
         self.reward = Reward(config.reward)
-        super().__init__(config)
+        super().__init__(config, share)
         model = self.model
         self.steps = Steps(
             self.prompts.rows, config, model.degrees.replicas, config.num_generations, config.updates_per_rollout
         )
         self.eval_prompts: Prompts | None = None
         self.eval_rows: Rows | None = None  # the held-out rows that have an answer
-        if self.eval_file and self.evaluates:
-            data = self.read(self.eval_file)
-            prompts = self.eval_prompts = self._prompts(data)
+        if self.evaluates:
+            data = self.data.held_out
+            prompts = self.eval_prompts = self._checked_prompts(data)
             if any(prompts[index].answer for index in range(len(prompts))):
                 self.eval_rows, _ = data.tokenize(hide_progress=config.disable_tqdm)
         self.engine_model = EngineModel(model.architecture, model.weight_dtype, model.fusion)
-        self.sampling = Sampling(config.max_new_tokens, config.temperature, self._stop_ids(), config.rollout_batch_size)
+        self.sampling = Sampling(config.max_new_tokens, config.temperature, self.stop_ids, config.rollout_batch_size)
         self.critic_targets: dict[str, Shape] = {}
         if isinstance(config, PPOConfig):
             modules = linear_modules(model.architecture, model.fusion)
@@ -65,32 +65,38 @@ class RLPlan(Plan):
             self.request = replace(self.request, origin=origin | {"answers_digest": _digest(repr(answers).encode())})
         if (config.rollout_device or "cpu") != "cpu" and model.device == "cpu":
             raise InputError(f"rollout_device is {config.rollout_device}, but this run has no GPU")
+        self.check_stored_init()
 
     @cached_property
     def prompts(self) -> Prompts:
-        return self._prompts(self.train_data)
+        return self._checked_prompts(self.train_data)
 
-    def _prompts(self, data: DataFile) -> Prompts:
-        config = self.config
-        limit = min(config.src_length, config.max_length - config.max_new_tokens)
-        prompts, notes = data.prompts(limit, hide_progress=config.disable_tqdm)
+    def _checked_prompts(self, data: DataFile) -> Prompts:
+        prompts, notes = self._prompts(data)
         self.notes += notes
         self.reward.check(prompts[index] for index in range(len(prompts)))
         return prompts
 
-    def _sample(self, size: int) -> Sample | None:
-        """For an init from rollouts, their prompts."""
-        config = self.config
-        if not config.estimates or config.init_from == "answers":
-            return super()._sample(size)
-        indices = draw_order(len(self.prompts), config.seed)[: -(-size // config.num_generations)].tolist()
-        return Sample(indices, [self.prompts.rows[index] for index in indices])
+    def _prompts(self, data: DataFile) -> tuple[Prompts, list[str]]:
+        return data.prompts(self.config.longest_prompt, hide_progress=self.config.disable_tqdm)
 
-    def _stop_ids(self) -> frozenset[int]:
+    def _training_rows(self, data: DataFile) -> Rows:
+        return (self.prompts if data is self.train_data else self._prompts(data)[0]).rows
+
+    def _sample(self, data: DataFile) -> tuple[Sample, list[str]]:
+        """For an init from rollouts, their prompts."""
+        if self.config.init_from == "answers":
+            return super()._sample(data)
+        rows, count = self._training_rows(data), -(-self._sample_size // self.config.num_generations)
+        indices = draw_order(len(rows), self.config.seed)[:count].tolist()
+        return Sample(indices, [rows[index] for index in indices]), []
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
         tokenizer, model = self.encoder.tokenizer, self.model.architecture
         found = {text: tokenizer.spellings(text, model.vocab_size) for text in self.config.stop_tokens}
         raise_problems([f"stop_tokens: {text!r} is no single token" for text, ids in found.items() if not ids])
-        return tokenizer.stop_ids(model.config).union(*found.values())
+        return self.encoder.stop_ids(model.config).union(*found.values())
 
     def _open_adapter(self, path: Path) -> Adapter:
         folder, request = path.expanduser(), self.request
@@ -105,6 +111,9 @@ class RLPlan(Plan):
             misfits(Init(spec, adapter.factors), request.spec, request.modules),
             f"the adapter in {folder} doesn't fit this run",
         )
+        trained, now = adapter.record.get("prompting", {}), self.encoder.record()
+        for key in [key for key in ("chat_template", "prompt_template") if trained.get(key, now[key]) != now[key]]:
+            self.notes.append(f"{folder} was trained with another {key} than this run's")
         spec = replace(request.spec, method=spec.method)
         self.request = replace(request, spec=spec)
         return replace(adapter, spec=spec)

@@ -1,10 +1,8 @@
 """Scores a completion: by exact match, by its final number, or by the user's function."""
 
 import math
-import re
 import sys
 from collections.abc import Callable, Iterable
-from decimal import Decimal
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -13,16 +11,7 @@ from typing import Any
 
 from loraga.data.prompts import Prompt
 from loraga.errors import InputError
-
-# A minus sign counts unless it follows a word or a number, as in "5-3".
-_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)", re.ASCII)
-
-
-def last_number(text: str) -> Decimal | None:
-    """The first number after the last ####, as GSM8K marks its answers, or else the last number."""
-    before, mark, after = text.replace("\u2212", "-").rpartition("####")
-    numbers = (_NUMBER.findall(after)[:1] or _NUMBER.findall(before)) if mark else _NUMBER.findall(after)
-    return Decimal(re.sub("[,$]", "", numbers[-1])) if numbers else None
+from trainer.rl.numbers import are_equal, final_expression
 
 
 def exact_match(*, prompt: str, completion: str, answer: str) -> float:
@@ -30,7 +19,8 @@ def exact_match(*, prompt: str, completion: str, answer: str) -> float:
 
 
 def final_number(*, prompt: str, completion: str, answer: str) -> float:
-    return float(last_number(completion) == last_number(answer))
+    found, wanted = final_expression(completion), final_expression(answer)
+    return float(found is not None and wanted is not None and are_equal(wanted, found))
 
 
 _BUILT_IN = {function.__name__: function for function in (exact_match, final_number)}
@@ -48,7 +38,7 @@ class Reward:
         for prompt in prompts:
             if prompt.answer is None:
                 raise InputError(f"{prompt.place} has no answer, which the reward {self._name} needs. Check tgt_field.")
-            if self._function is final_number and last_number(prompt.answer) is None:
+            if self._function is final_number and final_expression(prompt.answer) is None:
                 raise InputError(f"{prompt.place}: the answer holds no number, which the reward {self._name} needs")
 
     def __call__(self, prompt: Prompt, completion: str) -> float:

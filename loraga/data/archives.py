@@ -1,0 +1,62 @@
+"""Opens a file that may be compressed, which its first bytes tell."""
+
+import bz2
+import gzip
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from backports import zstd
+
+from loraga.errors import InputError, abbreviate
+
+SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip")
+ZIP = b"PK\x03\x04"
+_OPENERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    rb"BZh\d1AY&SY": bz2.open,
+    b"\xfd7zXZ\x00": lzma.open,
+    b"\\(\xb5/\xfd": zstd.open,
+}
+_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+_DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipFile, gzip.BadGzipFile)
+
+
+@contextmanager
+def unpacked(path: Path) -> Iterator[tuple[IO[bytes], str]]:
+    """The content, and the suffix that it would have as a file of its own. A workbook stays as it is."""
+    try:
+        if not path.is_file():  # A pipe can't be read twice, or by several ranks.
+            raise InputError(f"{path} is not a regular file")
+        with ExitStack() as stack:
+            file: IO[bytes] = stack.enter_context(path.open("rb"))
+            name, start = path.stem if path.suffix.lower() in SUFFIXES else path.name, file.read(16)
+            file.seek(0)
+            if opener := next((opener for magic, opener in _OPENERS.items() if re.match(magic, start)), None):
+                file = stack.enter_context(opener(file))
+            elif start.startswith(ZIP) and "xl/workbook.xml" not in (archive := zipfile.ZipFile(file)).namelist():
+                name = _only_member(archive, path)
+                file = stack.enter_context(archive.open(name))
+            file.seek(0)
+            yield file, Path(name).suffix.lower()
+    except _DAMAGE as error:
+        raise InputError(f"{path} is a truncated or damaged archive or workbook ({error})") from error
+    except OSError as error:
+        raise InputError(f"could not read {path}: {error.strerror or error}") from error
+
+
+def _only_member(archive: zipfile.ZipFile, path: Path) -> str:
+    members = [m for m in archive.infolist() if not m.is_dir() and not Path(m.filename).name.startswith(".")]
+    names = [member.filename for member in members]
+    if "mimetype" in names:
+        raise InputError(f"{path} is an OpenDocument file. Save the sheet as .xlsx or CSV.")
+    if len(names) != 1:
+        raise InputError(f"{path} is a zip archive of {len(names)} files ({abbreviate(names)}). Unpack it.")
+    if members[0].flag_bits & 1 or members[0].compress_type not in _ZIP_METHODS:
+        raise InputError(f"{path} is encrypted, or packed by a method that Python lacks. Unpack it.")
+    return names[0]

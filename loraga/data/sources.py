@@ -1,0 +1,120 @@
+"""Finds the files that `dataset_name_or_path` means."""
+
+import glob
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from loraga.data import archives
+from loraga.errors import InputError, abbreviate
+
+_DATA_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xls", ".arrow")
+_NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict|state)\b|[.~]|__", re.IGNORECASE)
+# For each split, the names that it goes by, in order of precedence.
+_SPLITS = {"train": ("train",), "held_out": ("dev", "validation", "valid", "val", "eval"), "test": ("test",)}
+_SHARD = re.compile(r"(.*?)[-_.]?(\d+)(?:-of-(\d+))?(?:-[0-9a-f]{8,})?")
+
+
+@dataclass(frozen=True)
+class Sources:
+    train: list[Path]
+    held_out: list[Path] = field(default_factory=list)
+    test: list[Path] = field(default_factory=list)
+    others: list[Path] = field(default_factory=list)  # These data files in the folder belong to no split.
+
+
+def find_sources(setting: str | Sequence[str]) -> Sources:
+    """A folder is searched for its splits. Anything else is training data."""
+    key = "dataset_name_or_path"
+    if not isinstance(setting, str) or not Path(setting).expanduser().is_dir():
+        return Sources(find_files(setting, key))
+    folder = Path(setting).expanduser()
+    files = _data_files(folder)
+    splits = {split: _split(folder, files, names, key) for split, names in _SPLITS.items()}
+    others = [path for path in files if not any(path in found for found in splits.values())]
+    if not splits["train"]:
+        if not others or not all(_SHARD.fullmatch(_stem(path)) for path in others):
+            holds = f" It holds {abbreviate([path.relative_to(folder) for path in files])}: name a file or a glob."
+            raise InputError(f"{key}: {setting} has no train.* file, train/ folder or shards.{holds * bool(files)}")
+        splits["train"], others = _whole(others, key), []
+    return Sources(**splits, others=others)
+
+
+def find_files(setting: str | Sequence[str], key: str) -> list[Path]:
+    """The files of a name, a glob or a folder, or of a list of those."""
+    found: list[Path] = []
+    for name in [setting] if isinstance(setting, str) else setting:
+        path = Path(name).expanduser()
+        if path.is_dir():
+            files = _whole(_data_files(path), key)
+        elif path.exists():
+            files = [path]
+        else:
+            files = sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))), key=_natural)
+        if not files:
+            raise InputError(
+                f"{key}: {name} {'has no data file' if path.is_dir() or '*' in name else 'does not exist'}"
+            )
+        found += files
+    resolved = [path.resolve() for path in found]
+    if len(set(resolved)) < len(resolved):
+        twice = next(path for path in found if resolved.count(path.resolve()) > 1)
+        raise InputError(f"{key} names {twice} twice. Use num_train_epochs or a copy to repeat it.")
+    return found
+
+
+def _data_files(folder: Path) -> list[Path]:
+    """The Hub keeps shards in data/, and PaddleNLP in a folder for each split."""
+    names = [name for names in _SPLITS.values() for name in names]
+    folders = [parent / name for parent in (folder, folder / "data") for name in ("", *names)]
+    paths = [path for place in folders if place.is_dir() for path in place.iterdir() if path.is_file()]
+    is_data = [p for p in paths if p.suffix.lower() in (*_DATA_SUFFIXES, *archives.SUFFIXES) or _stem(p) == "train"]
+    return sorted((path for path in is_data if not _NOT_DATA.match(path.name)), key=_natural)
+
+
+def _split(folder: Path, files: list[Path], names: Sequence[str], key: str) -> list[Path]:
+    """The first form that is present: one file, shards, or a folder."""
+    for name in names:
+        single = [path for path in files if path.parent == folder and _stem(path) == name and not _shard_of(path)]
+        shards = [path for path in files if name in (_shard_of(path), _stem(path)) and path.parent.name != name]
+        inside = [path for path in files if path.parent.name == name and path.parent != folder]
+        if len(single) > 1 and name not in ("train", "dev"):
+            return []  # Nobody asked for this split, so it is no mistake. The run names its files as unused.
+        if len(single) > 1:
+            raise InputError(f"{key}: {folder} holds {abbreviate([path.name for path in single])}. Name one.")
+        if found := single or shards or inside or [p for p in files if p.parent == folder and _shard_of(p) == name]:
+            return _whole(found, key)
+    return []
+
+
+def _whole(files: list[Path], key: str) -> list[Path]:
+    """It refuses shards of which some are missing, or which are there in two formats."""
+    totals = {int(shard[3]) for path in files if (shard := _SHARD.fullmatch(_stem(path))) and shard[3]}
+    if len(totals) == 1 and len(files) < min(totals):
+        raise InputError(f"{key}: {files[0].parent} has {len(files)} of {min(totals)} shards like {files[0].name}")
+    by_name: dict[tuple[Path, str], Path] = {}
+    for path in files:
+        if (twin := by_name.setdefault((path.parent, _bare_name(path)), path)) != path:
+            raise InputError(f"{key}: {path.parent} holds both {twin.name} and {path.name}. Name the files by a glob.")
+    return files
+
+
+def _bare_name(path: Path) -> str:
+    """The name without the suffixes of its format and its compression."""
+    return Path(path.stem if path.suffix.lower() in archives.SUFFIXES else path.name).stem.lower()
+
+
+def _stem(path: Path) -> str:
+    bare = _bare_name(path)
+    return bare if _SHARD.fullmatch(bare) else bare.partition(".")[0]
+
+
+def _shard_of(path: Path) -> str | None:
+    shard = _SHARD.fullmatch(_stem(path))
+    return shard[1] if shard else None
+
+
+def _natural(path: Path) -> list[int | str]:
+    """The order in which part-2 comes before part-10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path)))]

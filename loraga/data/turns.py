@@ -1,0 +1,84 @@
+"""The two texts of a learned turn: the prompt that the model gets at inference, and what it should then write."""
+
+import re
+from typing import NamedTuple
+
+from loraga.data.chat import ChatTemplate
+from loraga.data.chat_style import ChatStyle
+from loraga.data.messages import Conversation, Message, reasoning_of
+from loraga.data.tokenizer import any_of
+from loraga.errors import InputError
+
+_ANCHOR = "62840175393"
+_UNITS = re.compile(r"<[^<>\s]{1,40}>|\w+|.", re.DOTALL)  # Two texts are never taken to agree on half of one.
+_OPENS, _CLOSES = "<think>", "</think>"
+_INLINE = re.compile(rf"\s*(?:{_OPENS})?(.*){_CLOSES}\s*", re.DOTALL)
+_UNREASONED = f"have no reasoning, although the chat template opens the answer with {_OPENS}"
+
+
+class Turn(NamedTuple):
+    prompt: str
+    answer: str  # It ends with the token that ends the turn.
+    note: str | None = None
+
+
+class Turns:
+    def __init__(self, template: ChatTemplate, style: ChatStyle, eos_token: str) -> None:
+        self._template, self._style, self._eos_token = template, style, eos_token
+
+    def last(self, conversation: Conversation) -> Turn:
+        """The conversation's last message, which is the assistant's."""
+        *earlier, message = conversation.messages
+        history, key = conversation.having(earlier), self._style.reasoning_key
+        prompt = self._template.render(history, open_answer=True)
+        content, reasoning = message["content"] or "", reasoning_of(message)
+        if key and reasoning:
+            message = message | {key: reasoning}
+        answer = self._answer(history, prompt, message)
+
+        inline = _INLINE.match(content) if _CLOSES in content else None
+        if inline and key and not reasoning and answer.count(_CLOSES) != content.count(_CLOSES):
+            answer = self._answer(history, prompt, message | {key: inline[1], "content": content[inline.end() :]})
+        if "tool_calls" in message and message["tool_calls"][0]["function"]["name"] not in answer:
+            raise InputError("the chat template can't write tool calls. Set chat_template to one that can.")
+        is_open, is_closed = (prompt[-100:].rstrip().endswith(tag) for tag in (_OPENS, _CLOSES))
+        # A template strips reasoning to shorten the history. The model still has to write it in its own turn.
+        if _CLOSES not in answer and not is_closed:
+            if inline and inline[1].strip() not in answer:
+                answer = inline[0] + answer.lstrip()
+            elif reasoning and is_open:
+                answer = f"{reasoning.strip()}\n{_CLOSES}\n\n{answer.lstrip()}"
+        if is_open:
+            answer = re.sub(rf"\A\s*{_OPENS}\s*", "", answer)
+        return Turn(prompt, self._ended(answer), _UNREASONED if is_open and _CLOSES not in answer else None)
+
+    def _answer(self, history: Conversation, prompt: str, message: Message) -> str:
+        """What `message` adds to the text."""
+        whole = self._template.render(history.having([*history.messages, message]))
+        if whole.startswith(prompt):
+            return whole[len(prompt) :]
+        # The template wrote the history or the answer's opening in another way. What follows the history is compared.
+        if history.messages:
+            *earlier, last = history.messages
+            anchored = [*earlier, last | {"content": (last["content"] or "") + _ANCHOR}]
+            prompt = self._template.render(history.having(anchored), open_answer=True).rpartition(_ANCHOR)[2]
+            whole = self._template.render(history.having([*anchored, message])).rpartition(_ANCHOR)[2]
+        shared = 0
+        for ours, theirs in zip(_UNITS.finditer(prompt), _UNITS.finditer(whole), strict=False):
+            if ours[0] != theirs[0]:
+                break
+            shared = ours.end()
+        opening, answer = prompt[shared:], whole[shared:]
+        if _CLOSES in opening and _CLOSES in answer:  # The prompt has closed the reasoning already.
+            return answer.partition(_CLOSES)[2].lstrip()
+        start = answer.find((message["content"] or "").strip())
+        has_more = "tool_calls" in message or reasoning_of(message) or _CLOSES in answer[: max(start, 0)]
+        return answer[max(start, 0) :] if opening.strip() and not has_more else answer
+
+    def _ended(self, answer: str) -> str:
+        """`answer` up to its end token. Generation stops there, so what the template puts after it is not learned."""
+        tail, end = self._style.after_answer, self._style.end_token
+        if answer.endswith(tail) and (end or tail or not self._style.end_tokens):
+            return answer.removesuffix(tail) + ("".join(tail.partition(end)[:2]) if end else self._eos_token)
+        ends = [found.end() for found in any_of(self._style.end_tokens).finditer(answer)]
+        return answer[: ends[-1]] if ends else answer + (end or self._eos_token)

@@ -1,0 +1,87 @@
+"""Reads the one sheet of an .xlsx workbook that has the data."""
+
+import datetime
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+import openpyxl
+from openpyxl.utils.escape import unescape
+
+from loraga.data.tables import HEADER_WITHIN, UsedColumns, check_header, choose_header, no_header_error
+from loraga.errors import InputError, abbreviate
+
+_PLAIN_FORMATS = ("General", "@", "0")
+
+
+@dataclass(frozen=True)
+class _Ambiguous:
+    """A cell whose stored value may not be what its author saw."""
+
+    what: str
+
+
+def read_workbook(file: IO[bytes], path: Path, used_columns: UsedColumns) -> Iterator[tuple[int, dict[str, str]]]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # These are about styles and extensions, which don't matter here.
+        try:
+            yield from _read(file, path, used_columns)
+        except InputError:
+            raise
+        except Exception as error:  # The XML parser and openpyxl fail in many ways.
+            raise InputError(f"{path} is a damaged workbook ({error})") from error
+
+
+def _read(file: IO[bytes], path: Path, used_columns: UsedColumns) -> Iterator[tuple[int, dict[str, str]]]:
+    values, formulas = (openpyxl.load_workbook(file, read_only=True, data_only=only) for only in (True, False))
+
+    def rows(title: str) -> Iterator[tuple[int, list[str | _Ambiguous]]]:
+        sheets: list[Any] = [book[title] for book in (values, formulas)]
+        for sheet in sheets:
+            sheet.reset_dimensions()  # Some programs write a wrong size.
+        for number, pair in enumerate(zip(*(sheet.iter_rows() for sheet in sheets), strict=True), 1):
+            yield number, [_cell(*cells) for cells in zip(*pair, strict=True)]
+
+    def header_of(title: str) -> tuple[int, list[str]] | None:
+        tops = [(number, [str(cell) for cell in cells]) for number, cells in islice(rows(title), HEADER_WITHIN)]
+        chosen = choose_header((cells for _, cells in tops), used_columns)
+        return None if chosen is None else tops[chosen]
+
+    headers = {sheet.title: found for sheet in values.worksheets if (found := header_of(sheet.title))}
+    if len(headers) > 1:
+        raise InputError(f"{path}: the sheets {abbreviate([*map(repr, headers)])} all hold data. Keep one in a file.")
+    if not headers:
+        raise no_header_error(path, "in any sheet")
+    ((title, (start, header)),) = headers.items()
+    used = check_header(header, used_columns, f"{path}, row {start}")
+    for number, cells in islice(rows(title), start, None):
+        names = header + [""] * (len(cells) - len(header))
+        cells += [""] * (len(names) - len(cells))
+        for name, cell in zip(names, cells, strict=True):
+            if isinstance(cell, _Ambiguous) and name in used:
+                raise InputError(
+                    f"{path}, row {number}: {name} is {cell.what}. Format the column as text, and retype it."
+                )
+        if cells[: len(header)] != header:
+            yield number, {name: str(cell) for name, cell in zip(names, cells, strict=True) if name or cell}
+
+
+def _cell(cell: Any, formula: Any) -> str | _Ambiguous:
+    value = cell.value
+    if value is None:
+        is_unknown = formula.data_type == "f" and cell.data_type != "str"
+        return _Ambiguous(f"the formula {formula.value}, without its result") if is_unknown else ""
+    if cell.data_type == "e":
+        return _Ambiguous(f"the error {value}")
+    if isinstance(value, str):
+        return unescape(value).replace("\r\n", "\n")
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+        return _Ambiguous(f"the date or time {value}, which could be written in many ways")
+    if cell.number_format not in _PLAIN_FORMATS or (cell.number_format == "0" and value % 1):
+        return _Ambiguous(f"the number {value}, shown in the format {cell.number_format}")
+    return str(value) if isinstance(value, int) else f"{value:.15g}"  # A sheet shows at most 15 digits.

@@ -1,0 +1,202 @@
+"""Writes a conversation as one sequence of tokens, with a chat template or without."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from loraga.data.chat import ChatTemplate
+from loraga.data.chat_style import ChatStyle
+from loraga.data.examples import IGNORE
+from loraga.data.lost_parts import lost_parts
+from loraga.data.messages import REASONING_KEYS, Conversation, Message, map_texts, reasoning_of
+from loraga.data.tokenizer import Tokenizer, text_keeper
+from loraga.data.turns import Turn, Turns
+from loraga.errors import InputError
+
+_EXACT_TURNS = 8  # With more learned turns, each is rendered after its neighbour alone, which keeps the work linear.
+_KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "weight", *REASONING_KEYS}
+
+
+@dataclass
+class Written:
+    """`labels` are aligned with `ids`, not shifted. `notes` complete the sentence "3 of 10 rows ..."."""
+
+    ids: list[int] = field(default_factory=list)
+    labels: list[int] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, ids: list[int], *, learned: bool) -> None:
+        self.ids += ids
+        self.labels += ids if learned else [IGNORE] * len(ids)
+
+
+def _special_spellings(tokenizer: Tokenizer) -> set[str]:
+    return {text for text, is_special in tokenizer.added_tokens.items() if is_special}
+
+
+def _unread_keys(messages: list[Message], known: set[str]) -> list[str]:
+    keys = {key for m in messages for key in m if key not in known and (key, m["role"]) != ("name", "tool")}
+    return [f"have a message with the key {key!r}, which is not read" for key in sorted(keys)]
+
+
+class PlainWriter:
+    """The turns follow each other directly, and each answer gets the end token."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt_template: str | None, split_special_tokens: bool | None) -> None:
+        self._tokenizer, self._prompt_template = tokenizer, prompt_template or "{src}"
+        self._as_text = text_keeper(_special_spellings(tokenizer) if split_special_tokens else ())
+
+    def prepared(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
+        messages = conversation.messages
+        if conversation.tools or any("tool_calls" in m or m["role"] == "tool" for m in messages):
+            raise InputError("rows with tools need a chat template. Set chat_template.")
+        notes = _unread_keys(messages, _KNOWN_KEYS)
+        if any(map(reasoning_of, messages)):
+            notes.append("lost their reasoning, which needs a chat_template or a place in the answer's text")
+        return conversation.having([m | {"content": self._as_text(m["content"])} for m in messages]), notes
+
+    def prompt(self, conversation: Conversation) -> list[int]:
+        return self.sequence(conversation, []).ids
+
+    def sequence(self, conversation: Conversation, learned: list[int]) -> Written:
+        tokenizer, written, wanted = self._tokenizer, Written(), set(learned)
+        end = tokenizer.spelling(tokenizer.eos_id)
+        before, waiting = "", ""  # These are the last text that has its tokens, and the text since then.
+
+        def add_waiting() -> None:
+            ids = tokenizer.encode_after(before, waiting) if written.ids else tokenizer.encode_start(waiting)
+            written.add(ids, learned=False)
+
+        for index, message in enumerate(conversation.messages):
+            text = message["content"]
+            if message["role"] != "assistant":
+                waiting += self._prompt_template.replace("{src}", text) if message["role"] == "user" else text + "\n\n"
+                continue
+            add_waiting()
+            text = text.rstrip().removesuffix(end) if end and text.rstrip().endswith(end) else text
+            ids = tokenizer.encode_after(before + waiting, text)
+            written.notes += self._end_inside(ids)
+            written.add([*ids, tokenizer.eos_id], learned=index in wanted)
+            before, waiting = end, ""
+        add_waiting()
+        return written
+
+    def document(self, text: str) -> Written:
+        """A row of plain text, all of which is learned."""
+        tokenizer, written = self._tokenizer, Written()
+        text, end = self._as_text(text), tokenizer.spelling(tokenizer.eos_id)
+        ids = tokenizer.encode_start(text.rstrip() if end and text.rstrip().endswith(end) else text)
+        written.add(ids if tokenizer.eos_id in ids[-1:] else [*ids, tokenizer.eos_id], learned=True)
+        return written
+
+    def _end_inside(self, ids: list[int]) -> list[str]:
+        return [
+            f"have the end token {self._tokenizer.spelling(token)} inside an answer, where generation will stop. "
+            "split_special_tokens: true keeps it as text"
+            for token in self._tokenizer.stop_ids().intersection(ids[:-1])
+        ]
+
+
+class ChatWriter:
+    """Each learned turn follows exactly the tokens that the template gives the model at inference."""
+
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, split_special_tokens: bool | None) -> None:
+        self._tokenizer, self._template, self._splits = tokenizer, template, split_special_tokens
+        self._style = ChatStyle(template, tokenizer)
+        self._turns = Turns(template, self._style, tokenizer.spelling(tokenizer.eos_id))
+        self._known_keys = _KNOWN_KEYS.union(re.findall(r"[.'\"](\w+)", " ".join(template.texts.values())))
+
+    @cached_property
+    def end_ids(self) -> list[int]:
+        """The tokens with which the template ends an answer or a tool call."""
+        return [token for text in self._style.end_tokens if (token := self._tokenizer.token_id(text)) is not None]
+
+    @cached_property
+    def _as_text(self) -> Callable[[str], str]:
+        spellings = set() if self._splits is False else self._style.turn_tokens
+        return text_keeper(spellings | _special_spellings(self._tokenizer) if self._splits else spellings)
+
+    def prepared(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
+        """The conversation in the form that the template needs, and with its text marked as text."""
+        messages, tools = map_texts([conversation.messages, conversation.tools], self._as_text)
+        notes = _unread_keys(messages, self._known_keys)
+        if self._splits is None and messages != conversation.messages:
+            notes.append(
+                "spell a token that opens or ends a turn, which stays text. To change that, set split_special_tokens"
+            )
+        if self._style.end_token is None:
+            notes.append("end with the eos_token, as the chat template ends an answer with no token of this tokenizer")
+        # Transformers gives every message's reasoning under both of these keys.
+        messages = [{"thinking": r} | m | {"reasoning_content": r} if (r := reasoning_of(m)) else m for m in messages]
+        if any("tool_calls" in message for message in messages):
+            messages = self._style.call_form.applied(messages)
+        return Conversation(messages, tools, conversation.options), notes
+
+    def prompt(self, conversation: Conversation) -> list[int]:
+        return self._tokenizer.encode(self._template.render(conversation, open_answer=True))
+
+    def prompt_notes(self, conversation: Conversation) -> list[str]:
+        lost = lost_parts(conversation, self._template.render(conversation, open_answer=True), {})
+        return [f"lost {part} in the chat template" for part in lost]
+
+    def answer_text(self, conversation: Conversation) -> str:
+        """What the model should write for the last message."""
+        turn = self._turns.last(conversation)
+        ids = self._tokenizer.encode_after(turn.prompt, turn.answer)
+        return self._tokenizer.decode(ids[:-1])
+
+    def sequence(self, conversation: Conversation, learned: list[int]) -> Written | None:
+        """None if a later turn's prompt doesn't begin with an earlier turn's prompt and answer.
+
+        The conversation ends with the last of the `learned` turns.
+        """
+        last = self._turns.last(conversation)
+        text = last.prompt + last.answer
+        steps = self._steps(conversation, learned, last, nearby=len(learned) > _EXACT_TURNS)
+        if steps and "".join(step.prompt + step.answer for step in steps) != text:
+            steps = self._steps(conversation, learned, last, nearby=False)  # The template numbers its rounds, say.
+        if steps is None:
+            return None
+        tokenizer, written, before, prompt_size = self._tokenizer, Written(), "", 0
+        for step in steps:
+            written.add(tokenizer.encode_after(before, step.prompt), learned=False)
+            prompt_size = len(written.ids)
+            written.add(tokenizer.encode_after(before + step.prompt, step.answer), learned=True)
+            before = step.prompt + step.answer
+        if len(steps) > 1 and written.ids[:prompt_size] != tokenizer.encode(last.prompt):
+            return None  # The texts agree, but an answer's first token merges with the text before it.
+        written.notes += [step.note for step in steps if step.note]
+        answers = {index: step.answer for index, step in zip(learned, steps, strict=True)}
+        written.notes += [f"lost {part} in the chat template" for part in lost_parts(conversation, text, answers)]
+        return written
+
+    def _steps(self, conversation: Conversation, learned: list[int], last: Turn, *, nearby: bool) -> list[Turn] | None:
+        """The learned turns, each with only that part of its prompt which follows the turn before."""
+        messages = conversation.messages
+
+        def turn(kept: list[Message]) -> Turn:
+            return self._turns.last(conversation.having(kept))
+
+        current = turn(messages[: learned[0] + 1]) if len(learned) > 1 else last
+        steps, system = [current], messages[:1] if messages[0]["role"] == "system" else []
+        starts = _round_starts(messages) if nearby else []
+        for earlier, index in zip(learned, learned[1:], strict=False):
+            if nearby:
+                start = starts[earlier]
+                context = system + messages[start : min(start + 1, earlier)] if start is not None else system
+                previous, current = turn([*context, messages[earlier]]), turn(context + messages[earlier : index + 1])
+            else:
+                previous, current = current, last if index == learned[-1] else turn(messages[: index + 1])
+            if not current.prompt.startswith(known := previous.prompt + previous.answer):
+                return None
+            steps.append(current._replace(prompt=current.prompt[len(known) :]))
+        return steps
+
+
+def _round_starts(messages: list[Message]) -> list[int | None]:
+    """For each message, the position of the latest one from the user."""
+    starts: list[int | None] = []
+    for index, message in enumerate(messages):
+        starts.append(index if message["role"] == "user" else starts[-1] if starts else None)
+    return starts

@@ -1,0 +1,104 @@
+"""Gives an export the tokenizer, the template that the adapter was trained with, and the token that ends its turn."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from loraga import console
+from loraga.adapter.files import Adapter
+from loraga.base.checkpoint import Checkpoint
+from loraga.data.chat import JINJA_FILE, TOOL_USE_FILE, ChatTemplate, Source, choose_template, jinja_texts
+from loraga.data.encoder import Encoder
+from loraga.data.tokenizer import Tokenizer, listed_ends
+from loraga.errors import InputError
+from loraga.export.sources import tokenizer_folder
+from loraga.storage import read_json, write_json, write_text, writing
+
+_TOKENIZER_FILES = ("*token*", "*.model", "vocab.*", "merges.txt", "chat_template.*", TOOL_USE_FILE)
+_VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json")
+_GENERATION = "generation_config.json"
+
+
+def write_prompting(adapter: Adapter, base: Checkpoint, folder: Path) -> None:
+    """It changes only those files that would make another tool prompt or stop the model otherwise."""
+    home = tokenizer_folder(adapter, base)
+    files = [path for pattern in _TOKENIZER_FILES for path in home.glob(pattern)] + [base.folder / _GENERATION]
+    for path in [path for path in files if path.is_file() and not path.name.startswith(".")]:
+        copy = folder / (TOOL_USE_FILE if path.match(TOOL_USE_FILE) else path.name)
+        with writing(copy):
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
+    if not any(any(home.glob(pattern)) for pattern in _VOCABULARIES):
+        return
+    tokenizer, present = Tokenizer(home), choose_template(None, "", folder)
+    prompting = adapter.record.get("prompting", {"chat_template": present})
+    source = prompting["chat_template"]
+    if not source and (present or prompting.get("prompt_template")):
+        source = _plain_template(prompting.get("prompt_template") or "{src}", tokenizer)
+    if not source:
+        return
+    if source != present or (isinstance(source, dict) and "conversation" in source):
+        _write_template(source, folder, replaces=source != present)
+    try:
+        end_ids = Encoder(tokenizer, ChatTemplate(source, tokenizer.special_tokens), None, 0, 0).turn_end_ids
+    except InputError as error:  # Only a run on tokenized rows can have trained with such a template.
+        console.warn(f"the export keeps the base's stop tokens, since {error}")
+        return
+    _add_stops(end_ids, source, tokenizer, base, folder)
+
+
+def _plain_template(prompt_template: str, tokenizer: Tokenizer) -> str:
+    """A chat template that writes what training wrote without one."""
+
+    def text(value: str) -> str:
+        return "{{ " + json.dumps(value, ensure_ascii=False) + " }}" if value else ""
+
+    content = "{{ message['content'] }}"
+    return (
+        text("".join(map(tokenizer.spelling, tokenizer.encode_start(""))))
+        + "{% for message in messages %}{% if message['role'] == 'user' %}"
+        + content.join(map(text, prompt_template.split("{src}")))
+        + "{% elif message['role'] == 'assistant' %}"
+        + (content + text(tokenizer.spelling(tokenizer.eos_id)))
+        + ("{% else %}" + content + text("\n\n"))
+        + "{% endif %}{% endfor %}"
+    )
+
+
+def _write_template(source: Source, folder: Path, *, replaces: bool) -> None:
+    """Transformers reads the Jinja files first. Older tools read only tokenizer_config.json."""
+    texts = jinja_texts(source)
+    if replaces:
+        for stale in ("chat_template.json", TOOL_USE_FILE):
+            (folder / stale).unlink(missing_ok=True)
+    write_text(folder / JINJA_FILE, texts["default"])
+    if "tool_use" in texts:
+        (folder / TOOL_USE_FILE).parent.mkdir(exist_ok=True)
+        write_text(folder / TOOL_USE_FILE, texts["tool_use"])
+    if isinstance(source, dict) and "conversation" in source:
+        write_json(folder / "chat_template.json", source)  # PaddleNLP reads this one.
+        return
+    named = [{"name": name, "template": template} for name, template in texts.items()]
+    _update(folder / "tokenizer_config.json", {"chat_template": named if named[1:] else texts["default"]})
+
+
+def _add_stops(end_ids: list[int], source: Source, tokenizer: Tokenizer, base: Checkpoint, folder: Path) -> None:
+    """Transformers and vLLM stop at the ids in generation_config.json, and llama.cpp at the tokenizer's eos_token."""
+    path, config = folder / _GENERATION, base.architecture.config
+    stored = read_json(path) if path.is_file() else {key: config.get(key) for key in ("bos_token_id", "eos_token_id")}
+    if set(end_ids) <= set(listed_ends(stored)):
+        return
+    stops = list(dict.fromkeys([*end_ids, *listed_ends(stored), tokenizer.eos_id]))
+    write_json(
+        path, {key: value for key, value in stored.items() if key != "_from_model_config"} | {"eos_token_id": stops}
+    )
+    console.say(f"The export stops at {tokenizer.spelling(end_ids[0])}, which ends a turn in its chat template.")
+    if "eos_token" not in str(source):  # Otherwise the change would alter what the template writes.
+        for name in ("tokenizer_config.json", "special_tokens_map.json"):
+            if (folder / name).is_file():
+                _update(folder / name, {"eos_token": tokenizer.spelling(end_ids[0])})
+
+
+def _update(path: Path, values: dict[str, Any]) -> None:
+    write_json(path, (read_json(path) if path.is_file() else {}) | values)

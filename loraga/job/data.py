@@ -1,0 +1,107 @@
+"""A run's data and the way it is tokenized, from the config. It needs neither weights nor Paddle."""
+
+import datetime
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from loraga.adapter.files import MANIFEST, RECORD
+from loraga.base.hub import locate
+from loraga.config.schema import RunConfig
+from loraga.data.chat import ChatTemplate, choose_template, prints_date
+from loraga.data.columns import Fields
+from loraga.data.dataset import DataFile, Once, every_time
+from loraga.data.earlier_rules import EARLIER_DATE, EarlierEncoder
+from loraga.data.encoder import Encoder
+from loraga.data.sources import find_files, find_sources
+from loraga.data.tokenizer import Tokenizer
+from loraga.errors import InputError, abbreviate
+from loraga.spec.architecture import Architecture
+from loraga.storage import read_json
+
+
+class RunData:
+    """The files are found at once, and read when they are first needed."""
+
+    def __init__(self, config: RunConfig, *, needs_answers: bool = True, once: Once = every_time) -> None:
+        if config.dataset_name_or_path is None:
+            raise InputError(f"dataset_name_or_path is required: {config.meaning('dataset_name_or_path')}")
+        self._config, self._once = config, once
+        self._fields = Fields(config.src_field, config.tgt_field, needs_answers, config.text_field)
+        self._sources = sources = find_sources(config.dataset_name_or_path)
+        self._held_out_files = [] if config.eval_split else sources.held_out
+        if config.eval_dataset_name_or_path:
+            self._held_out_files = find_files(config.eval_dataset_name_or_path, "eval_dataset_name_or_path")
+        self.has_held_out = bool(self._held_out_files or config.eval_split)
+        if config.do_predict and not sources.test and not self.has_held_out:
+            raise InputError("do_predict needs rows to answer: a test.* file, eval_split or eval_dataset_name_or_path")
+
+    def open(self, architecture: Architecture) -> None:
+        """Read the training data for this model."""
+        self._architecture = architecture
+        self.encoder = self._encoder()
+        self.train = self._read(self._sources.train, self.encoder)
+        self.split_off: DataFile | None = None
+        if self._config.eval_split:
+            self.train, self.split_off = self.train.hold_out(self._config.eval_split, self._config.seed)
+
+    @cached_property
+    def held_out(self) -> DataFile:
+        return self.split_off or self._read(self._held_out_files, self.encoder)
+
+    @cached_property
+    def test(self) -> DataFile:
+        """The rows that `do_predict` answers. They need no answers of their own."""
+        fields = Fields(self._config.src_field, self._config.tgt_field, False, self._config.text_field, True)
+        return self._read(self._sources.test, self.encoder, fields) if self._sources.test else self.held_out
+
+    @cached_property
+    def train_by_earlier_rules(self) -> DataFile:
+        encoder = EarlierEncoder.like(self.encoder, self._config.chat_template, self._config.model_name_or_path)
+        return self._read(self._sources.train, encoder)
+
+    def notes(self) -> list[str]:
+        """What the run doesn't use."""
+        config, sources, notes = self._config, self._sources, []
+        used = {path.resolve() for path in (*self._held_out_files, *(sources.test if config.do_predict else ()))}
+        if unused := [p for p in (*sources.held_out, *sources.test, *sources.others) if p.resolve() not in used]:
+            notes.append(
+                f"this run doesn't use {abbreviate(unused, 8)}. "
+                "To use a file, list it in dataset_name_or_path or eval_dataset_name_or_path."
+            )
+        if config.prompt_template and self.encoder.chat_template:
+            notes.append("prompt_template is not used, because there is a chat template. Set chat_template to none.")
+        return notes
+
+    def _read(self, paths: Sequence[Path], encoder: Encoder, fields: Fields | None = None) -> DataFile:
+        return DataFile(
+            paths,
+            fields or self._fields,
+            encoder,
+            self._architecture.vocab_size,
+            encoding=self._config.dataset_encoding,
+            context_length=self._architecture.context_length,
+            once=self._once,
+            earlier_rules=isinstance(encoder, EarlierEncoder),
+        )
+
+    def _encoder(self) -> Encoder:
+        config = self._config
+        key = "tokenizer_name_or_path" if config.tokenizer_name_or_path else "model_name_or_path"
+        tokenizer = Tokenizer(locate(getattr(config, key), weights=False, key=key))
+        source = choose_template(config.chat_template, config.model_name_or_path, tokenizer.folder)
+        date = self._once("date", lambda: _date_of_run(config)) if prints_date(source) else None
+        template = ChatTemplate(source, tokenizer.special_tokens, date) if source else None
+        lengths = config.src_length, config.max_length
+        return Encoder(tokenizer, template, config.prompt_template, *lengths, config.split_special_tokens)
+
+
+def _date_of_run(config: RunConfig) -> str:
+    """Today, unless the run goes on from stored results, whose tokens hold the day on which it began."""
+    records = [Path(config.resume_from_checkpoint).expanduser() / RECORD] if config.resume_from_checkpoint else []
+    if config.output_dir and not config.overwrite_output_dir:
+        folder = Path(config.output_dir).expanduser()
+        records += [*folder.glob(f"checkpoint-*/{RECORD}"), folder / "adapter" / RECORD, folder / "init" / MANIFEST]
+    path = next((path for path in records if path.is_file()), None)
+    stored = read_json(path).get("prompting", {}).get("date", EARLIER_DATE) if path else None
+    return stored or datetime.date.today().isoformat()

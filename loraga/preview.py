@@ -1,0 +1,80 @@
+"""`python -m loraga.preview --config FILE` shows rows as the model will see them. It doesn't import Paddle."""
+
+import sys
+from collections.abc import Sequence
+from statistics import median
+
+from loraga import console
+from loraga.base.hub import locate
+from loraga.config.loading import check_config, help_text, read_arguments
+from loraga.config.rl import PPOConfig, RLConfig
+from loraga.config.schema import RunConfig
+from loraga.data.display import pieces_of
+from loraga.data.prompts import Prompt
+from loraga.errors import InputError
+from loraga.families import open_architecture
+from loraga.job.data import RunData
+from loraga.job.exits import exit_status
+
+_SUMMARY = "Show the first rows as the model will see them, with the learned tokens marked. --rows N sets how many."
+_OPEN, _CLOSE = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}", "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"
+_CHECKED = 1000  # rows that are drawn for the lengths and the warnings
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words or "--help" in words or "-h" in words:
+        print(help_text("python -m loraga.preview", _SUMMARY, RunConfig), file=sys.stdout if words else sys.stderr)
+        return 0 if words else 2
+    return exit_status(lambda: _preview(words))
+
+
+def _preview(argv: list[str]) -> None:
+    values = read_arguments(argv, PPOConfig)
+    count = values.pop("rows", 3)
+    if type(count) is not int or count < 1:
+        raise InputError("--rows must be a whole number above 0")
+    is_rl = any(key in PPOConfig.model_fields and key not in RunConfig.model_fields for key in values)
+    config = check_config(values, PPOConfig if is_rl else RunConfig)
+    data = RunData(config, needs_answers=not is_rl)
+    data.open(open_architecture(locate(config.model_name_or_path, weights=False)))
+    console.warn(*data.notes())
+    if isinstance(config, RLConfig):
+        _show_prompts(data, config, count)
+    else:
+        _show_rows(data, config, count)
+
+
+def _show_rows(data: RunData, config: RunConfig, count: int) -> None:
+    console.say(f"The model learns what stands between {_OPEN} and {_CLOSE}.")
+    for index in range(min(count, len(data.train))):
+        place, (rows, notes) = data.train.example(index)[0], data.train.rows_of(index)
+        for number, row in enumerate(rows, 1):
+            part = f", part {number} of {len(rows)}" if rows[1:] else ""
+            console.say(f"\n--- {place}{part}: {row.size + 1} tokens, {row.label_count} learned")
+            pieces = pieces_of(row, data.encoder.tokenizer)
+            console.say("".join(f"{_OPEN}{text}{_CLOSE}" if is_learned else text for text, is_learned in pieces))
+        if not rows:
+            console.say(f"\n--- {place}: such rows {notes[0]}")
+    sample, notes = data.train.sample(_CHECKED, config.seed)
+    sizes = [row.size + 1 for row in sample.rows]
+    console.say(
+        f"\n{data.train.name} has {len(data.train)} rows to train on. Of {len(sizes)} that were drawn, the median has "
+        f"{median(sizes):g} tokens and the longest {max(sizes)}, and {sample.label_count / sum(sizes):.0%} of the "
+        "tokens are learned."
+    )
+    console.warn(*notes)
+
+
+def _show_prompts(data: RunData, config: RLConfig, count: int) -> None:
+    prompts, notes = data.train.prompts(config.longest_prompt, hide_progress=config.disable_tqdm)
+    console.say("The model continues each of these prompts, and learns from what it writes.")
+    for index in range(min(count, len(prompts))):
+        prompt: Prompt = prompts[index]
+        console.say(f"\n--- {prompt.place}: {len(prompt.tokens)} tokens, and the answer {prompt.answer!r}")
+        console.say(data.encoder.tokenizer.decode(prompt.tokens))
+    console.warn(*notes)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,82 @@
+"""Answers a whole data file, writes the answers out and scores them."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from loraga import console, seeding
+from loraga.data.prompts import Prompts
+from loraga.data.tokenizer import Tokenizer
+from loraga.rollout.interface import Completion, Request, Sampling
+from loraga.storage import write_lines
+
+_REASONING = re.compile(r".*(?:</think>|<\|channel\|>final<\|message\|>)", re.DOTALL)
+_BATCHES_SORTED = 8  # The rows of this many batches are sorted by length, so that a batch holds little padding.
+
+# It has "prompt", "prediction" and "stopped", and "answer" and "exact_match" if the row has an answer.
+Answer = dict[str, Any]
+
+
+def final_part(text: str) -> str:
+    """The text after any reasoning, without the white space around it."""
+    found = _REASONING.match(text)
+    return text[found.end() if found else 0 :].strip()
+
+
+def answer_all(
+    prompts: Prompts,
+    sample: Callable[[Sequence[Request], Sampling], list[Completion]],
+    sampling: Sampling,
+    tokenizer: Tokenizer,
+    seed: int,
+    *,
+    hide_progress: bool = False,
+) -> Iterator[Answer]:
+    """An answer for each prompt, in order. A prompt without tokens gets the prediction None."""
+    size = sampling.batch_size * _BATCHES_SORTED
+    with console.progress("Answering", len(prompts), "row", hidden=hide_progress) as bar:
+        for start in range(0, len(prompts), size):
+            part = {index: prompts[index] for index in range(start, min(start + size, len(prompts)))}
+            order = sorted((index for index in part if part[index].tokens), key=lambda index: len(part[index].tokens))
+            done: dict[int, Completion] = {}
+            for first in range(0, len(order), sampling.batch_size):
+                batch = order[first : first + sampling.batch_size]
+                seeds = [int(seeding.generator(seed, "answer", index).integers(2**63)) for index in batch]
+                requests = [Request(part[index].tokens, drawn) for index, drawn in zip(batch, seeds, strict=True)]
+                done |= zip(batch, sample(requests, sampling), strict=True)
+                bar.update(len(batch))
+            for index, prompt in part.items():
+                tokens = done[index].tokens if index in done else []
+                text = tokenizer.decode(tokens, sampling.stop_ids) if tokens else None
+                line = {"prompt": prompt.text, "prediction": text, "stopped": not sampling.stop_ids.isdisjoint(tokens)}
+                if prompt.answer is not None:
+                    is_right = text is not None and final_part(text) == final_part(prompt.answer)
+                    line |= {"answer": prompt.answer, "exact_match": is_right}
+                yield line
+
+
+def write_answers(path: Path, answers: Iterable[Answer]) -> None:
+    write_lines(path, (json.dumps(answer, ensure_ascii=False) for answer in answers))
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    scored: int = 0
+    right: int = 0
+    unfinished: int = 0
+
+    def counting(self, answers: Iterable[Answer]) -> Iterator[Answer]:
+        for answer in answers:
+            self.rows += 1
+            self.scored += "answer" in answer
+            self.right += answer.get("exact_match", False)
+            self.unfinished += answer["prediction"] is not None and not answer["stopped"]
+            yield answer
+
+    def warnings(self, max_new_tokens: int) -> list[str]:
+        cut = f"{self.unfinished} of {self.rows} predictions were cut off at max_new_tokens {max_new_tokens}"
+        return [cut] if self.unfinished else []
