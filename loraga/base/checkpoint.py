@@ -104,10 +104,11 @@ class Checkpoint:
 
 
 def _open(folder: Path) -> tuple[list[Path], Mapping[str, np.ndarray]]:
-    if (index := folder / "model.safetensors.index.json").is_file():
-        tensors = TensorFiles.from_index(index)
-    elif (single := folder / "model.safetensors").is_file():
+    """Transformers too prefers the single file, since the index beside it is usually left from an earlier save."""
+    if (single := folder / "model.safetensors").is_file():
         tensors = TensorFiles(single)
+    elif (index := folder / "model.safetensors.index.json").is_file():
+        tensors = TensorFiles.from_index(index)
     elif (index := folder / "model_state.pdparams.index.json").is_file():
         files = [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
         return files, read_pdparams(*files)

@@ -34,7 +34,7 @@ def find_sources(setting: str | Sequence[str]) -> Sources:
     splits = {split: _split(folder, files, names, key) for split, names in _SPLITS.items()}
     others = [path for path in files if not any(path in found for found in splits.values())]
     if not splits["train"]:
-        if not others or not all(_SHARD.fullmatch(_stem(path)) for path in others):
+        if not others or not all(_SHARD.fullmatch(_bare_name(path)) for path in others):
             holds = f" It holds {abbreviate([path.relative_to(folder) for path in files])}: name a file or a glob."
             raise InputError(f"{key}: {setting} has no train.* file, train/ folder or shards.{holds * bool(files)}")
         splits["train"], others = _whole(others, key), []
@@ -69,28 +69,30 @@ def _data_files(folder: Path) -> list[Path]:
     names = [name for names in _SPLITS.values() for name in names]
     folders = [parent / name for parent in (folder, folder / "data") for name in ("", *names)]
     paths = [path for place in folders if place.is_dir() for path in place.iterdir() if path.is_file()]
-    is_data = [p for p in paths if p.suffix.lower() in (*_DATA_SUFFIXES, *archives.SUFFIXES) or _stem(p) == "train"]
+    is_data = [p for p in paths if p.suffix.lower() in (*_DATA_SUFFIXES, *archives.SUFFIXES)]
     return sorted((path for path in is_data if not _NOT_DATA.match(path.name)), key=_natural)
 
 
 def _split(folder: Path, files: list[Path], names: Sequence[str], key: str) -> list[Path]:
     """The first form that is present: one file, shards, or a folder."""
     for name in names:
-        single = [path for path in files if path.parent == folder and _stem(path) == name and not _shard_of(path)]
-        shards = [path for path in files if name in (_shard_of(path), _stem(path)) and path.parent.name != name]
-        inside = [path for path in files if path.parent.name == name and path.parent != folder]
+        shards = [path for path in files if _shard_of(path) == name]
+        single = [p for p in files if p.parent == folder and p.name.startswith(f"{name}.") and p not in shards]
+        if not single and not shards:  # The format is told from the content, so any suffix will do.
+            single = [path for path in sorted(folder.glob(f"{name}.*")) if path.is_file() and name in ("train", "dev")]
         if len(single) > 1 and name not in ("train", "dev"):
             return []  # Nobody asked for this split, so it is no mistake. The run names its files as unused.
         if len(single) > 1:
             raise InputError(f"{key}: {folder} holds {abbreviate([path.name for path in single])}. Name one.")
-        if found := single or shards or inside or [p for p in files if p.parent == folder and _shard_of(p) == name]:
+        inside = [path for path in files if path.parent != folder and name in (path.parent.name, _bare_name(path))]
+        if found := single or shards or inside:
             return _whole(found, key)
     return []
 
 
 def _whole(files: list[Path], key: str) -> list[Path]:
     """It refuses shards of which some are missing, or which are there in two formats."""
-    totals = {int(shard[3]) for path in files if (shard := _SHARD.fullmatch(_stem(path))) and shard[3]}
+    totals = {int(shard[3]) for path in files if (shard := _SHARD.fullmatch(_bare_name(path))) and shard[3]}
     if len(totals) == 1 and len(files) < min(totals):
         raise InputError(f"{key}: {files[0].parent} has {len(files)} of {min(totals)} shards like {files[0].name}")
     by_name: dict[tuple[Path, str], Path] = {}
@@ -105,13 +107,8 @@ def _bare_name(path: Path) -> str:
     return Path(path.stem if path.suffix.lower() in archives.SUFFIXES else path.name).stem.lower()
 
 
-def _stem(path: Path) -> str:
-    bare = _bare_name(path)
-    return bare if _SHARD.fullmatch(bare) else bare.partition(".")[0]
-
-
 def _shard_of(path: Path) -> str | None:
-    shard = _SHARD.fullmatch(_stem(path))
+    shard = _SHARD.fullmatch(_bare_name(path))
     return shard[1] if shard else None
 
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loraga import InputError, LoRAGAConfig
-from loraga.config import paddlenlp_keys
+from loraga.config import foreign_keys, paddlenlp_keys
 from loraga.config.loading import check_config, load_config
 from loraga.config.rl import GRPOConfig, PPOConfig, RLConfig
 from loraga.config.schema import InitConfig, RunConfig
@@ -206,3 +206,36 @@ def test_the_docs_list_every_key_with_its_default(page):
     for key, field in fields.items():
         default = "" if field.is_required() or field.default in (None, []) else json.dumps(field.default).strip('"')
         assert rows[key].strip("`") == default, key
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    {
+        "cutoff_len": "max_length",
+        "lora_target": "target_modules",
+        "gradient_checkpointing": "recompute",
+        "val_size": "eval_split",
+    }.items(),
+)
+def test_another_tools_key_is_answered_with_ours(theirs, ours):
+    with pytest.raises(InputError, match=f"{theirs} is a key of another tool. Here it is called {ours}"):
+        load_config(["--model_name_or_path", "m", f"--{theirs}", "1"], RunConfig)
+
+
+def test_the_advice_for_other_tools_names_keys_that_exist():
+    assert set(foreign_keys._OURS) <= set(PPOConfig.model_fields)
+    assert not set(foreign_keys.ADVICE) & {*PPOConfig.model_fields, *paddlenlp_keys.KNOWN}
+
+
+@pytest.mark.parametrize("last_line", ["*a11 : 1", "lora_rank: *a11", "<<: *a11"])
+def test_yaml_that_expands_without_end_is_refused(tmp_path, last_line):
+    aliases = "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(11))
+    (tmp_path / "a.yaml").write_text(f"a0: &a0 [x]\n{aliases}{last_line}\n")
+    with pytest.raises(InputError, match="flat keys"):
+        load_config(["--config", str(tmp_path / "a.yaml")], RunConfig)
+
+
+def test_a_flag_takes_several_files():
+    for words in (["a b.csv", "c*"], ['["a b.csv", "c*"]']):
+        config = load_config(["--model_name_or_path", "m", "--dataset_name_or_path", *words], RunConfig)
+        assert config.dataset_name_or_path == ["a b.csv", "c*"]

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from loraga.base.hub import locate
-from tests.support import tiny
-from tests.support.commands import SFT, export, on_ranks
+from tests.support import rows, tiny
+from tests.support.commands import SFT, export, on_ranks, run
 from tests.support.rank_jobs import PROBE
 
 pytestmark = pytest.mark.peers
@@ -67,3 +67,25 @@ def test_smollm2(transformers5, tmp_path):
     on_ranks(2, [(SFT, keys | {"pipeline_parallel_degree": 2, "max_steps": 2})], tmp_path / "logs")
     base = locate(keys["model_name_or_path"])
     assert_exports_give_the_trainers_logits(transformers5, base, tmp_path / "run", tmp_path, "--dtype", "float32")
+
+
+@pytest.mark.parametrize("loader", ["transformers4", "transformers5"])
+@pytest.mark.parametrize("form", ["jinja", "paddlenlp", "plain"])
+def test_a_merged_model_is_prompted_as_in_training_and_stops_by_itself(request, settings, tmp_path, loader, form):
+    model = tiny.write_model(tmp_path / "model", num_hidden_layers=2)
+    tiny.write_tokenizer(model, rows.TOKENS, chat_template=rows.template("'Not this one. ' ~ m.content"))
+    (tmp_path / "jinja").write_text(rows.template())
+    (tmp_path / "paddlenlp.json").write_text('{"system": "\\n", "conversation": ["{{user}}>", "{{bot}}<done>\\n"]}')
+    keys = {
+        "jinja": {"chat_template": tmp_path / "jinja"},
+        "paddlenlp": {"chat_template": tmp_path / "paddlenlp.json"},
+        "plain": {"chat_template": "none", "prompt_template": 'Say "{src}"\n'},
+    }[form]
+    path = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"src": "a", "tgt": "yes!"}, {"src": "b", "tgt": "no"}])
+    keys |= {"max_steps": 60, "gradient_accumulation_steps": 1, "learning_rate": 2e-3, "lora_rank": 8}
+    output = run(SFT, settings, model_name_or_path=model, dataset_name_or_path=path, **keys)
+    merged, peer = export(output, "merged", tmp_path / "merged"), request.getfixturevalue(loader)
+    assert peer.call("chat_answer", merged, "b") == ("no</s>" if form == "plain" else "no<done>")
+    trained = rows.open_data(model, path, **{key: str(value) for key, value in keys.items() if "template" in key})
+    ((prompt, _),) = rows.learned_turns(trained.train.rows_of(0)[0])
+    assert peer.call("chat_prompts", merged, None, [(rows.chat("a")["messages"], None)]) == [prompt]

@@ -73,14 +73,6 @@ def model_for(name, folder):
     return tiny.write_tokenizer(folder, special, added, merges, eos_token=TEMPLATES[name][0], chat_template=source)
 
 
-def learned_turns(tokenized):
-    """For each run of labels, the ids before it and its own."""
-    for row in map(tokenized.__getitem__, range(len(tokenized))):
-        ids, is_learned = [*row.input_ids.tolist(), int(row.labels[-1])], [False, *(row.labels >= 0), False]
-        edges = [index for index in range(1, len(is_learned)) if is_learned[index] != is_learned[index - 1]]
-        yield from ((ids[:start], ids[start:end]) for start, end in zip(edges[::2], edges[1::2], strict=True))
-
-
 def as_the_template_needs(name, message):
     """DeepSeek's template writes a tool call only if the content is null and the arguments are JSON text."""
     if "tool_calls" not in message or not name.startswith("deepseek"):
@@ -108,7 +100,7 @@ def test_each_learned_turn_follows_transformers_prompt(transformers4, transforme
                 data.train.tokenize()
             continue
         (tokenized, notes), decode = data.train.tokenize(), data.encoder.tokenizer.decode
-        turns, losses = list(learned_turns(tokenized)), " ".join(note for note in notes if " lost " in note)
+        turns, losses = list(rows.learned_turns(tokenized)), " ".join(note for note in notes if " lost " in note)
         assert [prompt for prompt, _ in turns] == prompts, kind
         for (_, ids), index in zip(turns, answers, strict=True):
             text = decode(ids)

@@ -44,6 +44,14 @@ def marked(row, tokenizer):
     return text
 
 
+def learned_turns(rows):
+    """For each run of labels, the ids before it and its own."""
+    for row in map(rows.__getitem__, range(len(rows))):
+        ids, is_learned = [*row.input_ids.tolist(), int(row.labels[-1])], [False, *(row.labels >= 0), False]
+        edges = [index for index in range(1, len(is_learned)) if is_learned[index] != is_learned[index - 1]]
+        yield from ((ids[:start], ids[start:end]) for start, end in zip(edges[::2], edges[1::2], strict=True))
+
+
 def write_sentencepiece(folder, model_type="bpe", name="tokenizer.model"):
     lines = [f"Name a fruit. Plum, fig or pear number {number}.\nuser assistant" for number in range(50)]
     written = io.BytesIO()
