@@ -25,7 +25,7 @@ setup(
         "filelock",
         "huggingface_hub",
         "jinja2>=3.1",
-        "math-verify[antlr4_13_2]>=0.9",
+        "math-verify>=0.9",
         "matplotlib",
         "ml_dtypes",
         "numpy<2",

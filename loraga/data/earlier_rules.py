@@ -1,4 +1,4 @@
-"""The rules by which release 0.1.0 tokenized rows.
+"""The rules by which the first release tokenized rows.
 
 Nothing trains by them. A stored init or checkpoint has only a digest of its tokens, so they are needed to tell
 whether its data is still the same.

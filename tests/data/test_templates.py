@@ -33,8 +33,8 @@ MOVES_SYSTEM = (
 )
 # As in ERNIE's, the tokens come from variables that few tokenizers have.
 NAMED_TOKENS = (
-    "{{ cls_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ sep_token if m.role == 'assistant' else '\n' }}"
-    "{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
+    "{{ cls_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}"
+    "{{ sep_token if m.role == 'assistant' else '\n' }}{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
 )
 NUMBERED = template("loop.index ~ m.content").replace("assistant\n", "assistant\n{{ messages | length + 1 }}")
 
@@ -130,7 +130,8 @@ def test_tools_in_openais_and_sharegpts_forms(encode):
         "conversations": [{"from": who, "value": text} for who, text in said.items()],
         "tools": json.dumps([tool]),
     }
-    expected = f"{json.dumps(openai['tools'])}{ASKED}⟦{json.dumps([call])}<done>⟧\n<turn>tool\n2<done>\n<turn>assistant\n⟦A<done>⟧"
+    expected = f"{json.dumps(openai['tools'])}{ASKED}⟦{json.dumps([call])}<done>⟧\n"
+    expected += "<turn>tool\n2<done>\n<turn>assistant\n⟦A<done>⟧"
     assert encode(WITH_TOOLS, openai, {"messages": older, "functions": [tool]}, sharegpt) == ([expected] * 3, "")
     assert "lost their list of tools" in encode(template(CALLS), chat("Q", "A") | {"tools": [tool]})[1]
     for source, cause in ((template(), "can't write tool calls"), (None, "tools need a chat template")):

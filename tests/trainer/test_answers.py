@@ -177,8 +177,8 @@ def test_ranks_share_the_tokens_and_generate_what_one_process_does(trained, tmp_
     """The command starts its own ranks. Every process that tokenizes a text leaves its id behind."""
     (tmp_path / "sitecustomize.py").write_text(
         "import os, pathlib\nfrom loraga.data.tokenizer import Tokenizer\nencode = Tokenizer.encode_after\n"
-        f"def noting(*args):\n    pathlib.Path({str(tmp_path)!r}, f'by-{{os.getpid()}}').touch()\n    return encode(*args)\n"
-        "Tokenizer.encode_after = noting\n"
+        f"def noting(*args):\n    pathlib.Path({str(tmp_path)!r}, f'by-{{os.getpid()}}').touch()\n"
+        "    return encode(*args)\nTokenizer.encode_after = noting\n"
     )
     keys = trained | {"resume_from_checkpoint": trained["output_dir"] / "checkpoint-70", "output_dir": tmp_path / "out"}
     keys |= {"do_train": False, "do_predict": True, "data_parallel_degree": 2}
