@@ -19,6 +19,12 @@ def say(message: str) -> None:
         sys.stdout.flush()
 
 
+def hint(*messages: str) -> None:
+    """For what is worth knowing, but no sign of a mistake."""
+    for message in messages:
+        say(f"note: {message}")
+
+
 def warn(*messages: str) -> None:
     if process_rank() == 0:
         for message in messages:

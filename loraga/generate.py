@@ -21,8 +21,9 @@ from loraga.data.chat import ChatTemplate, choose_template
 from loraga.data.columns import Fields
 from loraga.data.dataset import DataFile
 from loraga.data.encoder import MAX_TOKENS, Encoder
+from loraga.data.loading import Reading
 from loraga.data.messages import Conversation
-from loraga.data.sources import find_files
+from loraga.data.sources import find_files, missing_shards
 from loraga.data.tokenizer import Tokenizer
 from loraga.errors import InputError
 from loraga.export.sources import add_source_arguments, open_source, tokenizer_folder
@@ -103,7 +104,7 @@ def _generate(args: argparse.Namespace) -> None:
         raise InputError("--prompt is empty")
     prompt = encoder.prompt(Conversation([{"role": "user", "content": args.prompt}]))
     (completion,) = _engine(adapter, base).sample([Request(tuple(prompt), args.seed)], sampling)
-    print(encoder.tokenizer.decode(completion.tokens, stop_ids))
+    print(encoder.tokenizer.decode_answer(completion.tokens, stop_ids))
 
 
 def _encoder(args: argparse.Namespace, prompting: dict[str, Any], tokenizer: Tokenizer) -> Encoder:
@@ -133,11 +134,11 @@ def _answer_file(
     paths, model = find_files(args.input, "--input"), base.architecture
     if output.exists() and any(path.samefile(output) for path in paths):
         raise InputError(f"--output: {output} is the input. Choose another file.")
-    data = DataFile(
-        paths, fields, encoder, model.vocab_size, encoding=args.dataset_encoding, context_length=model.context_length
-    )
+    reading = Reading(args.dataset_encoding, keeps_blank_rows=True)
+    data = DataFile(paths, fields, encoder, model.vocab_size, reading=reading, context_length=model.context_length)
     prompts, notes = data.prompts(MAX_TOKENS, keep_all=True)
-    console.warn(*notes)
+    console.warn(*notes, *filter(None, [missing_shards(paths)]))
+    console.hint(*data.column_hints)
     tally = Tally()
     answers = answer_all(prompts, _engine(adapter, base).sample, sampling, encoder.tokenizer, args.seed)
     write_answers(output, tally.counting(answers))

@@ -39,6 +39,9 @@ def _preview(argv: list[str]) -> None:
     data = RunData(config, needs_answers=not is_rl)
     data.open(open_architecture(locate(config.model_name_or_path, weights=False)))
     console.warn(*data.notes())
+    console.hint(*data.train.column_hints)
+    if data.has_held_out and config.do_eval is not False:
+        console.say(f"{len(data.held_out)} rows are held out: {data.held_out.name}.")
     if isinstance(config, RLConfig):
         _show_prompts(data, config, count)
     else:

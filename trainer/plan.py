@@ -7,6 +7,7 @@ from loraga.data.dataset import DataFile
 from loraga.data.prompts import Prompts
 from loraga.data.rows import Rows
 from loraga.errors import InputError
+from loraga.job.data import HELD_OUT
 from loraga.job.plan import Plan
 from loraga.job.sharing import HostShare
 from trainer.steps import Steps
@@ -23,7 +24,8 @@ class TrainingPlan(Plan):
         super().__init__(config, share)
         self._check()
         if not self.data.has_held_out and config.do_eval is None and config.do_train:
-            self.hints.append(f"There is no held-out data to show whether training works. {_HOW_TO_HOLD_OUT}")
+            self.hints.append(f"there is no held-out data to show whether training works. {_HOW_TO_HOLD_OUT}")
+        self._check_split()
         # These rows get generated answers: at each evaluation, and at the end.
         self.eval_questions = self._questions(self.data.held_out) if config.eval_with_do_generation else None
         self.test_questions = self._questions(self.data.test) if config.do_predict else None
@@ -42,6 +44,18 @@ class TrainingPlan(Plan):
         for logger, package in (("tensorboard", "tensorboardX"), ("wandb", "wandb")):
             if logger in config.report_to and find_spec(package) is None:
                 raise InputError(f"report_to: {logger} needs `pip install {package}`")
+
+    def _check_split(self) -> None:
+        """A split of other data, or another split, would score an adapter on rows that it has learned."""
+        path, rows = self.output_dir / HELD_OUT, self.data.split_off
+        is_trained = any(self.output_dir.glob("checkpoint-*")) or (self.output_dir / "adapter").exists()
+        if not rows or self.config.do_train or not is_trained:
+            return
+        if not path.is_file() or path.read_bytes() != "".join(f"{line}\n" for line in rows.lines()).encode():
+            remedy = (
+                f"Set eval_split to null, and eval_dataset_name_or_path to {path if path.is_file() else 'new rows'}."
+            )
+            raise InputError(f"eval_split gives other rows than the run in {self.output_dir} held out. {remedy}")
 
     def _questions(self, data: DataFile) -> Prompts:
         prompts, notes = data.prompts(self.config.max_length, keep_all=True, hide_progress=self.config.disable_tqdm)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from loraga import console
+from loraga.job.data import HELD_OUT
 from loraga.job.run import Run
 from loraga.rollout.answers import write_answers
 from loraga.storage import write_lines, writing
@@ -18,8 +19,8 @@ class Results:
         """`evaluated` is where the weights came from, in a run that doesn't train. None is the base."""
         assert isinstance(run.plan, TrainingPlan)
         self._run, self._plan, self._evaluated = run, run.plan, evaluated
-        path, rows = run.plan.output_dir / "held_out.jsonl", run.plan.data.split_off
-        if rows and (run.plan.config.do_train or not path.exists()) and run.layout.is_first:
+        path, rows = run.plan.output_dir / HELD_OUT, run.plan.data.split_off
+        if rows and run.layout.is_first:
             write_lines(path, rows.lines())
             console.say(f"{len(rows)} rows are held out. They are in {path}.")
 

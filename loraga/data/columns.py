@@ -1,6 +1,6 @@
 """Tells a row's format from the names of its columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -27,8 +27,10 @@ _FORMATS: list[tuple[dict[str, str], int]] = [
     ({"src": "text", "tgt": "label"}, 2),
 ]
 
+LEFT_OUT = "the column {!r} is left out, as the config names the ones to read"
 _PROMPT_PARTS = ("input", "context", "instruction", "history")
-_PREFERENCES = ("chosen", "rejected", "chosen_response", "rejected_response", "rejected_messages")
+_PREFERENCES: tuple[str, ...] = ("chosen", "rejected", "chosen_response", "rejected_response", "rejected_messages")
+_PREFERENCES += ("preferred_output", "non_preferred_output")
 _VERDICTS = ("label", "kto_tag")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos", "image_info", "video_info")
 
@@ -52,24 +54,14 @@ class Fields:
     text: str | None = None
     if_present: bool = False  # A row without a named column is then read as if that had not been named.
 
-    @property
-    def are_named(self) -> bool:
-        return bool((self.src and self.tgt) or self.text) and not self.if_present
+    def confirm(self, names: Iterable[str]) -> bool:
+        """Whether the user has named all the columns to read, and these are among `names`."""
+        named = [self.text] if self.text else [self.src, self.tgt]
+        return all(name and _plain(name) in map(_plain, names) for name in named)
 
     def roles(self, names: Sequence[str]) -> dict[str, str]:
         """The column for each role. Case and surrounding spaces make no difference."""
-        roles = _roles(self, tuple(names))
-        if not roles:
-            keys = (("src_field", self.src), ("tgt_field", self.tgt), ("text_field", self.text))
-            wanted = [f"{key} {name!r}" for key, name in keys if name]
-            advice = f"Check {' and '.join(wanted)}." if wanted else "Set src_field and tgt_field, or text_field."
-            raise InputError(
-                f"no prompt and answer among the columns {abbreviate([*map(repr, names)], 12) or '(none)'}. {advice}"
-            )
-        for name in roles.values():
-            if len(twins := [other for other in names if _plain(other) == _plain(name)]) > 1:
-                raise InputError(f"the columns {abbreviate([*map(repr, twins)])} mean the same. Keep one.")
-        return roles
+        return _checked_roles(self, tuple(names))
 
     def used_columns(self, names: list[str]) -> list[str]:
         """The columns to load: those that are read, and those that may show a row to be of another kind."""
@@ -82,46 +74,66 @@ class Fields:
         """What to say about each column that has a value but no role. It refuses a row of an unsupported kind."""
         roles = _roles(self, tuple(record))
         notes = []
-        for name, value in record.items():
-            if name in roles.values() or is_blank(value):
-                continue
-            if (objection := self._objection(name, value, roles)) and not self.are_named:
+        for name in [name for name, value in record.items() if name not in roles.values() and not is_blank(value)]:
+            is_confirmed, objection = self.confirm(record), self._objection(name, record, roles)
+            if objection and not is_confirmed:
                 raise InputError(objection)
-            if objection or not self.are_named:
-                notes.append(objection or self._unread_note(name, roles))
+            notes.append(
+                objection or (LEFT_OUT.format(name) if is_confirmed else self._unread_note(name, record, roles))
+            )
         return notes
 
-    def _objection(self, name: str, value: Any, roles: dict[str, str]) -> str | None:
-        kind, has_answer = _plain(name), self.needs_answer or "messages" in roles
+    def _objection(self, name: str, record: Mapping[str, Any], roles: dict[str, str]) -> str | None:
+        kind, value = _plain(name), record[name]
         if kind in _MEDIA:
             return f"the column {name!r} makes this a multimodal row, and only text is supported"
-        if kind in _PREFERENCES and has_answer and not self.are_named:
+        is_ranking = kind in _PREFERENCES or (kind == "sort" and "response" in record)  # The latter is ERNIE's form.
+        if is_ranking and (self.needs_answer or "messages" in roles) and not self.confirm(record):
             return (
                 f"the column {name!r} makes this a preference row, as for DPO, which is not supported. To learn the "
                 "chosen answers, name their column in tgt_field and the prompt's in src_field."
             )
-        is_chat = "messages" in roles or _plain(roles.get("tgt", "")) in ("completion", "response", "output")
+        is_chat = "messages" in roles or _plain(roles.get("tgt", "")) == "completion"
         is_verdict = is_chat or kind == "kto_tag" or str(value).strip().isalpha()  # Elsewhere 0 may be a class.
         if kind in _VERDICTS and truth_of(value) is False and is_verdict and (self.needs_answer or "tgt" in roles):
             return (
                 f"the column {name!r} marks an answer as bad, as for KTO, but it would be learned like the others. "
-                "Keep only the good rows."
+                "Keep only the good rows. If the column means something else, rename it."
             )
         return None
 
-    def _unread_note(self, name: str, roles: dict[str, str]) -> str:
+    def _unread_note(self, name: str, record: Mapping[str, Any], roles: dict[str, str]) -> str:
         if _plain(name) in _PROMPT_PARTS and "src" in roles:
             advice = "Join it to the prompt's column, or set src_field and tgt_field to confirm."
             return f"the column {name!r} is not part of the prompt. {advice}"
         if "text" in roles or ("src" in roles and "tgt" not in roles):
-            return f"rows have no answer, and the column {name!r} is not read. If it is the answer, set tgt_field."
+            others = abbreviate([other for other in record if other not in roles.values()], 12)
+            return (
+                f"rows have no answer, and their other columns are not read. If one of {others} is it, set tgt_field."
+            )
         return f"the column {name!r} is not read"
+
+
+@lru_cache(maxsize=64)
+def _checked_roles(fields: Fields, names: tuple[str, ...]) -> dict[str, str]:
+    roles = _roles(fields, names)
+    if not roles:
+        keys = (("src_field", fields.src), ("tgt_field", fields.tgt), ("text_field", fields.text))
+        wanted = [f"{key} {name!r}" for key, name in keys if name]
+        advice = f"Check {' and '.join(wanted)}." if wanted else "Set src_field and tgt_field, or text_field."
+        raise InputError(
+            f"no prompt and answer among the columns {abbreviate([*map(repr, names)], 12) or '(none)'}. {advice}"
+        )
+    for name in roles.values():
+        if len(twins := [other for other in names if _plain(other) == _plain(name)]) > 1:
+            raise InputError(f"the columns {abbreviate([*map(repr, twins)])} mean the same. Keep one.")
+    return roles
 
 
 @lru_cache(maxsize=64)
 def _roles(fields: Fields, names: tuple[str, ...]) -> dict[str, str]:
     by_plain = {_plain(name): name for name in names}
-    if fields.text:
+    if fields.text and (not fields.if_present or _plain(fields.text) in by_plain):
         role = "text" if fields.needs_answer else "src"
         return {role: by_plain[_plain(fields.text)]} if _plain(fields.text) in by_plain else {}
     named = {role: name for role, name in (("src", fields.src), ("tgt", fields.tgt)) if name}

@@ -15,13 +15,14 @@ from loraga import console, seeding
 from loraga.data.columns import Fields
 from loraga.data.encoder import Encoder, Row
 from loraga.data.examples import Example, has_empty_turn
-from loraga.data.loading import load_examples
+from loraga.data.loading import Reading, load_examples
 from loraga.data.prompts import Prompt, Prompts
 from loraga.data.rows import Rows
 from loraga.data.sample import Sample, draw_order
 from loraga.errors import InputError
 
 Result = TypeVar("Result")
+_USUAL = Reading()
 
 
 class Once(Protocol):
@@ -55,19 +56,17 @@ class DataFile:
         encoder: Encoder,
         vocab_size: int,
         *,
-        encoding: str | None = None,
+        reading: Reading = _USUAL,
         context_length: int | None = None,
         once: Once = every_time,
-        earlier_rules: bool = False,
     ) -> None:
         self.paths = [paths] if isinstance(paths, Path) else list(paths)
         self.name = str(self.paths[0]) + (f" and {len(self.paths) - 1} more" if self.paths[1:] else "")
         self._encoder, self._vocab_size, self._context_length = encoder, vocab_size, context_length
-        self._once, self._key = once, repr((self.paths, fields, earlier_rules))
-        self._examples, self.column_notes = once(
-            f"read {self._key}",
-            lambda: load_examples(self.paths, fields, vocab_size, encoding, earlier_rules=earlier_rules),
-        )
+        self._once, self._key = once, repr((self.paths, fields, reading))
+        loaded = once(f"read {self._key}", lambda: load_examples(self.paths, fields, vocab_size, reading))
+        self._examples = loaded.examples
+        self.column_notes, self.column_hints = (loaded.said(asked_for=asked_for) for asked_for in (False, True))
         self._indices: range | np.ndarray = range(len(self._examples))
 
     def __len__(self) -> int:
@@ -168,8 +167,9 @@ class DataFile:
                     remarks = self._encoder.prompt_notes(example) if tokens else []
                 # A prompt without its start would be scored on a question that it no longer asks.
                 if len(tokens) > limit or not tokens or not text.strip():
-                    cause = f"is over the {limit} tokens that it may have" if len(tokens) > limit else "is empty"
-                    tokens, remarks = [], [f"{'got no answer' if keep_all else 'were dropped'}, as the prompt {cause}"]
+                    rule = "a prompt may have only" if keep_all else "src_length and max_length leave a prompt"
+                    cause = f"{rule} {limit} tokens" if len(tokens) > limit else "the prompt is empty"
+                    tokens, remarks = [], [f"{'got no answer' if keep_all else 'were dropped'}, as {cause}"]
                 elif self._context_length and len(tokens) >= self._context_length:
                     remarks.append(f"are longer than the model's context of {self._context_length} tokens")
                 for remark in remarks:

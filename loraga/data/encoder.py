@@ -139,7 +139,7 @@ class Encoder:
         return last["content"].removesuffix(self.tokenizer.spelling(self.tokenizer.eos_id) if is_token else "")
 
     def _decoded(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids, self.stop_ids().union(self.tokenizer.encode_start("")))
+        return self.tokenizer.decode_answer(ids, self.stop_ids())
 
     def _pieces(self, whole: Written) -> list[Written]:
         """A long text becomes several rows. Each begins with the last token of the one before, so all are learned."""

@@ -60,7 +60,7 @@ def unused_values(record: Record, fields: Fields, example: Example) -> list[str]
         notes.append(f"the column {columns['system']!r} is not read where a row has a system message of its own")
     if "context" in values and (not isinstance(values["context"], dict) or set(values["context"]) != {"system"}):
         notes.append(f"the column {columns['context']!r} is not part of the prompt, except for a 'system' inside it")
-    if "marks" in values and _turn_marks(values["marks"]) is None:
+    if "marks" in values and _turn_marks(values) is None:
         notes.append(f"the column {columns['marks']!r} is not read")
     return notes
 
@@ -74,8 +74,11 @@ def has_empty_turn(example: Example, role: str) -> bool:
     return any(not message["content"].strip() and "tool_calls" not in message for message in turns)
 
 
-def _turn_marks(value: Any) -> list[bool] | None:
-    """ERNIE's `label` has a 0 or 1 for each round. A single number may as well be a class."""
+def _turn_marks(values: dict[str, Any]) -> list[bool] | None:
+    """ERNIE's `label` has a 0 or 1 for each round. A single number, or a list beside one prompt, may be classes."""
+    value = values.get("marks")
+    if isinstance(value, list) and len(value) > 1 and not isinstance(values.get("src"), list):
+        return None
     is_truth = isinstance(value, bool) or (isinstance(value, str) and value.strip().isalpha())
     marks = [truth_of(mark) for mark in (value if isinstance(value, list) else [value] if is_truth else [None])]
     return None if None in marks or not marks else [bool(mark) for mark in marks]
@@ -84,17 +87,27 @@ def _turn_marks(value: Any) -> list[bool] | None:
 def _rounds(values: dict[str, Any], columns: dict[str, str], marks: Sequence[str] = ()) -> list[Message]:
     src, tgt = values["src"], values.get("tgt", "")
     columns = {"tgt": "the answer"} | columns
-    if isinstance(src, list) and src and isinstance(src[0], dict):  # a prompt and a completion of messages
-        prompt = parse_messages(src, columns["src"], marks)
-        answers = tgt if isinstance(tgt, list) else [{"role": "assistant", "content": tgt}]
-        unlearned = [message | {"weight": 0} if message["role"] == "assistant" else message for message in prompt]
-        return unlearned + parse_messages(answers, columns["tgt"], marks)
+    if (cells := (_messages_in(src), _messages_in(tgt))) and all(cells) and marks == MARKS:
+        src, tgt = cells
+    tgt = [tgt] if isinstance(tgt, dict) and {"role", "from"} & set(tgt) else tgt
+    if any(isinstance(value, list) and value and isinstance(value[0], dict) for value in (src, tgt)):
+        prompt, completion = (
+            parse_messages(
+                value if isinstance(value, list) else [{"role": role, "content": value}], columns[key], marks
+            )
+            for value, role, key in ((src, "user", "src"), (tgt, "assistant", "tgt"))
+        )
+        if completion[: len(prompt)] == prompt:  # Preference data repeats the prompt in each of its answers.
+            completion = completion[len(prompt) :]
+        return [
+            message | {"weight": 0} if message["role"] == "assistant" else message for message in prompt
+        ] + completion
     prompts, answers = (value if isinstance(value, list) else [value] for value in (src, tgt))
     if "tgt" not in values:
         answers *= len(prompts)
     if len(prompts) != len(answers):
         raise InputError(f"{columns['src']} has {len(prompts)} turns and {columns['tgt']} has {len(answers)}")
-    learned = (_turn_marks(values.get("marks")) if marks == MARKS else None) or [True] * len(answers)
+    learned = (_turn_marks(values) if marks == MARKS else None) or [True] * len(answers)
     if len(learned) != len(answers):
         raise InputError(f"{columns['marks']} must have a 0 or 1 for each of the {len(answers)} turns")
     messages: list[Message] = []
@@ -107,6 +120,17 @@ def _rounds(values: dict[str, Any], columns: dict[str, str], marks: Sequence[str
         if messages and values.get(role) is not None and (more := text_of(values[role], columns[role])).strip():
             messages[-2]["content"] += f"\n{more}"
     return messages
+
+
+def _messages_in(cell: Any) -> list[Any] | None:
+    """A table's cell holds a list of messages as JSON."""
+    if not isinstance(cell, str) or not cell.startswith("["):
+        return None
+    try:
+        value = structure_of(cell, "")
+    except InputError:
+        return None
+    return value if all(isinstance(entry, dict) and {"role", "content"} <= set(entry) for entry in value) else None
 
 
 def _history(history: Any) -> list[Message]:

@@ -16,6 +16,8 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
 _ROLES |= dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "function_call", "tool_call"], "assistant")
 _ROLES |= dict.fromkeys(["tool", "function", "observation", "ipython", "tool_response"], "tool")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
 
 
@@ -116,6 +118,8 @@ def _message(raw: dict[str, Any], column: str, marks: Sequence[str]) -> Message:
     calls = entry.pop("tool_calls", None) or entry.pop("function_call", None)
     if speaker in ("function_call", "tool_call"):
         calls, content = content, None
+        if isinstance(calls, str) and calls.lstrip().startswith("<think>") and "</think>" in calls:
+            entry["reasoning_content"], _, calls = calls.lstrip().removeprefix("<think>").partition("</think>")
     if role == "tool" and not isinstance(content, str | None) and not _has_parts(content):
         content = json.dumps(data_of(content, "a tool's result"), ensure_ascii=False)
     if isinstance(content, list):
@@ -139,7 +143,7 @@ def _message(raw: dict[str, Any], column: str, marks: Sequence[str]) -> Message:
 
 
 def _has_parts(content: Any) -> bool:
-    kinds = ("text", *_MEDIA_KEYS)
+    kinds = (*_TEXT_PARTS, *_MEDIA_KEYS)
     return isinstance(content, list) and any(isinstance(part, dict) and part.get("type") in kinds for part in content)
 
 
@@ -148,15 +152,16 @@ def _joined_parts(parts: list[Any], column: str, entry: dict[str, Any]) -> str:
     text = ""
     for part in parts:
         kind = part.get("type") if isinstance(part, dict) else None
-        if kind == "text":
+        if kind in _TEXT_PARTS:
             text += text_of(part.get("text"), "a message's text")
         elif kind in ("thinking", "reasoning"):
             thought = text_of(part.get(kind, part.get("text")), "a message's reasoning")
             entry["reasoning_content"] = f"{entry.get('reasoning_content', '')}{thought}"
         else:
-            raise InputError(
-                f"{column} has a message with a part that is not text ({kind!r}). Multimodal rows are not supported."
+            advice = (
+                "Give tool calls in OpenAI's form." if "tool" in str(kind) else "Multimodal rows are not supported."
             )
+            raise InputError(f"{column} has a message with a part that is not text ({kind!r}). {advice}")
     return text
 
 
@@ -167,7 +172,9 @@ def _tool_calls(value: Any) -> list[dict[str, Any]]:
         function = call.get("function") or call if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise InputError("a tool call must have a name and arguments")
-        stored = function.get("arguments", function.get("parameters"))
+        stored = next((function[key] for key in _ARGUMENT_KEYS if key in function), None)
+        if stored is None and (others := sorted(set(function) - {"name", "id", "type", "index", *_ARGUMENT_KEYS})):
+            raise InputError(f"a tool call has {others[0]!r}, but no arguments")
         arguments = structure_of(stored, "a tool call's arguments", "a mapping") or {}
         if not isinstance(arguments, dict):
             raise InputError("a tool call's arguments must be a mapping, or its JSON")

@@ -1,7 +1,7 @@
 """Reads a data file as records, telling its format from its content."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +24,12 @@ _ENCODING_ADVICE = ", or name its encoding in dataset_encoding, such as gbk or c
 
 
 def read_records(
-    path: Path, used_columns: UsedColumns, encoding: str | None = None, *, as_stored: bool = False
+    path: Path, used_columns: UsedColumns, encoding: str | None, say: Callable[[str], None], *, as_stored: bool = False
 ) -> Iterator[tuple[str, Record]]:
-    """Each record, with its place in the file, such as "line 7". `encoding` is for text that isn't Unicode."""
+    """Each record, with its place in the file, such as "line 7". `encoding` is for text that isn't Unicode.
+
+    `say` gets a sentence about each part of the file that is passed over.
+    """
     with unpacked(path) as (file, suffix):
         start = file.read(300)
         file.seek(0)
@@ -41,7 +44,7 @@ def read_records(
         elif start.startswith(ZIP):
             from loraga.data.workbook import read_workbook
 
-            yield from ((f"row {number}", record) for number, record in read_workbook(file, path, used_columns))
+            yield from ((f"row {number}", record) for number, record in read_workbook(file, path, used_columns, say))
         else:
             with as_text(file, path, encoding, _ENCODING_ADVICE) as text:
                 is_json = _is_json(text.read(2**16), suffix)

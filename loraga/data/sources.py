@@ -1,8 +1,9 @@
 """Finds the files that `dataset_name_or_path` means."""
 
 import glob
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,9 +11,10 @@ from loraga.data import archives
 from loraga.errors import InputError, abbreviate
 
 _DATA_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xls", ".arrow")
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict|state)\b|[.~]|__", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(readme|license)(\.md|\.txt)?|(dataset_infos?|dataset_dict|state)\.json|([.~]|__).*", re.I)
 # For each split, the names that it goes by, in order of precedence.
 _SPLITS = {"train": ("train",), "held_out": ("dev", "validation", "valid", "val", "eval"), "test": ("test",)}
+_SPLIT_WORD = re.compile(r"(?:^|/)(train|test|dev|val|eval)", re.IGNORECASE)
 _SHARD = re.compile(r"(.*?)[-_.]?(\d+)(?:-of-(\d+))?(?:-[0-9a-f]{8,})?")
 
 
@@ -34,11 +36,13 @@ def find_sources(setting: str | Sequence[str]) -> Sources:
     splits = {split: _split(folder, files, names, key) for split, names in _SPLITS.items()}
     others = [path for path in files if not any(path in found for found in splits.values())]
     if not splits["train"]:
-        if not others or not all(_SHARD.fullmatch(_bare_name(path)) for path in others):
+        shards = [path for path in others if path.parent in (folder, folder / "data")]
+        if len(stems := {_shard_of(path) for path in shards}) != 1 or None in stems:
             holds = f" It holds {abbreviate([path.relative_to(folder) for path in files])}: name a file or a glob."
             raise InputError(f"{key}: {setting} has no train.* file, train/ folder or shards.{holds * bool(files)}")
-        splits["train"], others = _whole(others, key), []
-    return Sources(**splits, others=others)
+        splits["train"] = _whole(shards, key)
+    used = {path for found in splits.values() for path in found}
+    return Sources(**splits, others=[path for path in _possible_data(folder, files) if path not in used])
 
 
 def find_files(setting: str | Sequence[str], key: str) -> list[Path]:
@@ -48,6 +52,11 @@ def find_files(setting: str | Sequence[str], key: str) -> list[Path]:
         path = Path(name).expanduser()
         if path.is_dir():
             files = _whole(_data_files(path), key)
+            if (
+                len({found[1].lower() for file in files if (found := _SPLIT_WORD.search(str(file.relative_to(path))))})
+                > 1
+            ):
+                raise InputError(f"{key}: {name} holds several splits. Name the files, such as {path / 'train*'}.")
         elif path.exists():
             files = [path]
         else:
@@ -68,9 +77,23 @@ def _data_files(folder: Path) -> list[Path]:
     """The Hub keeps shards in data/, and PaddleNLP in a folder for each split."""
     names = [name for names in _SPLITS.values() for name in names]
     folders = [parent / name for parent in (folder, folder / "data") for name in ("", *names)]
-    paths = [path for place in folders if place.is_dir() for path in place.iterdir() if path.is_file()]
+    return _only_data(path for place in folders if place.is_dir() for path in place.iterdir())
+
+
+def _possible_data(folder: Path, files: list[Path]) -> list[Path]:
+    """`files`, whatever else lies in a split's folder, and the data files one folder down that are no run's."""
+    splits = [place for place in {path.parent for path in files} if place not in (folder, folder / "data")]
+    rest = [
+        path for place in splits for path in place.rglob("*") if path.is_file() and not _NOT_DATA.fullmatch(path.name)
+    ]
+    places = [place for place in folder.iterdir() if place.is_dir() and not _NOT_DATA.fullmatch(place.name)]
+    places = [p for p in places if not any(os.path.exists(p / own) for own in ("config.json", "init", "metrics.jsonl"))]
+    return sorted({*files, *rest, *_only_data(path for place in places for path in place.glob("*"))}, key=_natural)
+
+
+def _only_data(paths: Iterable[Path]) -> list[Path]:
     is_data = [p for p in paths if p.suffix.lower() in (*_DATA_SUFFIXES, *archives.SUFFIXES)]
-    return sorted((path for path in is_data if not _NOT_DATA.match(path.name)), key=_natural)
+    return sorted((path for path in is_data if path.is_file() and not _NOT_DATA.fullmatch(path.name)), key=_natural)
 
 
 def _split(folder: Path, files: list[Path], names: Sequence[str], key: str) -> list[Path]:
@@ -90,11 +113,17 @@ def _split(folder: Path, files: list[Path], names: Sequence[str], key: str) -> l
     return []
 
 
+def missing_shards(files: Sequence[Path]) -> str | None:
+    """What to say if the files' names count more shards than there are."""
+    totals = {int(shard[3]) for path in files if (shard := _SHARD.fullmatch(_bare_name(path))) and shard[3]}
+    is_short = len(totals) == 1 and len(files) < min(totals)
+    return f"there are only {len(files)} of {min(totals)} shards like {files[0]}" if is_short else None
+
+
 def _whole(files: list[Path], key: str) -> list[Path]:
     """It refuses shards of which some are missing, or which are there in two formats."""
-    totals = {int(shard[3]) for path in files if (shard := _SHARD.fullmatch(_bare_name(path))) and shard[3]}
-    if len(totals) == 1 and len(files) < min(totals):
-        raise InputError(f"{key}: {files[0].parent} has {len(files)} of {min(totals)} shards like {files[0].name}")
+    if problem := missing_shards(files):
+        raise InputError(f"{key}: {problem}")
     by_name: dict[tuple[Path, str], Path] = {}
     for path in files:
         if (twin := by_name.setdefault((path.parent, _bare_name(path)), path)) != path:

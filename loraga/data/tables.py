@@ -54,17 +54,20 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
         yield line
 
 
-def choose_header(candidates: Iterable[list[str]], used_columns: UsedColumns) -> int | None:
-    """The first of these rows that names the columns, so that titles and notes above it are passed over.
+def choose_header(candidates: Iterable[tuple[int, list[str]]], used_columns: UsedColumns) -> int | None:
+    """The first of these numbered lines that names the columns, so that titles and notes above it are passed over.
 
-    A row that names just one column, such as "Text", may be a title too, so a later one with more comes first.
+    "Text" may as well be a title or a value, so it counts only on the first line, and only if nothing better follows.
     """
-    single = None
-    for index, cells in enumerate(candidates):
-        if (count := len(used_columns(cells))) > 1 or (count and sum(bool(cell.strip()) for cell in cells) > 1):
+    weak, first_line = None, None
+    for index, (line, cells) in enumerate(candidates):
+        first_line = first_line or (line if any(cell.strip() for cell in cells) else None)
+        used = [name.strip().casefold() for name in used_columns(cells)]
+        if used and used != ["text"]:
             return index
-        single = index if count and single is None else single
-    return single
+        if used and weak is None and line == first_line:
+            weak = index
+    return weak
 
 
 def check_header(header: list[str], used_columns: UsedColumns, place: str) -> Collection[str]:
@@ -87,7 +90,7 @@ def _find_header(file: TextIO, path: Path, used_columns: UsedColumns) -> tuple[i
     seen: list[tuple[int, list[str], dict[str, Any]]] = []
     first = ""
 
-    def readings() -> Iterator[list[str]]:
+    def readings() -> Iterator[tuple[int, list[str]]]:
         nonlocal first
         for number, line in enumerate(islice(_lines(file, path), HEADER_WITHIN), 1):
             first = first or (line.strip() and f"line {number} is {line.strip()[:80]!r}")
@@ -97,7 +100,7 @@ def _find_header(file: TextIO, path: Path, used_columns: UsedColumns) -> tuple[i
                 spaced = len(cells) > 1 and [c.strip() for c in cells] == [cells[0], *(c[1:] for c in cells[1:])]
                 header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=spaced), [])
                 seen.append((number, header, {"delimiter": delimiter, "skipinitialspace": spaced}))
-                yield header
+                yield number, header
 
     if (chosen := choose_header(readings(), used_columns)) is not None:
         return seen[chosen]

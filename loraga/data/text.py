@@ -13,6 +13,8 @@ MAX_ROW_CHARACTERS = 2**24
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS} characters"
 
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+# Rows may hold a terminal's colour codes, which would make the file look binary.
+_WITHOUT_CONTROLS = bytes.maketrans(bytes(range(1, 32)), b" " * 31)
 
 
 @contextmanager
@@ -22,7 +24,7 @@ def as_text(file: IO[bytes], name: object, legacy: str | None = None, advice: st
     Every kind of line end reads as a newline. `name` and `advice` are for the message about undecodable text.
     """
     found = chardet.detect(
-        file.read(2**17),
+        file.read(2**17).translate(_WITHOUT_CONTROLS),
         include_encodings=["ascii", *_UNICODE],
         no_match_encoding="ascii",
         empty_input_encoding="ascii",

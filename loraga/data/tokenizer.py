@@ -81,9 +81,14 @@ class Tokenizer:
                 return joined[len(start) :]
         return self.encode(text)
 
-    def decode(self, ids: Sequence[int], leaving_out: Container[int] = ()) -> str:
+    def decode(self, ids: Sequence[int], leaving_out: Container[int | None] = ()) -> str:
         """Special tokens are spelt out."""
         return self._backend.decode([token for token in ids if token not in leaving_out], skip_special_tokens=False)
+
+    def decode_answer(self, ids: Sequence[int], stop_ids: Iterable[int]) -> str:
+        """What a model wrote. Tags such as <think> are part of that, but start, end and padding tokens are not."""
+        silent = {self.special_id(f"{name}_token") for name in ("bos", "pad", "unk")}
+        return self.decode(ids, silent.union(stop_ids))
 
     @cached_property
     def special_tokens(self) -> dict[str, str]:

@@ -1,11 +1,13 @@
 """The two texts of a learned turn: the prompt that the model gets at inference, and what it should then write."""
 
 import re
+from contextlib import suppress
 from typing import NamedTuple
 
 from loraga.data.chat import ChatTemplate
 from loraga.data.chat_style import ChatStyle
 from loraga.data.messages import Conversation, Message, reasoning_of
+from loraga.data.sandbox import RefusedError
 from loraga.data.tokenizer import any_of
 from loraga.errors import InputError
 
@@ -25,6 +27,7 @@ class Turn(NamedTuple):
 class Turns:
     def __init__(self, template: ChatTemplate, style: ChatStyle, eos_token: str) -> None:
         self._template, self._style, self._eos_token = template, style, eos_token
+        self._knows_tags = _CLOSES in str(template.source)
 
     def last(self, conversation: Conversation) -> Turn:
         """The conversation's last message, which is the assistant's."""
@@ -36,11 +39,14 @@ class Turns:
             message = message | {key: reasoning}
         answer = self._answer(history, prompt, message)
 
+        if "tool_calls" in message:
+            self._check_calls(history, prompt, message, answer)
         inline = _INLINE.match(content) if _CLOSES in content else None
-        if inline and key and not reasoning and answer.count(_CLOSES) != content.count(_CLOSES):
-            answer = self._answer(history, prompt, message | {key: inline[1], "content": content[inline.end() :]})
-        if "tool_calls" in message and message["tool_calls"][0]["function"]["name"] not in answer:
-            raise InputError("the chat template can't write tool calls. Set chat_template to one that can.")
+        is_misplaced = answer.count(_CLOSES) != content.count(_CLOSES) or not self._knows_tags
+        if inline and key and not reasoning and is_misplaced:
+            answer = self._answer(
+                history, prompt, message | {key: inline[1].strip(), "content": content[inline.end() :]}
+            )
         is_open, is_closed = (prompt[-100:].rstrip().endswith(tag) for tag in (_OPENS, _CLOSES))
         # A template strips reasoning to shorten the history. The model still has to write it in its own turn.
         if _CLOSES not in answer and not is_closed:
@@ -51,6 +57,22 @@ class Turns:
         if is_open:
             answer = re.sub(rf"\A\s*{_OPENS}\s*", "", answer)
         return Turn(prompt, self._ended(answer), _UNREASONED if is_open and _CLOSES not in answer else None)
+
+    def _check_calls(self, history: Conversation, prompt: str, message: Message, answer: str) -> None:
+        """A template that writes the same text without the turn's last call has no place for that call."""
+        fewer = message | {"tool_calls": message["tool_calls"][:-1]}
+        if not fewer["tool_calls"]:
+            fewer = {key: value for key, value in fewer.items() if key != "tool_calls"} | {
+                "content": fewer["content"] or ""
+            }
+        with suppress(RefusedError):
+            if self._answer(history, prompt, fewer) == answer:
+                what = (
+                    "several tool calls in one turn. Give each a turn"
+                    if "tool_calls" in fewer
+                    else "tool calls. Use another"
+                )
+                raise InputError(f"the chat template can't write {what}.")
 
     def _answer(self, history: Conversation, prompt: str, message: Message) -> str:
         """What `message` adds to the text."""

@@ -62,7 +62,7 @@ def load_backend(folder: Path, settings: Settings) -> Tokenizer:
 def _from_sentencepiece(path: Path, settings: Settings) -> Tokenizer:
     from sentencepiece import sentencepiece_model_pb2
 
-    stored: Any = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
+    stored: Any = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())
     pieces, trainer = list(stored.pieces), stored.trainer_spec
     ids = {piece.piece: number for number, piece in enumerate(pieces)}
     if trainer.model_type == trainer.UNIGRAM:

@@ -2,7 +2,7 @@
 
 import datetime
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -24,18 +24,22 @@ class _Ambiguous:
     what: str
 
 
-def read_workbook(file: IO[bytes], path: Path, used_columns: UsedColumns) -> Iterator[tuple[int, dict[str, str]]]:
+def read_workbook(
+    file: IO[bytes], path: Path, used_columns: UsedColumns, say: Callable[[str], None]
+) -> Iterator[tuple[int, dict[str, str]]]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # These are about styles and extensions, which don't matter here.
         try:
-            yield from _read(file, path, used_columns)
+            yield from _read(file, path, used_columns, say)
         except InputError:
             raise
         except Exception as error:  # The XML parser and openpyxl fail in many ways.
             raise InputError(f"{path} is a damaged workbook ({error})") from error
 
 
-def _read(file: IO[bytes], path: Path, used_columns: UsedColumns) -> Iterator[tuple[int, dict[str, str]]]:
+def _read(
+    file: IO[bytes], path: Path, used_columns: UsedColumns, say: Callable[[str], None]
+) -> Iterator[tuple[int, dict[str, str]]]:
     values, formulas = (openpyxl.load_workbook(file, read_only=True, data_only=only) for only in (True, False))
 
     def rows(title: str) -> Iterator[tuple[int, list[str | _Ambiguous]]]:
@@ -47,7 +51,7 @@ def _read(file: IO[bytes], path: Path, used_columns: UsedColumns) -> Iterator[tu
 
     def header_of(title: str) -> tuple[int, list[str]] | None:
         tops = [(number, [str(cell) for cell in cells]) for number, cells in islice(rows(title), HEADER_WITHIN)]
-        chosen = choose_header((cells for _, cells in tops), used_columns)
+        chosen = choose_header(tops, used_columns)
         return None if chosen is None else tops[chosen]
 
     headers = {sheet.title: found for sheet in values.worksheets if (found := header_of(sheet.title))}
@@ -56,6 +60,9 @@ def _read(file: IO[bytes], path: Path, used_columns: UsedColumns) -> Iterator[tu
     if not headers:
         raise no_header_error(path, "in any sheet")
     ((title, (start, header)),) = headers.items()
+    for other in [sheet.title for sheet in values.worksheets if sheet.title != title]:
+        if any(any(cells) for _, cells in rows(other)):
+            say(f"the sheet {other!r} is not read, as it has no header that names the columns")
     used = check_header(header, used_columns, f"{path}, row {start}")
     for number, cells in islice(rows(title), start, None):
         names = header + [""] * (len(cells) - len(header))

@@ -2,6 +2,7 @@
 
 import datetime
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,11 +14,14 @@ from loraga.data.columns import Fields
 from loraga.data.dataset import DataFile, Once, every_time
 from loraga.data.earlier_rules import EARLIER_DATE, EarlierEncoder
 from loraga.data.encoder import Encoder
-from loraga.data.sources import find_files, find_sources
+from loraga.data.loading import Reading
+from loraga.data.sources import find_files, find_sources, missing_shards
 from loraga.data.tokenizer import Tokenizer
 from loraga.errors import InputError, abbreviate
 from loraga.spec.architecture import Architecture
 from loraga.storage import read_json
+
+HELD_OUT = "held_out.jsonl"
 
 
 class RunData:
@@ -44,16 +48,34 @@ class RunData:
         self.split_off: DataFile | None = None
         if self._config.eval_split:
             self.train, self.split_off = self.train.hold_out(self._config.eval_split, self._config.seed)
+        self._notes = list(filter(None, map(missing_shards, (self._sources.train, self._held_out_files))))
+        found = self._held_out_files == self._sources.held_out and not self._config.eval_dataset_name_or_path
+        if found and self._config.do_eval is None and any(not p.name.startswith("dev.") for p in self._held_out_files):
+            try:
+                self.held_out  # noqa: B018
+            except InputError as error:  # Nobody asked for it, and a file such as eval.json may hold anything.
+                self._notes.append(
+                    f"this run doesn't evaluate, as what looked like held-out data can't be read: {error}"
+                )
+                self.has_held_out = False
 
     @cached_property
     def held_out(self) -> DataFile:
-        return self.split_off or self._read(self._held_out_files, self.encoder)
+        # An earlier run's held_out.jsonl has conversations, whatever columns the training data has.
+        is_own = [path.name for path in self._held_out_files] == [HELD_OUT]
+        return self.split_off or self._read(
+            self._held_out_files, self.encoder, replace(self._fields, if_present=is_own)
+        )
 
     @cached_property
     def test(self) -> DataFile:
         """The rows that `do_predict` answers. They need no answers of their own."""
-        fields = Fields(self._config.src_field, self._config.tgt_field, False, self._config.text_field, True)
-        return self._read(self._sources.test, self.encoder, fields) if self._sources.test else self.held_out
+        fields = replace(self._fields, needs_answer=False, if_present=True)
+        return (
+            self._read(paths, self.encoder, fields, keeps_blank_rows=True)
+            if (paths := self._sources.test)
+            else self.held_out
+        )
 
     @cached_property
     def train_by_earlier_rules(self) -> DataFile:
@@ -62,7 +84,7 @@ class RunData:
 
     def notes(self) -> list[str]:
         """What the run doesn't use."""
-        config, sources, notes = self._config, self._sources, []
+        config, sources, notes = self._config, self._sources, list(self._notes)
         used = {path.resolve() for path in (*self._held_out_files, *(sources.test if config.do_predict else ()))}
         if unused := [p for p in (*sources.held_out, *sources.test, *sources.others) if p.resolve() not in used]:
             notes.append(
@@ -73,16 +95,17 @@ class RunData:
             notes.append("prompt_template is not used, because there is a chat template. Set chat_template to none.")
         return notes
 
-    def _read(self, paths: Sequence[Path], encoder: Encoder, fields: Fields | None = None) -> DataFile:
+    def _read(
+        self, paths: Sequence[Path], encoder: Encoder, fields: Fields | None = None, *, keeps_blank_rows: bool = False
+    ) -> DataFile:
         return DataFile(
             paths,
             fields or self._fields,
             encoder,
             self._architecture.vocab_size,
-            encoding=self._config.dataset_encoding,
+            reading=Reading(self._config.dataset_encoding, keeps_blank_rows, isinstance(encoder, EarlierEncoder)),
             context_length=self._architecture.context_length,
             once=self._once,
-            earlier_rules=isinstance(encoder, EarlierEncoder),
         )
 
     def _encoder(self) -> Encoder:

@@ -1,5 +1,6 @@
 """Turns however a command ends into an exit status and one message."""
 
+import io
 import signal
 import sys
 import threading
@@ -27,6 +28,8 @@ def _terminate(*unused: object) -> NoReturn:
 
 def exit_status(action: Callable[[], Outcome | None]) -> int:
     """0 on success, 2 for a mistake in the input, and another number for anything else."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The user's text is printed, and the locale may lack its characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     is_rank = (launched_processes() or 1) > 1
     # A rank must die at once on SIGTERM, even inside a collective, where Python's handlers can't run.
     handles = not is_rank and threading.current_thread() is threading.main_thread()

@@ -96,8 +96,8 @@ class Plan:
         self.model = ModelPlan.make(config, _choose_device(config))
         self.data.open(self.model.architecture)
         self.encoder, self.train_data = self.data.encoder, self.data.train
-        self.notes = self.data.notes()  # `announce` prints these as warnings, and the hints as they are.
-        self.hints: list[str] = []
+        self.notes = self.data.notes()  # `announce` prints these as warnings, and then the hints.
+        self.hints = list(self.train_data.column_hints)
         self._earlier_digests: dict[str, bool] = {}
 
         loraga_config = config.loraga_config()
@@ -166,8 +166,7 @@ class Plan:
             f"{len(model.targets)} modules, r = {config.lora_rank}, alpha = {config.alpha:g}, "
             f"s = {config.scaling:.4g}"
         )
-        for hint in self.hints:
-            console.say(hint)
+        console.hint(*self.hints)
 
 
 def _choose_device(config: RunConfig) -> str:

@@ -13,7 +13,7 @@ from loraga.data.tokenizer import Tokenizer
 from loraga.rollout.interface import Completion, Request, Sampling
 from loraga.storage import write_lines
 
-_REASONING = re.compile(r".*(?:</think>|<\|channel\|>final<\|message\|>)", re.DOTALL)
+_REASONING = re.compile(r".*(?:</think>|\[/THINK\]|<\|channel\|>final<\|message\|>)", re.DOTALL)
 _BATCHES_SORTED = 8  # The rows of this many batches are sorted by length, so that a batch holds little padding.
 
 # It has "prompt", "prediction" and "stopped", and "answer" and "exact_match" if the row has an answer.
@@ -50,7 +50,7 @@ def answer_all(
                 bar.update(len(batch))
             for index, prompt in part.items():
                 tokens = done[index].tokens if index in done else []
-                text = tokenizer.decode(tokens, sampling.stop_ids) if tokens else None
+                text = tokenizer.decode_answer(tokens, sampling.stop_ids) if tokens else None
                 line = {"prompt": prompt.text, "prediction": text, "stopped": not sampling.stop_ids.isdisjoint(tokens)}
                 if prompt.answer is not None:
                     is_right = text is not None and final_part(text) == final_part(prompt.answer)

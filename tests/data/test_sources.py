@@ -95,7 +95,8 @@ def test_a_workbook(read):
         (12, 0.1 + 0.2),
     ]
     data = read("a.xlsx", workbook([("Notes",)], cells))
-    assert pairs(data) == [PAIRS[0], ("12", "0.3")] and "'When' is not read" in data.column_notes[0]
+    assert pairs(data) == [PAIRS[0], ("12", "0.3")] and "'When' is not read" in data.column_notes[1]
+    assert "the sheet 'Sheet1' is not read" in data.column_notes[0]
 
 
 def test_parquet_values_are_the_ones_that_were_written(read):
@@ -122,6 +123,9 @@ HEADED = [("src", "tgt")]
         (lines({"conversations": SHAREGPT, "chosen": SHAREGPT[1], "rejected": SHAREGPT[1]}), "'chosen'.*preference"),
         ("prompt,chosen,rejected\na,b,c\n", "'chosen'.*preference"),
         (parquet(prompt=["a"], chosen=["b"], rejected=["c"]), "'chosen'.*preference"),
+        (lines({"src": ["a"], "tgt": [], "response": ["b", "c"], "sort": [1, 0]}), "'sort'.*preference"),
+        ("sentence,kind\nhello,greeting\nsend sms,text\nfoo,bar\n", "no header names"),
+        (lines(rows.chat("Q", "A", tool_calls=[{"name": "f", "payload": {"x": 1}}])), "'payload', but no arguments"),
         (lines({"prompt": "2+2?", "completion": "5", "label": False}), "'label' marks an answer as bad"),
         (lines(*(rows.chat("Q", "A") | {"label": label} for label in (True, False))), "line 2: .*'label'.*KTO"),
         (lines({"instruction": "a", "output": "b", "kto_tag": False}), "'kto_tag'"),
@@ -159,7 +163,31 @@ def test_every_unread_column_is_named_once(read):
         in read("rows", lines({"messages": [{"role": "system", "content": "a"}], "system": "b"})).column_notes[0]
     )
     chosen = read("rows", "prompt,chosen,rejected\na,b,c\n", src_field="prompt", tgt_field="chosen")
-    assert pairs(chosen) == [("a", "b")] and not chosen.column_notes
+    assert (
+        pairs(chosen) == [("a", "b")] and not chosen.column_notes and "'rejected' is left out" in chosen.column_hints[0]
+    )
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Format:,Text\nquestion,answer\nQ,A\n",
+        lines({"instruction": "Q", "output": "A", "label": 0}),
+        lines({"src": "Q", "tgt": "A", "label": [0, 1, 0]}),
+        lines({"prompt": rows.chat("Q")["messages"], "completion": rows.chat("Q", "A")["messages"]}),
+        lines({"prompt": "Q", "completion": {"from": "gpt", "value": "A"}}),
+        lines(
+            {"prompt": '[{"role": "user", "content": "Q"}]', "completion": '[{"role": "assistant", "content": "A"}]'}
+        ),
+        lines(rows.chat([{"type": "input_text", "text": "Q"}], [{"type": "output_text", "text": "A"}])),
+    ],
+)
+def test_odd_forms_of_one_round(read, content):
+    assert read("rows", content).example(0)[1] == rows.chat("Q", "A")
+
+
+def test_utf16_without_a_mark_may_hold_control_characters(read):
+    assert pairs(read("rows", "src,tgt\n\x1b[31mERR\x1b[0m,red".encode("utf-16-le"))) == [("\x1b[31mERR\x1b[0m", "red")]
 
 
 def test_plain_text_is_learned_whole(llama, read):
@@ -167,7 +195,7 @@ def test_plain_text_is_learned_whole(llama, read):
     tokenized, notes = data.tokenize()
     texts = [rows.marked(tokenized[index], Tokenizer(llama)) for index in range(len(tokenized))]
     assert texts == ["a⟦bcde⟧", "e⟦fg</s>⟧", "h⟦</s>⟧"] and "split into several" in notes[0] and "is empty" in notes[1]
-    assert "If it is the answer, set tgt_field" in read("rows", "Text\n\ntext,intent\na,b\n").column_notes[0]
+    assert "If one of intent is it, set tgt_field" in read("rows", "\ntext,intent\na,b\n").column_notes[0]
     assert read("rows", "id,body\n1,a\n", text_field="body").example(0)[1] == {"text": "a"}
 
 
@@ -193,7 +221,7 @@ def folder_of(root, names):
     [
         ("train.jsonl", "dev.json", "validation.jsonl test.jsonl extra.csv"),
         ("train.jsonl.gz", "validation.jsonl", ""),
-        ("train/2.json train/10.json", "dev/a.json", ""),
+        ("train/2.json train/10.json train/state-laws.json", "dev/a.json", "train/sub/x.json train/b.jl more/c.json"),
         (
             "data/train-00000-of-00002-ab12cd34ef.json data/train-00001-of-00002-0a1b2c3d4e.json",
             "data/validation-00000-of-00001.json",
@@ -226,6 +254,22 @@ def test_lists_and_globs(llama, tmp_path, monkeypatch):
     ):
         with pytest.raises(InputError, match=cause):
             rows.open_data(llama, "", dataset_name_or_path=setting)
+
+
+def test_other_splits_are_never_trained_on(llama, tmp_path):
+    folder_of(
+        tmp_path, ["a/train.jsonl", "a/test.jsonl", "b/data/train_sft-0-of-1.json", "b/data/test_sft-0-of-1.json"]
+    )
+    for setting, cause in (([str(tmp_path / "a")], "several splits"), (str(tmp_path / "b"), "name a file or a glob")):
+        with pytest.raises(InputError, match=cause):
+            rows.open_data(llama, "", dataset_name_or_path=setting)
+
+
+def test_a_file_that_only_looks_held_out_and_a_missing_shard_give_warnings(llama, tmp_path):
+    folder_of(tmp_path, ["train.jsonl", "x-0-of-2.json"]).joinpath("eval.json").write_text('{"loss": 1}')
+    data = rows.open_data(llama, tmp_path)
+    assert not data.has_held_out and "doesn't evaluate" in data.notes()[0]
+    assert "only 1 of 2 shards" in rows.open_data(llama, tmp_path / "x-*").notes()[0]
 
 
 def test_eval_split_is_drawn_by_the_seed(llama, tmp_path):

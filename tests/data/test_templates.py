@@ -65,6 +65,12 @@ def encode(model, tmp_path):
         (template(FIELD), chat("Q", "Plum.", reasoning_content="Ponder."), f"⟦{THOUGHT}<done>⟧", ""),
         (template(FIELD), chat("Q", "Plum.", thinking="Ponder."), f"⟦{THOUGHT}<done>⟧", ""),
         (template(FIELD), chat("Q", THOUGHT), f"⟦{THOUGHT}<done>⟧", ""),
+        (
+            template("(m.thinking ~ '|' if m.thinking else '') ~ m.content"),
+            chat("Q", THOUGHT),
+            "⟦Ponder.|Plum.<done>⟧",
+            "",
+        ),
         (template(STRIPS), chat("Q", THOUGHT), f"⟦{THOUGHT}<done>⟧", ""),
         (template(STRIPS, "<think>"), chat("Q", THOUGHT), "<think>⟦Ponder.</think>Plum.<done>⟧", ""),
         (template(opening="<think>"), chat("Q", THOUGHT), "<think>⟦Ponder.</think>Plum.<done>⟧", ""),
@@ -134,6 +140,10 @@ def test_tools_in_openais_and_sharegpts_forms(encode):
     expected += "<turn>tool\n2<done>\n<turn>assistant\n⟦A<done>⟧"
     assert encode(WITH_TOOLS, openai, {"messages": older, "functions": [tool]}, sharegpt) == ([expected] * 3, "")
     assert "lost their list of tools" in encode(template(CALLS), chat("Q", "A") | {"tools": [tool]})[1]
+    with pytest.raises(InputError, match="can't write tool calls"):
+        encode(template(), chat("Q", "I will add 1.5.", tool_calls=[call]))
+    with pytest.raises(InputError, match="several tool calls"):
+        encode(template(CALLS.replace("m.tool_calls |", "m.tool_calls[:1] |")), chat("Q", "", tool_calls=[call] * 2))
     for source, cause in ((template(), "can't write tool calls"), (None, "tools need a chat template")):
         with pytest.raises(InputError, match=f"line 1: .*{cause}"):
             encode(source, openai)

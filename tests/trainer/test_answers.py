@@ -51,12 +51,12 @@ def test_evaluations_generate_and_the_held_out_rows_are_predicted(trained):
 
 
 def test_a_file_is_answered_in_its_order_and_scored(trained, tmp_path, capsys):
-    records = [{"ask": "c", "say": "yes!"}, {"ask": "a long one", "say": None}, {"ask": "", "say": "x"}]
+    records = [{"ask": "c", "say": "yes!"}, {"ask": "a long one", "say": None}, {"ask": "", "say": None}]
     path = tiny.write_jsonl(tmp_path / "in.jsonl", [*records, {"ask": "a", "say": "3/2"}, {"ask": "b", "say": "maybe"}])
     found = answers(tmp_path, "--adapter", trained["output_dir"], "--input", path, "--batch_size", 2)
     assert [found[index]["prediction"] for index in (0, 2, 3, 4)] == ["yes!", None, TAUGHT["a"], "no"]
     printed = capsys.readouterr()
-    assert "exact match 0.5000 (2 of 4)" in printed.out and "1 of 5 rows got no answer" in printed.err
+    assert "exact match 0.6667 (2 of 3)" in printed.out and "1 of 5 rows got no answer" in printed.err
     assert generate.main(["--adapter", str(trained["output_dir"]), "--input", str(path), "--output", str(path)]) == 2
     held_out = answers(
         tmp_path, "--adapter", trained["output_dir"], "--input", trained["output_dir"] / "held_out.jsonl"
@@ -120,6 +120,15 @@ def test_an_evaluation_alone_prints_and_stores_every_metric(copied, tmp_path, ca
     assert f"held-out loss {stored['eval_loss']:.4f}, accuracy 1.0000, exact match 1.0000" in printed
     assert stored["weights"] == str(output / "adapter") and (output / "metrics.jsonl").read_bytes() == before
     assert [row["prediction"] for row in tiny.read_jsonl(output / "predictions.jsonl")] == ["yes!"]
+
+
+def test_an_adapter_is_not_scored_on_another_split(copied, capsys):
+    assert status(SFT, copied, do_train=False, eval_split=6) == 2
+    assert "eval_split gives other rows" in capsys.readouterr().err
+    own = {"eval_split": None, "eval_dataset_name_or_path": copied["output_dir"] / "held_out.jsonl"}
+    for keys in ({}, own):
+        stored = tiny.read_jsonl(run(SFT, copied, do_train=False, **keys) / "evaluations.jsonl")[-1]
+        assert stored["eval_loss"] == pytest.approx(metrics(copied["output_dir"], "eval_loss")[70], rel=1e-4)
 
 
 def test_evaluating_the_base_runs_no_init(trained, tmp_path):

@@ -24,7 +24,11 @@ from tests.support.commands import (
 
 
 def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+    return {
+        path: path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file() and path.name not in (".lock", "evaluations.jsonl")
+    }
 
 
 def test_follows_a_plain_adamw_loop_on_the_stock_model(settings, llama, data):
@@ -356,7 +360,11 @@ def test_evaluating_takes_the_result_whatever_the_training_settings(settings, ca
     output = run(SFT, settings)
     before = snapshot(output)
     run(SFT, settings, do_train=False, overwrite_output_dir=True, per_device_train_batch_size=3)
-    assert capsys.readouterr().out.endswith(f"step 4: held-out loss {metrics(output, 'eval_loss')[4]:.4f}\n")
+    assert (
+        capsys.readouterr()
+        .out.splitlines()[-1]
+        .startswith(f"step 4: held-out loss {metrics(output, 'eval_loss')[4]:.4f},")
+    )
     assert snapshot(output) == before
 
 

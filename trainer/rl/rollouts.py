@@ -104,7 +104,7 @@ class Rollouts:
         plan, scored = self._plan, []
         with self._layout.all_or_raise():
             for prompt, completion in zip(order.own, order.completions.result(), strict=True):
-                text = plan.encoder.tokenizer.decode(completion.tokens, plan.sampling.stop_ids)
+                text = plan.encoder.tokenizer.decode_answer(completion.tokens, plan.sampling.stop_ids)
                 scored.append((completion, plan.reward(prompt, text)))
         parts = sorted(self._layout.gather((self._layout.replica, scored)), key=lambda part: part[0])
         completions, rewards = zip(*(pair for _, part in parts for pair in part), strict=True)

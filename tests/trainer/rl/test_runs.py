@@ -203,7 +203,7 @@ def test_a_resumed_run_samples_from_its_checkpoint_and_ends_the_same(settings, t
 
 
 def test_a_stored_init_is_reused_only_for_the_same_rollouts(settings, tmp_path, batches, capsys):
-    settings |= {"dataset_name_or_path": tmp_path / "rows.jsonl", "max_steps": 1}
+    settings |= {"dataset_name_or_path": tmp_path / "rows.jsonl", "max_steps": 1, "save_strategy": "no"}
     rows = [{"prompt": f"row {index}", "answer": "a"} for index in range(4)]
     tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
     shutil.rmtree(run(GRPO, settings) / "adapter")
