@@ -22,7 +22,7 @@ test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-wide: install
-	$(BIN)/python -m pytest -m wide
+	$(BIN)/python -m pytest -m wide --numprocesses 2 --dist loadfile
 
 # Transformers 5 and PaddleNLP need different versions of tokenizers, so the peers have their own environment.
 $(PEERS)/installed: tests/peers/requirements.txt
@@ -33,7 +33,7 @@ $(PEERS)/installed: tests/peers/requirements.txt
 	touch $@
 
 test-peers: install $(PEERS)/installed
-	$(BIN)/python -m pytest -m peers
+	$(BIN)/python -m pytest -m peers --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -52,10 +52,8 @@ def find_files(setting: str | Sequence[str], key: str) -> list[Path]:
         path = Path(name).expanduser()
         if path.is_dir():
             files = _whole(_data_files(path), key)
-            if (
-                len({found[1].lower() for file in files if (found := _SPLIT_WORD.search(str(file.relative_to(path))))})
-                > 1
-            ):
+            words = filter(None, (_SPLIT_WORD.search(str(file.relative_to(path))) for file in files))
+            if len({word[1].lower() for word in words}) > 1:
                 raise InputError(f"{key}: {name} holds several splits. Name the files, such as {path / 'train*'}.")
         elif path.exists():
             files = [path]

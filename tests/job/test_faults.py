@@ -50,6 +50,7 @@ def survivors(settings):
         ("checkpoint-save", ["checkpoint-2", "init", "metrics.jsonl"]),
     ],
 )
+@pytest.mark.wide
 def test_a_killed_run_finishes_with_the_uninterrupted_result(faulty, settings, tmp_path, place, left):
     assert finish(faulty(f"{place}:kill:0"))[0] == -signal.SIGKILL
     assert sorted(path.name for path in (tmp_path / "out").glob("[a-z]*")) == left
@@ -65,12 +66,14 @@ def test_a_killed_run_finishes_with_the_uninterrupted_result(faulty, settings, t
         ("step:kill:0", "rank 0 was killed"),
     ],
 )
+@pytest.mark.wide
 def test_one_failing_rank_ends_all_and_shows_its_cause(faulty, settings, fault, cause):
     code, output = finish(faulty(fault, **TWO_STAGES), 60)
     assert code == 1 and cause in output and not survivors(settings)
 
 
 @pytest.mark.parametrize(("sent", "expected"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+@pytest.mark.wide
 def test_no_rank_outlives_the_command(faulty, settings, sent, expected):
     process = faulty("estimate:600:1", **TWO_STAGES)
     assert len(survivors(settings)) == 4  # the command, the launcher and two ranks
@@ -83,6 +86,7 @@ def test_no_rank_outlives_the_command(faulty, settings, sent, expected):
     assert not survivors(settings)
 
 
+@pytest.mark.wide
 def test_a_rank_may_be_slower_than_gloos_timeout(faulty, settings, tmp_path):
     """While rank 3 sleeps for 35 s, one rank waits for it in the pipeline and two in collectives."""
     process = faulty("estimate:35:3", **TWO_STAGES, data_parallel_degree=2, gradient_accumulation_steps=2)
@@ -93,6 +97,7 @@ def test_a_rank_may_be_slower_than_gloos_timeout(faulty, settings, tmp_path):
     assert_same_run(tmp_path / "out", expected)
 
 
+@pytest.mark.wide
 def test_a_rank_survives_a_peer_that_ends_during_its_own_exit(tmp_path):
     code, output = launch(3, ROOT / "tests" / "support" / "lingering.py", logs=tmp_path)
     assert code == 0, output[-4000:]

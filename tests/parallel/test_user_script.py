@@ -65,6 +65,7 @@ def test_two_stages_with_a_restart(job, tmp_path):
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])
+@pytest.mark.wide
 def test_fused_tensor_shards_with_split_logits(job, tmp_path, sequence_parallel):
     user_script.main(**job, output=tmp_path / "one", layout={}, fused=True)
     layout = {"tensor_parallel_degree": 2, "sequence_parallel": sequence_parallel}
@@ -75,6 +76,7 @@ def test_fused_tensor_shards_with_split_logits(job, tmp_path, sequence_parallel)
     assert worst_error(adapter_factors(output / "adapter"), adapter_factors(tmp_path / "one" / "adapter")) < 1e-3
 
 
+@pytest.mark.wide
 def test_a_checkpoint_in_one_file_for_each_rank(job, tmp_path):
     layout = {"pipeline_parallel_degree": 2, "tensor_parallel_degree": 2}
     output = on_ranks(job, tmp_path / "out", layout, fused=True)
@@ -82,6 +84,7 @@ def test_a_checkpoint_in_one_file_for_each_rank(job, tmp_path):
     assert_last_checkpoint_exports_as_the_adapter(job, output)
 
 
+@pytest.mark.wide
 def test_data_parallelism_without_fleet(job, tmp_path):
     user_script.main(**job, output=tmp_path / "one", layout={})
     output = on_ranks(job, tmp_path / "two", {"gradient_accumulation_steps": 1})

@@ -154,6 +154,7 @@ def test_ppos_losses_are_those_of_a_stock_critic(settings, llama, batches):
 
 
 @pytest.mark.parametrize(("module", "generations"), [(GRPO, 4), (PPO, 1)])
+@pytest.mark.wide
 def test_the_reward_rises_and_the_base_stays_bit_identical(settings, llama, trainers, module, generations):
     keys = {"max_steps": 30, "updates_per_rollout": 1, "per_device_train_batch_size": 32, "save_steps": 30}
     keys |= {
