@@ -13,7 +13,7 @@ from loraga.adapter.files import Adapter, write_lora_folder
 from loraga.base.checkpoint import Checkpoint
 from loraga.errors import InputError
 from loraga.export.peft import write_peft
-from loraga.export.prompting import write_prompting
+from loraga.export.prompting import add_prompting_to_adapter, write_prompting
 from loraga.export.update import Rounding, Update, joined_pair, merged_blocks, unfused
 from loraga.families import stock_config
 from loraga.spec.architecture import Architecture
@@ -50,7 +50,7 @@ def write_paddlenlp(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.
     record = {key: value for key, value in adapter.record.items() if key == "prompting"}
     dtype = dtype or _FLOAT32
     replace(adapter, record=record).write(folder, len(architecture.layers), dtype.name, store_as=dtype)
-    write_prompting(adapter, base, folder)
+    add_prompting_to_adapter(adapter, base, folder)
     _adapt_tokenizer(folder)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from loraga import console
 from loraga.adapter.files import Adapter, Tensors, module_shapes
 from loraga.base.checkpoint import Checkpoint
-from loraga.export.prompting import write_prompting
+from loraga.export.prompting import add_prompting_to_adapter
 from loraga.export.update import Pair, joined_pair, unfused
 from loraga.families import families
 from loraga.spec.architecture import Architecture
@@ -67,7 +67,7 @@ def write_peft(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype
         config["target_parameters"] = sorted(parameters)
         console.say("PEFT loads these stacked experts only with Transformers 5. For Transformers 4, use merged.")
     write_json(folder / "adapter_config.json", config)
-    write_prompting(adapter, base, folder)
+    add_prompting_to_adapter(adapter, base, folder)
 
 
 def _pairs_by_module(factors: Tensors, places: dict[str, Place]) -> dict[str, list[Pair]]:

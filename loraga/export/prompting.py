@@ -15,9 +15,17 @@ from loraga.errors import InputError
 from loraga.export.sources import tokenizer_folder
 from loraga.storage import read_json, write_json, write_text, writing
 
-_TOKENIZER_FILES = ("*token*", "*.model", "vocab.*", "merges.txt", "chat_template.*", TOOL_USE_FILE)
+_TOKENIZER_FILES = ("tokeniz*", "*_tokens*.json", "*.model", "vocab.*", "merges.txt", "chat_template.*", TOOL_USE_FILE)
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json")
 _GENERATION = "generation_config.json"
+
+
+def add_prompting_to_adapter(adapter: Adapter, base: Checkpoint, folder: Path) -> None:
+    """An adapter is of use without a tokenizer, so one that can't be found or read doesn't stop its export."""
+    try:
+        write_prompting(adapter, base, folder)
+    except InputError as error:
+        console.warn(f"the export lacks the tokenizer or the template that it was trained with: {error}")
 
 
 def write_prompting(adapter: Adapter, base: Checkpoint, folder: Path) -> None:

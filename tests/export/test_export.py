@@ -282,6 +282,18 @@ def test_a_tokenizer_from_elsewhere_is_exported_for_paddlenlp_to_load(settings, 
     )
 
 
+def test_an_adapter_exports_with_a_warning_when_its_tokenizer_is_gone(settings, tmp_path, capsys):
+    (home := tmp_path / "tokenizer").mkdir()
+    output = run(SFT, settings, tokenizer_name_or_path=tiny.write_tokenizer(home), max_steps=1)
+    (home / "access_token.txt").touch()
+    assert {"tokenizer.json", "access_token.txt"} & set(os.listdir(export(output, "peft", tmp_path / "a"))) == {
+        "tokenizer.json"
+    }
+    home.rename(tmp_path / "moved")
+    assert (export(output, "peft", tmp_path / "b") / "adapter_config.json").exists()
+    assert "lacks the tokenizer" in capsys.readouterr().err
+
+
 def test_a_scripts_adapter_exports_without_base_if_its_lora_config_names_one(settings, llama, tmp_path, capsys):
     init_path = run(INIT, settings) / "init"
     record = json.loads((init_path / "manifest.json").read_text())

@@ -182,7 +182,10 @@ def test_the_training_commands_take_dry_run(settings, module, capsys):
     assert "stage 1: layers 2-3" in capsys.readouterr().out and not os.path.exists(settings["output_dir"])
 
 
-def test_ranks_share_the_tokens_and_generate_what_one_process_does(trained, tmp_path):
+@pytest.mark.parametrize(
+    "degree", ["data_parallel_degree", pytest.param("pipeline_parallel_degree", marks=pytest.mark.wide)]
+)
+def test_ranks_share_the_tokens_and_generate_what_one_process_does(trained, tmp_path, degree):
     """The command starts its own ranks. Every process that tokenizes a text leaves its id behind."""
     (tmp_path / "sitecustomize.py").write_text(
         "import os, pathlib\nfrom loraga.data.tokenizer import Tokenizer\nencode = Tokenizer.encode_after\n"
@@ -190,7 +193,7 @@ def test_ranks_share_the_tokens_and_generate_what_one_process_does(trained, tmp_
         "    return encode(*args)\nTokenizer.encode_after = noting\n"
     )
     keys = trained | {"resume_from_checkpoint": trained["output_dir"] / "checkpoint-70", "output_dir": tmp_path / "out"}
-    keys |= {"do_train": False, "do_predict": True, "data_parallel_degree": 2}
+    keys |= {"do_train": False, "do_predict": True, degree: 2}
     (temporary := tmp_path / "temporary").mkdir()
     environment = {"PYTHONPATH": f"{tmp_path}:{ROOT}", "TMPDIR": str(temporary)}
     process = spawn([sys.executable, "-m", SFT, *flags(keys)], env=environment)
