@@ -24,6 +24,11 @@ class Turn(NamedTuple):
     note: str | None = None
 
 
+def _inline_reasoning(message: Message) -> re.Match[str] | None:
+    """The start of the message's text up to the end of its reasoning. Group 1 is the reasoning without its tags."""
+    return _INLINE.match(message["content"]) if _CLOSES in (message["content"] or "") else None
+
+
 class Turns:
     def __init__(self, template: ChatTemplate, style: ChatStyle, eos_token: str) -> None:
         self._template, self._style, self._eos_token = template, style, eos_token
@@ -32,24 +37,15 @@ class Turns:
     def last(self, conversation: Conversation) -> Turn:
         """The conversation's last message, which is the assistant's."""
         *earlier, message = conversation.messages
-        history, key = conversation.having(earlier), self._style.reasoning_key
+        history = conversation.having(earlier)
         prompt = self._template.render(history, open_answer=True)
-        content, reasoning = message["content"] or "", reasoning_of(message)
-        if key and reasoning:
-            message = message | {key: reasoning}
-        answer = self._answer(history, prompt, message)
-
+        message, answer = self._with_reasoning_in_place(history, prompt, message)
         if "tool_calls" in message:
             self._check_calls(history, prompt, message, answer)
-        inline = _INLINE.match(content) if _CLOSES in content else None
-        is_misplaced = answer.count(_CLOSES) != content.count(_CLOSES) or not self._knows_tags
-        if inline and key and not reasoning and is_misplaced:
-            answer = self._answer(
-                history, prompt, message | {key: inline[1].strip(), "content": content[inline.end() :]}
-            )
         is_open, is_closed = (prompt[-100:].rstrip().endswith(tag) for tag in (_OPENS, _CLOSES))
         # A template strips reasoning to shorten the history. The model still has to write it in its own turn.
         if _CLOSES not in answer and not is_closed:
+            inline, reasoning = _inline_reasoning(message), reasoning_of(message)
             if inline and inline[1].strip() not in answer:
                 answer = inline[0] + answer.lstrip()
             elif reasoning and is_open:
@@ -58,21 +54,31 @@ class Turns:
             answer = re.sub(rf"\A\s*{_OPENS}\s*", "", answer)
         return Turn(prompt, self._ended(answer), _UNREASONED if is_open and _CLOSES not in answer else None)
 
+    def _with_reasoning_in_place(self, history: Conversation, prompt: str, message: Message) -> tuple[Message, str]:
+        """The message with its reasoning where the template looks for it, and its text."""
+        key, inline = self._style.reasoning_key, _inline_reasoning(message)
+        if key and reasoning_of(message):
+            message = message | {key: reasoning_of(message)}
+        answer = self._answer(history, prompt, message)
+        if key and inline and not reasoning_of(message):
+            is_foreign = _OPENS in inline[0] and not self._knows_tags
+            if is_foreign or answer.count(_CLOSES) != message["content"].count(_CLOSES):
+                message = message | {key: inline[1].strip(), "content": message["content"][inline.end() :]}
+                answer = self._answer(history, prompt, message)
+        return message, answer
+
     def _check_calls(self, history: Conversation, prompt: str, message: Message, answer: str) -> None:
         """A template that writes the same text without the turn's last call has no place for that call."""
-        fewer = message | {"tool_calls": message["tool_calls"][:-1]}
-        if not fewer["tool_calls"]:
-            fewer = {key: value for key, value in fewer.items() if key != "tool_calls"} | {
-                "content": fewer["content"] or ""
-            }
+        if others := message["tool_calls"][:-1]:
+            fewer = message | {"tool_calls": others}
+            problem = "several tool calls in one turn. Give each call a turn of its own."
+        else:
+            fewer = message | {"content": message["content"] or ""}
+            del fewer["tool_calls"]
+            problem = "tool calls. Set chat_template to one that can."
         with suppress(RefusedError):
             if self._answer(history, prompt, fewer) == answer:
-                what = (
-                    "several tool calls in one turn. Give each a turn"
-                    if "tool_calls" in fewer
-                    else "tool calls. Use another"
-                )
-                raise InputError(f"the chat template can't write {what}.")
+                raise InputError(f"the chat template can't write {problem}")
 
     def _answer(self, history: Conversation, prompt: str, message: Message) -> str:
         """What `message` adds to the text."""

@@ -49,15 +49,18 @@ class RunData:
         if self._config.eval_split:
             self.train, self.split_off = self.train.hold_out(self._config.eval_split, self._config.seed)
         self._notes = list(filter(None, map(missing_shards, (self._sources.train, self._held_out_files))))
-        found = self._held_out_files == self._sources.held_out and not self._config.eval_dataset_name_or_path
-        if found and self._config.do_eval is None and any(not p.name.startswith("dev.") for p in self._held_out_files):
-            try:
-                self.held_out  # noqa: B018
-            except InputError as error:  # Nobody asked for it, and a file such as eval.json may hold anything.
-                self._notes.append(
-                    f"this run doesn't evaluate, as what looked like held-out data can't be read: {error}"
-                )
-                self.has_held_out = False
+        self._try_guessed_held_out()
+
+    def _try_guessed_held_out(self) -> None:
+        """A file such as eval.json may hold anything. If nobody asked for it, it must not stop the run."""
+        is_asked_for = self._config.eval_dataset_name_or_path or self._config.do_eval is not None
+        if is_asked_for or all(path.name.startswith("dev.") for path in self._held_out_files):
+            return
+        try:
+            self.has_held_out = len(self.held_out) > 0
+        except InputError as error:
+            self._notes.append(f"this run doesn't evaluate, as what looked like held-out data can't be read: {error}")
+            self.has_held_out = False
 
     @cached_property
     def held_out(self) -> DataFile:
@@ -70,12 +73,10 @@ class RunData:
     @cached_property
     def test(self) -> DataFile:
         """The rows that `do_predict` answers. They need no answers of their own."""
+        if not self._sources.test:
+            return self.held_out
         fields = replace(self._fields, needs_answer=False, if_present=True)
-        return (
-            self._read(paths, self.encoder, fields, keeps_blank_rows=True)
-            if (paths := self._sources.test)
-            else self.held_out
-        )
+        return self._read(self._sources.test, self.encoder, fields, keeps_blank_rows=True)
 
     @cached_property
     def train_by_earlier_rules(self) -> DataFile:

@@ -56,6 +56,7 @@ def test_a_classifiers_stored_init_is_reused_only_for_the_same_labels(tmp_path, 
         classifiers.initialize("ernie", tmp_path)
 
 
+@pytest.mark.wide
 def test_replicas_with_heads_of_their_own_give_the_first_ones_init(tmp_path):
     code, output = launch(2, classifiers.__file__, tmp_path / "two", logs=tmp_path / "logs")
     assert code == 0, output[-6000:]

@@ -162,7 +162,7 @@ def test_the_base_may_move_but_not_change(settings, llama, tmp_path, capsys):
 
 def test_float16_is_suggested_where_it_would_keep_the_update(settings, tmp_path, capsys):
     base = tiny.write_model(tmp_path / "base", dtype=ml_dtypes.bfloat16)
-    output = run(SFT, settings, model_name_or_path=base, learning_rate=3e-5)
+    output = run(SFT, settings, model_name_or_path=base, learning_rate=2e-4)
     export(output, "merged", tmp_path / "bf16")
     promised = float(re.search(r"--dtype float16 would keep about ([\d.]+)%", capsys.readouterr().err)[1])
     export(output, "merged", tmp_path / "fp16", "--dtype", "float16")
@@ -231,6 +231,7 @@ command.main({arguments})
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen2", "gemma", "mistral"])
+@pytest.mark.wide
 def test_generate_says_what_the_adapter_learned(settings, tmp_path, capsys, model_type):
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"src": "a", "tgt": "yes!"}, {"src": "b", "tgt": "no"}])
     keys = {

@@ -120,6 +120,7 @@ def test_a_full_disk_names_the_file(settings, tmp_path):
     assert_same_run(run(SFT, settings), tmp_path / "whole", 1e-6)
 
 
+@pytest.mark.wide
 def test_a_run_that_launches_itself_is_quiet(settings, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")  # which Paddle has a warning for
     code, output = finish(child(SFT, settings, **TWO_STAGES))

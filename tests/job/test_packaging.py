@@ -20,7 +20,8 @@ def succeed(command, **options):
     return output
 
 
-@pytest.mark.parametrize("source", [pytest.param("wheel", marks=pytest.mark.wide), "git"])
+@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.wide
 def test_the_main_job_runs_once_installed(settings, tmp_path, source):
     copy, venv, work = tmp_path / "copy", tmp_path / "venv", tmp_path / "work"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "outputs", "build", "*.egg-info", "__pycache__"))

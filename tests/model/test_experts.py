@@ -45,6 +45,7 @@ def test_all_linear_takes_the_experts_and_leaves_the_routers(moe, settings):
 
 @pytest.mark.parametrize("estimator", ["exact", "sketch"])
 @pytest.mark.parametrize("method", ["lora_ga", "lora_one"])
+@pytest.mark.wide
 def test_experts_short_of_tokens_are_completed_reported_and_trained(few_tokens, data, capsys, estimator, method):
     output = run(INIT, few_tokens, loraga_estimator=estimator, lora_init=method)
     tokens, factors, needed = tokens_by_expert(output), init_factors(output), 8 if method == "lora_ga" else 4

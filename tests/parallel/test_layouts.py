@@ -147,7 +147,7 @@ LAYOUTS = {
     ),
     "families-experts2": ({DP: 2} | SPREAD, ["spread", *(f"spread-family-{name}" for name in families.MIXTURES)]),
 }
-WIDE = set(LAYOUTS) - {"dp2", "pp2-tp2"}
+WIDE = set(LAYOUTS) - {"pp2-tp2"}
 
 
 def row(layout, *values):

@@ -51,6 +51,7 @@ def test_one_process_with_a_restart(job, llama, data, tmp_path):
     assert worst_error(adapter_factors(tmp_path / "first" / "resumed"), adapter_factors(tmp_path / "adapter")) < 1e-5
 
 
+@pytest.mark.wide
 def test_two_stages_with_a_restart(job, tmp_path):
     user_script.main(**job, output=tmp_path / "one", layout={})
     output, layout = tmp_path / "two", {"pipeline_parallel_degree": 2}
@@ -92,6 +93,7 @@ def test_data_parallelism_without_fleet(job, tmp_path):
     assert worst_error(adapter_factors(output / "adapter"), adapter_factors(tmp_path / "one" / "adapter")) < 1e-3
 
 
+@pytest.mark.wide
 def test_a_nan_on_one_rank_is_an_error_on_every_rank(job, tmp_path):
     output = on_ranks(job, tmp_path / "out", {}, fail=True)
     for process_rank in range(2):
