@@ -87,6 +87,7 @@ def test_the_stream_refits_a_model_of_zeros_with_the_policy_of_its_time(settings
 
 
 @pytest.mark.parametrize("keep_base", [False, True])
+@pytest.mark.wide
 def test_a_thousand_merges_and_a_consumer_that_raises_leave_the_base_alone(settings, tmp_path, keep_base):
     model, _ = start(settings, tiny.write_model(tmp_path / "base", num_hidden_layers=1), keep_base)
     train(model, 1)

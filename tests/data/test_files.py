@@ -232,6 +232,7 @@ def test_a_row_of_any_shape_is_read_or_refused_but_never_crashes(tmp_path_factor
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "array.json", "a.csv"])
+@pytest.mark.wide
 def test_rows_are_not_held_in_memory(tmp_path, name):
     rows = [(f"{index} " + "word " * 200, "answer") for index in range(5000)]
     (tmp_path / name).write_text(

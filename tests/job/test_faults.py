@@ -103,6 +103,7 @@ def test_a_rank_survives_a_peer_that_ends_during_its_own_exit(tmp_path):
     assert code == 0, output[-4000:]
 
 
+@pytest.mark.wide
 def test_a_full_disk_names_the_file(settings, tmp_path):
     """A file size limit fails a write as a full disk does. The init fits under it, and a checkpoint doesn't."""
     run(SFT, settings, output_dir=tmp_path / "whole")  # fills the model cache

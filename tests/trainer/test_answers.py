@@ -182,9 +182,8 @@ def test_the_training_commands_take_dry_run(settings, module, capsys):
     assert "stage 1: layers 2-3" in capsys.readouterr().out and not os.path.exists(settings["output_dir"])
 
 
-@pytest.mark.parametrize(
-    "degree", ["data_parallel_degree", pytest.param("pipeline_parallel_degree", marks=pytest.mark.wide)]
-)
+@pytest.mark.parametrize("degree", ["data_parallel_degree", "pipeline_parallel_degree"])
+@pytest.mark.wide
 def test_ranks_share_the_tokens_and_generate_what_one_process_does(trained, tmp_path, degree):
     """The command starts its own ranks. Every process that tokenizes a text leaves its id behind."""
     (tmp_path / "sitecustomize.py").write_text(

@@ -193,6 +193,7 @@ def test_a_stale_engine_is_caught(settings, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(("module", "keys"), [(GRPO, {"lora_dropout": 0.1}), (PPO, {"lora_init": "lora_one"})])
+@pytest.mark.wide
 def test_a_resumed_run_samples_from_its_checkpoint_and_ends_the_same(settings, tmp_path, batches, module, keys):
     whole = run(module, settings | keys)
     cut = shutil.copytree(whole, tmp_path / "cut", ignore=shutil.ignore_patterns("adapter", "checkpoint-4"))
@@ -278,6 +279,7 @@ def test_a_failing_reward_names_the_row_and_leaves_the_checkpoints(settings, tmp
     assert "Resuming from" in capsys.readouterr().out
 
 
+@pytest.mark.wide
 def test_the_death_of_the_engines_process_ends_the_run(settings, tmp_path, monkeypatch, capsys):
     calls, sample = [], ProcessEngine.sample
 
