@@ -1,6 +1,7 @@
 """The package's exceptions. A command prints their message without a traceback."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 
 class LoRAGAError(Exception):
@@ -22,6 +23,15 @@ def raise_problems(problems: Sequence[str], heading: str = "") -> None:
     if problems:
         heading = heading or f"{len(problems)} problems"
         raise InputError("\n  - ".join([f"{heading}:", *problems]))
+
+
+@contextmanager
+def errors_at(place: str) -> Iterator[None]:
+    """Put `place`, such as a file and line, before the message of any `InputError`."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error
 
 
 def abbreviate(names: Sequence[object], limit: int = 4) -> str:

@@ -1,7 +1,6 @@
 """Answer a prompt or a whole data file, with an adapter or with a model alone."""
 
 import argparse
-import codecs
 import math
 import sys
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from loraga.base.hub import locate
 from loraga.compat import cpu
 from loraga.compat.imports import import_frameworks
 from loraga.compat.quiet import silence_dependencies
+from loraga.config.schema import text_encoding
 from loraga.data.chat import ChatTemplate, choose_template
 from loraga.data.columns import Fields
 from loraga.data.dataset import DataFile
@@ -79,10 +79,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _encoding(name: str) -> str:
     try:
-        "".encode(codecs.lookup(name).name)
-    except LookupError as error:
+        return text_encoding(name)
+    except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
-    return name
 
 
 def _generate(args: argparse.Namespace) -> None:

@@ -17,7 +17,7 @@ Interval = Literal["no", "steps", "epoch"]
 Files = Targets
 
 
-def _text_encoding(name: str) -> str:
+def text_encoding(name: str) -> str:
     try:
         "".encode(codecs.lookup(name).name)
     except LookupError:
@@ -25,7 +25,7 @@ def _text_encoding(name: str) -> str:
     return name
 
 
-Encoding = Annotated[str, AfterValidator(_text_encoding)]
+Encoding = Annotated[str, AfterValidator(text_encoding)]
 
 
 def key(default: Any, meaning: str) -> Any:

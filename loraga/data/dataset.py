@@ -4,7 +4,6 @@ import copy
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -19,7 +18,7 @@ from loraga.data.loading import Reading, load_examples
 from loraga.data.prompts import Prompt, Prompts
 from loraga.data.rows import Rows
 from loraga.data.sample import Sample, draw_order
-from loraga.errors import InputError
+from loraga.errors import InputError, errors_at
 
 Result = TypeVar("Result")
 _USUAL = Reading()
@@ -99,7 +98,7 @@ class DataFile:
     def _encode(self, place: str, example: Example) -> tuple[list[Row], list[str]]:
         if has_empty_turn(example, "assistant") or not example.get("text", "x").strip():
             return [], [f"were dropped, as {'the text' if 'text' in example else 'an answer'} is empty"]
-        with _at(place):
+        with errors_at(place):
             rows, notes = self._encoder.encode(example)
             for row in rows:
                 self._check_vocabulary(row)
@@ -161,7 +160,7 @@ class DataFile:
             notes, prompts, usable = _Notes(), Prompts(), 0
             for index in self._with_progress(hide_progress):
                 place, example = self.example(index)
-                with _at(place):
+                with errors_at(place):
                     tokens, text, answer = self._encoder.split(example)
                     self._check_vocabulary(tokens)
                     remarks = self._encoder.prompt_notes(example) if tokens else []
@@ -190,11 +189,3 @@ class DataFile:
     def _check_vocabulary(self, ids: npt.ArrayLike) -> None:
         if (largest := int(np.max(ids, initial=0))) >= self._vocab_size:
             raise InputError(f"the tokenizer gives id {largest}, but the model has {self._vocab_size} tokens")
-
-
-@contextmanager
-def _at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from error

@@ -11,7 +11,7 @@ from loraga.data.examples import parse_record, unused_values
 from loraga.data.messages import MARKS
 from loraga.data.readers import UNLOADED, Record, read_records
 from loraga.data.spool import Spool
-from loraga.errors import InputError
+from loraga.errors import InputError, errors_at
 
 _MOST_REMARKS = 20  # about one data set
 
@@ -52,7 +52,7 @@ def load_examples(paths: Sequence[Path], fields: Fields, vocab_size: int, readin
                 if reading.keeps_blank_rows and record:
                     loaded.examples.append(json.dumps([place, {"messages": []}, number]).encode())
                 continue
-            try:
+            with errors_at(f"{path}, {place}"):
                 remarks = fields.unread(record)
                 example = parse_record(record, fields, vocab_size, marks)
                 if "text" in example or fields.roles(list(record)).get("src", "").strip().lower() == "text":
@@ -61,8 +61,6 @@ def load_examples(paths: Sequence[Path], fields: Fields, vocab_size: int, readin
                     raise InputError("some rows have an answer beside their text, and others have none")
                 for remark in remarks + unused_values(record, fields, example):
                     say(remark)
-            except InputError as error:
-                raise InputError(f"{path}, {place}: {error}") from error
             loaded.examples.append(json.dumps([place, example, number]).encode())
             last = record
         if len(loaded.examples) == before:
