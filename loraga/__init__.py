@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from loraga.adapter.files import Init
     from loraga.adapter.live import apply_init, save_adapter
     from loraga.adapter.merged import adapter_disabled, merged_weights
+    from loraga.adapter.optimizer import WhitenedOptimizer
     from loraga.compat.distributed import setup_distributed
     from loraga.config.method import LoRAGAConfig
     from loraga.errors import InputError, LoRAGAError
@@ -24,6 +25,7 @@ __all__ = [
     "LoRAGAConfig",
     "LoRAGAError",
     "LoRAGATrainer",
+    "WhitenedOptimizer",
     "adapter_disabled",
     "apply_init",
     "merged_weights",
@@ -37,6 +39,7 @@ _HOMES = {
     "LoRAGAConfig": "config.method",
     "LoRAGAError": "errors",
     "LoRAGATrainer": "estimate.trainer",
+    "WhitenedOptimizer": "adapter.optimizer",
     "adapter_disabled": "adapter.merged",
     "apply_init": "adapter.live",
     "merged_weights": "adapter.merged",

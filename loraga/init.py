@@ -36,11 +36,14 @@ class _InitCommand(Command):
         import_frameworks(mute=not plan.config.verbose)
         from loraga.job.estimate import AnswerObjective, initialize
         from loraga.job.run import started
+        from loraga.job.tuning import tune
         from loraga.report.summary import describe_init
 
         with started(plan) as run:
             console.warn(*plan.sample_notes)
             console.say(describe_init(initialize(run, AnswerObjective(run), afresh=True)))
+            if plan.config.learning_rate == "auto":
+                tune(run, plan.sample)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

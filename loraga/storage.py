@@ -41,8 +41,12 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
             draft.unlink()
 
 
+def json_text(content: Any) -> str:
+    return json.dumps(content, indent=1, ensure_ascii=False)
+
+
 def write_json(path: Path, content: Any) -> None:
-    write_text(path, json.dumps(content, indent=1, ensure_ascii=False) + "\n")
+    write_text(path, json_text(content) + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:

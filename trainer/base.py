@@ -1,6 +1,6 @@
 """PaddleNLP's training loop, made independent of the layout.
 
-The loop, the optimizer and the LoRA layers are the stock ones. This class replaces how the loss is
+The loop, AdamW and the LoRA layers are the stock ones. This class replaces how the loss is
 normalized, what is logged and how checkpoints are stored.
 """
 
@@ -26,15 +26,17 @@ from paddlenlp.trainer import (
 
 from loraga import console, seeding
 from loraga.adapter.live import factor_parameters, set_factors
+from loraga.adapter.optimizer import WhitenedOptimizer
 from loraga.compat.layers import KeepsFloat32, set_parameter
 from loraga.errors import LoRAGAError
 from loraga.job.run import Run
+from loraga.job.tuning import Tuning
 from loraga.parallel.passes import Batch, Passes
 from loraga.parallel.placement import Placement
 from loraga.report.curves import plot_metric
 from trainer.checkpoints import Checkpoints
 from trainer.metrics import MetricsLog
-from trainer.optimizer import AdamState, GlobalNormClip, settle_expert_gradients
+from trainer.optimizer import AdamState, GlobalNormClip, settle_expert_gradients, whitening_pieces
 from trainer.results import Results
 
 
@@ -44,8 +46,11 @@ class AdapterTrainer(KeepsFloat32, Trainer):
     control: TrainerControl
     headline = "loss"  # the metric of the progress bar, the plot and the closing lines
 
-    def __init__(self, run: Run, checkpoints: Checkpoints, steps_per_epoch: int, *, eval_digest: str | None) -> None:
+    def __init__(
+        self, run: Run, checkpoints: Checkpoints, tuning: Tuning, steps_per_epoch: int, *, eval_digest: str | None
+    ) -> None:
         """`eval_digest` identifies the evaluation data, if there is any."""
+        run.args.learning_rate, self._tuning = tuning.learning_rate, tuning
         super().__init__(model=run.model, args=run.args, callbacks=[_Events(self)])
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
@@ -113,7 +118,7 @@ class AdapterTrainer(KeepsFloat32, Trainer):
                 with self.layout.all_or_raise():
                     set_factors(self.model, self._checkpoints.open_step(step).adapter.factors)
         self.held_step = step
-        self._checkpoints.save(self.run, step, {"best": self.best})
+        self._checkpoints.save(self.run, step, self._record())
         if self.layout.is_first and self.metrics.lines:
             plot_metric({"": self.metrics.lines}, self.run.plan.output_dir / f"{self.headline}.png", self.headline)
 
@@ -184,7 +189,18 @@ class AdapterTrainer(KeepsFloat32, Trainer):
         self._trained = factor_parameters(self.model) + self.critic_parameters
         factors = [parameter for _, parameter in self._trained]
         self.optimizer_grouped_parameters = factors or [paddle.create_parameter([1], "float32")]
-        self._adam = super().create_optimizer(lr_scheduler)
+        if self._tuning.whitening is not None:
+            self.optimizer = WhitenedOptimizer(
+                self.model,
+                lr_scheduler or self.lr_scheduler,
+                beta1=self.args.adam_beta1,
+                beta2=self.args.adam_beta2,
+                epsilon=self.args.adam_epsilon,
+                weight_decay=self.args.weight_decay,
+                parameters=self.optimizer_grouped_parameters,
+                whitening=self._tuning.whitening,
+            )
+        self._adam = super().create_optimizer(lr_scheduler)  # This makes AdamW, if there is no optimizer yet.
         sharded = self.config.sharding != "stage3"  # which leaves tensors as small as the factors whole
         critic = [parameter for _, parameter in self.critic_parameters]
         self._clip = GlobalNormClip(self.args.max_grad_norm, self.layout, critic, sharded=sharded)
@@ -228,15 +244,21 @@ class AdapterTrainer(KeepsFloat32, Trainer):
             if self.best is None or (value - self.best["value"]) * (1 if self.args.greater_is_better else -1) > 0:
                 self.best = {"step": line["step"], "value": value, "metric_key": self._best_metric_key}
 
+    def _record(self) -> dict[str, Any]:
+        """What this trainer adds to the record of a checkpoint or the final adapter."""
+        return {"best": self.best, "learning_rate": self._tuning.learning_rate, "auto_rate": self._tuning.auto_rate}
+
     def _save_checkpoint(self, model: nn.Layer, metrics: dict[str, float] | None = None) -> None:
         self._note_best()
-        extra = {"best": self.best, "scheduler_step": self.lr_scheduler.last_epoch}
+        extra = self._record() | {"scheduler_step": self.lr_scheduler.last_epoch}
         if self.do_grad_scaling:
             extra["loss_scale"] = float(self.scaler._scale)
         critic = [
             (placement, p.numpy()) for placement, p in self.critic_parameters if self.layout.has_first_copy(placement)
         ]
         pieces = self._adam_state().pieces() + critic
+        if self._tuning.whitening is not None:
+            pieces += whitening_pieces(self._tuning.whitening, factor_parameters(self.model), self.layout)
         self._checkpoints.save(self.run, self.state.global_step, extra, pieces, asdict(self.state))
         self.saved_step = self.state.global_step
 

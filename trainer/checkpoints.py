@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from loraga import console
-from loraga.adapter.files import MANIFEST, RECORD, Adapter, Init, Tensors
+from loraga.adapter.files import MANIFEST, RECORD, Adapter, Init, Tensors, check_whitening, module_shapes
 from loraga.adapter.request import misfits
 from loraga.base.hub import portable_name
 from loraga.errors import InputError, raise_problems
@@ -45,14 +45,24 @@ class Saved:
     @property
     def training(self) -> dict[str, Any]:
         stored = self.adapter.record["training"]
+        stored = stored | {"order": {"optim": "adamw"} | stored["order"]}  # Earlier releases had no other.
         return stored | {part: with_current_keys(stored[part]) for part in ("order", "best") if stored.get(part)}
 
     @property
     def step(self) -> int:
         return self.training["step"]
 
-    def optimizer_state(self) -> Tensors:
+    @property
+    def learning_rate(self) -> float:
+        return self.training.get("learning_rate", self.training["settings"]["learning_rate"])
+
+    def optimizer_state(self) -> TensorFiles:
         return TensorFiles(self.folder / OPTIMIZER)
+
+    def whitening(self) -> Tensors:
+        stored = self.optimizer_state()
+        check_whitening(stored, module_shapes(self.adapter.factors), self.folder / OPTIMIZER)
+        return stored
 
     def init(self) -> Init:
         return self.adapter.as_init(self.adapter.record["init"])
@@ -66,6 +76,7 @@ class Checkpoints:
         """
         self._plan, self._config, self._folder = plan, plan.config, plan.output_dir
         settings = {key: value for key, value in plan.config if key in (*_ADJUSTABLE, *adjustable)}
+        order = order | {"optim": plan.config.optim}
         self._training: dict[str, Any] = {"order": order, "settings": settings, "last_step": last_step}
         self.adapter_folder = self._folder / "adapter"
         self.is_finished = False

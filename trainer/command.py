@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 
 from loraga import console
 from loraga.compat.imports import import_frameworks
-from loraga.config.rates import rate_warning
+from loraga.errors import InputError
 
 if TYPE_CHECKING:
+    from loraga.data.sample import Sample
     from loraga.estimate.objective import Objective
     from loraga.job.run import Run
+    from loraga.job.tuning import Tuning
     from trainer.base import AdapterTrainer
     from trainer.checkpoints import Checkpoints
     from trainer.plan import TrainingPlan
@@ -32,15 +34,11 @@ def train(
     config, start = plan.config, time.perf_counter()
 
     import_frameworks(mute=not config.verbose)
-    from loraga.adapter.layers import applied_init
     from loraga.job.run import started
 
     if not plan.evaluates:
         arguments["evaluation_strategy"] = "no"
     with started(plan, report_to=config.report_to, **arguments) as run, prepared(run) as trainer:
-        init = applied_init(run.model)
-        if init and init.spec.method == "lora_ga" and config.do_train:
-            console.warn(*filter(None, [rate_warning(config, init.manifest.get("settings", {}))]))
         trainer.fit(last_step)
         trainer.results.predict(trainer.held_step)
     if config.do_train:
@@ -58,6 +56,26 @@ def start_adapter(run: "Run", checkpoints: "Checkpoints", objective: "Objective"
         console.say("There is no trained adapter in output_dir, so this evaluates the base model.")  # B is still zero.
     elif (init := initialize(run, objective, afresh=afresh)).path:
         console.say(describe_init(init) if "estimate" in run.phases else f"Reusing the init in {init.path}.")
+
+
+def tune_optimizer(run: "Run", checkpoints: "Checkpoints", draw: Callable[[], "Sample"]) -> "Tuning":
+    """Measure the optimizer's rate and whitening, unless the resumed checkpoint has them."""
+    from loraga.job.tuning import Tuning, tune
+
+    config, resume = run.plan.config, checkpoints.resume
+    if not config.do_train:
+        return Tuning(0.0)
+    if resume is None:
+        tuning = tune(run, draw)
+    else:
+        whitening = resume.whitening() if config.optim == "whitened" else None
+        if config.learning_rate != "auto":
+            return Tuning(config.learning_rate, None, whitening)
+        tuning = Tuning(resume.learning_rate, resume.training.get("auto_rate"), whitening)
+        console.say(f"learning_rate: auto keeps the checkpoint's {tuning.learning_rate:g}.")
+    if config.lr_scheduler_type == "polynomial" and config.lr_end >= tuning.learning_rate:
+        raise InputError(f"lr_end must be below learning_rate, for which auto chose {tuning.learning_rate:g}")
+    return tuning
 
 
 def _say_result(trainer: "AdapterTrainer", checkpoints: "Checkpoints", last_step: int, seconds: float) -> None:

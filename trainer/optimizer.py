@@ -1,4 +1,4 @@
-"""What the stock AdamW needs in order to behave the same in every layout."""
+"""What the optimizers need in order to behave the same in every layout."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -60,6 +60,15 @@ def settle_expert_gradients(parameters: list[tuple[Placement, paddle.Tensor]], l
             parameter.grad = paddle.zeros_like(parameter)
         elif placement.expert_local:  # it already holds every replica's part, and is left out of the average
             parameter._grad_ivar().scale_(1 / layout.replicas)
+
+
+def whitening_pieces(
+    whitening: Tensors, factors: list[tuple[Placement, paddle.Tensor]], layout: Layout
+) -> list[tuple[Placement, np.ndarray]]:
+    """This process's part of the whitening, which a checkpoint holds so that it resumes without `init/`."""
+    own = [placement.name for placement, _ in factors if layout.has_first_copy(placement)]
+    names = [f"{name}.{part}" for name in own for part in ("scale", "directions")]
+    return [(Placement(name, whitening[name].shape), whitening[name]) for name in names]
 
 
 class AdamState:

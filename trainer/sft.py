@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from loraga.config.schema import RunConfig
 from loraga.job.command import Command
 from loraga.job.sharing import HostShare
-from trainer.command import start_adapter, train
+from trainer.command import start_adapter, train, tune_optimizer
 
 if TYPE_CHECKING:
     from loraga.job.plan import Plan
@@ -38,7 +38,8 @@ class _SFTCommand(Command):
             from trainer.supervised import SFTTrainer
 
             start_adapter(run, checkpoints, AnswerObjective(run))
-            yield SFTTrainer(run, checkpoints, plan.steps, plan.eval_rows)
+            tuning = tune_optimizer(run, checkpoints, plan.sample)
+            yield SFTTrainer(run, checkpoints, tuning, plan.steps, plan.eval_rows)
 
         train(plan, checkpoints, plan.steps.total, prepared)
 

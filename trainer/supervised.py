@@ -6,6 +6,7 @@ import paddle
 
 from loraga.data.rows import Rows
 from loraga.job.run import Run
+from loraga.job.tuning import Tuning
 from loraga.parallel.passes import Batch
 from trainer.base import AdapterTrainer
 from trainer.checkpoints import Checkpoints
@@ -14,8 +15,11 @@ from trainer.steps import Steps
 
 
 class SFTTrainer(AdapterTrainer):
-    def __init__(self, run: Run, checkpoints: Checkpoints, steps: Steps, eval_rows: Rows | None) -> None:
-        super().__init__(run, checkpoints, steps.per_epoch, eval_digest=eval_rows.digest if eval_rows else None)
+    def __init__(
+        self, run: Run, checkpoints: Checkpoints, tuning: Tuning, steps: Steps, eval_rows: Rows | None
+    ) -> None:
+        eval_digest = eval_rows.digest if eval_rows else None
+        super().__init__(run, checkpoints, tuning, steps.per_epoch, eval_digest=eval_digest)
         self._steps = steps
         self._eval_rows = eval_rows
 

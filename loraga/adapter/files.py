@@ -17,7 +17,7 @@ from loraga.storage import read_json, staged_folder, write_json, write_text
 from loraga.tensor_file import Shape, TensorFiles, write_tensors
 
 FORMAT_VERSION = 1
-INIT_TENSORS, MANIFEST = "init.safetensors", "manifest.json"
+INIT_TENSORS, WHITENING, MANIFEST = "init.safetensors", "whitening.safetensors", "manifest.json"
 RECORD, LORA_CONFIG = "loraga.json", "lora_config.json"
 ADAPTER_TENSORS, ADAPTER_INDEX = "peft_model-00001-of-00001.safetensors", "peft_model.safetensors.index.json"
 
@@ -88,18 +88,28 @@ def check_factors(factors: Tensors, lora_rank: int, source: Path) -> None:
             raise InputError(f"{source} is damaged: {name} is {shape}, which doesn't have rank {lora_rank}")
 
 
+def check_whitening(stored: TensorFiles, modules: Mapping[str, Shape], source: Path) -> None:
+    for module, shape in modules.items():
+        for which, size in zip(("lora_A", "lora_B"), shape, strict=True):
+            for name in (f"{module}.{which}.scale", f"{module}.{which}.directions"):
+                if name not in stored or stored.shape(name)[:-1] != (size,):
+                    raise InputError(f"{source} is damaged: it lacks {name} with {size} rows. Restore or remove it.")
+
+
 @dataclass(frozen=True, eq=False)
 class Init:
     """The factors that an adapter starts from.
 
     `factors` maps names such as `llama.layers.0.self_attn.q_proj.lora_A` to whole float32 arrays.
     `manifest` is the content of manifest.json, and `path` the folder, for an init that is stored.
+    `whitening` is what the whitened init measured for its optimizer.
     """
 
     spec: Spec
     factors: Tensors = field(repr=False)
     manifest: dict[str, Any] = field(default_factory=dict, repr=False)
     path: Path | None = None
+    whitening: Tensors | None = field(default=None, repr=False)
 
     @classmethod
     def load(cls, path: str | Path) -> "Init":
@@ -110,13 +120,20 @@ class Init:
         spec, manifest = Spec.read(folder / MANIFEST)
         factors = TensorFiles(folder / INIT_TENSORS)
         check_factors(factors, spec.lora_rank, folder / INIT_TENSORS)
-        return cls(spec, factors, manifest, folder)
+        whitening = None
+        if spec.method == "whitened":
+            whitening = TensorFiles(folder / WHITENING)
+            check_whitening(whitening, module_shapes(factors), folder / WHITENING)
+        return cls(spec, factors, manifest, folder, whitening)
 
 
-def write_init(folder: Path, factors: Tensors, manifest: dict[str, Any], pages: Mapping[str, str]) -> None:
-    """`pages` are further text files for the folder, by name."""
+def write_init(folder: Path, tensors: Tensors, manifest: dict[str, Any], pages: Mapping[str, str]) -> None:
+    """`tensors` are the factors and any whitening. `pages` are further text files for the folder, by name."""
+    factors = {name: tensors[name] for name in sorted(tensors) if name.endswith(("lora_A", "lora_B"))}
     with staged_folder(folder) as staging:
-        write_tensors(staging / INIT_TENSORS, dict(sorted(factors.items())))
+        write_tensors(staging / INIT_TENSORS, factors)
+        if whitening := {name: tensors[name] for name in sorted(tensors) if name not in factors}:
+            write_tensors(staging / WHITENING, whitening)
         write_json(staging / MANIFEST, manifest)
         for name, text in pages.items():
             write_text(staging / name, text)

@@ -6,6 +6,7 @@ its communication and dropout stay as they are.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -61,6 +62,13 @@ def update_factors(layer: nn.Layer, dtype: paddle.dtype | str) -> tuple[paddle.T
     a0, b0 = start.a.astype(a.dtype), start.b.astype(b.dtype)
     with full_precision():
         return paddle.concat([a - a0, a0], axis=1), paddle.concat([b, b - b0], axis=0)
+
+
+def update_added(layer: nn.Layer, left: paddle.Tensor, right: paddle.Tensor) -> AbstractContextManager[None]:
+    """In this block the layer computes as if `left·right` were added to its A·B."""
+    a, b = update_factors(layer, left.dtype)
+    lent = {"lora_A": paddle.concat([a, left], axis=1), "lora_B": paddle.concat([b, right], axis=0)}
+    return overridden(layer, **lent, _use_quick_lora=False, forward=partial(type(layer).forward, layer))
 
 
 def _with_difference(layer: nn.Layer, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

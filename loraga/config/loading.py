@@ -74,6 +74,8 @@ def _describe(key: str, error: Mapping[str, Any], values: dict[str, Any], schema
         known = [*schema.model_fields, *paddlenlp_keys.KNOWN]
         (nearest,) = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)
         return f"unknown key {key}. The nearest known key is {nearest}."
+    if key == "learning_rate" and error["type"] == "float_type":
+        return f"{key} is {textwrap.shorten(repr(values[key]), 80) or '...'}: it should be a valid number, or auto"
     reason = error["msg"].replace("Input", "it").removeprefix("Value error, ")
     return f"{key} is {textwrap.shorten(repr(values[key]), 80) or '...'}: {reason}"
 

@@ -7,12 +7,14 @@ from typing import Any, Literal, get_args
 
 from loraga.errors import raise_problems
 
-Method = Literal["lora_ga", "lora_one", "standard"]
+Method = Literal["lora_ga", "lora_one", "standard", "whitened"]
+Optim = Literal["adamw", "whitened"]
 Direction = Literal["ArB2r", "A2rBr", "ArBr"]
 Scale = Literal["stable", "unit", "gd"]
 Estimator = Literal["exact", "sketch"]
 
-DEFAULT_GAMMA = {"lora_ga": 64, "lora_one": 128, "standard": 64}
+DEFAULT_GAMMA = {"lora_ga": 64, "lora_one": 128, "standard": 64, "whitened": 64}
+WHITENED_BETAS = (0.5, 0.9)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,17 +67,15 @@ class LoRAGAConfig:
 
     def directions_needed(self, lora_rank: int) -> int:
         """How many singular vectors the method takes from each gradient."""
-        return {"lora_ga": 2 * lora_rank, "lora_one": lora_rank, "standard": 0}[self.method]
+        return {"lora_ga": 2, "lora_one": 1, "standard": 0, "whitened": 1}[self.method] * lora_rank
 
     def sketch_columns(self, lora_rank: int) -> int:
         return self.sketch_width or max(160, 20 * lora_rank)
 
     def recorded(self, lora_rank: int) -> dict[str, Any]:
         """The settings that decide the factors, under their config keys."""
-        settings: dict[str, Any] = {
-            "loraga_stable_gamma": self.stable_gamma,
-            "loraga_estimator": self.estimator,
-        }
+        settings: dict[str, Any] = {} if self.method == "whitened" else {"loraga_stable_gamma": self.stable_gamma}
+        settings["loraga_estimator"] = self.estimator
         if self.method == "lora_ga":
             settings |= {"loraga_direction": self.direction, "loraga_scale": self.scale}
         if self.estimator == "sketch":

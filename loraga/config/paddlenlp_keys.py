@@ -44,7 +44,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "continue_training": (True,),
     "ckpt_quant_stage": ("O0",),
     "max_evaluate_steps": (-1, None),
-    "optim": ("adamw",),
     "rope_scaling_factor": (1.0, None),
 }
 _REMEDIES = {

@@ -1,30 +1,70 @@
-"""The learning rates at which LoRA-GA trained well in the study of docs/comparison.md."""
+"""From a trial step's effect on the model to a run's learning rate. docs/method.md explains the rule."""
 
 import math
-from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from loraga.config.schema import RunConfig
+from loraga.config.method import Optim
 
-_USEFUL = (5e-4, 2e-3)  # at gamma 64, with the best rate in the middle
-_GAMMA, _LARGEST_GAMMA = 64, 1024  # between them, the range rose with the square root of gamma
-_SCALING = 16 / math.sqrt(8)
+# At the best rate for the reference run, the trial step changes the final hidden states by this share of their
+# size, when its effect is extrapolated from a small step. A whitened step spreads evenly over all directions, while
+# AdamW's first one lies almost wholly along the few that matter most. So AdamW can take far more of it.
+_BEST_CHANGE = {"adamw": 1.0, "whitened": 0.38}
+_REFERENCE_ROWS, _REFERENCE_STEPS = 16, 40
+_NOISY_ROWS = 8  # A batch of this many rows is taken to hold as much noise as signal.
+_SHORTEST = 20  # A run of fewer steps gets no higher a rate.
+_ON_POLICY = 0.05  # A policy learns from its own outputs, so it has to change far more slowly.
 
 
-def rate_warning(config: RunConfig, init_settings: Mapping[str, Any]) -> str | None:
-    """A message if the learning rate is at least twice the top of the useful range.
+@dataclass(frozen=True)
+class Effect:
+    """A step at rate η changes the final hidden states by `linear`·η + `product`·η² of their size.
 
-    `init_settings` are those in the manifest of the init that is applied, which may come from another config.
+    The first term comes from ΔA·B + A·ΔB, and the second from ΔA·ΔB.
     """
-    gamma = init_settings.get("loraga_stable_gamma", config.loraga_config().stable_gamma)
-    is_stable = init_settings.get("loraga_scale", config.loraga_scale) == "stable"
-    factor = math.sqrt(min(gamma, _LARGEST_GAMMA) / _GAMMA) if is_stable else 1.0
-    # A step changes the weights in proportion to s, and to B's rate under LoRA+.
-    factor /= max(1.0, config.scaling / _SCALING) * max(1.0, config.lora_plus_scale)
-    low, high = (rate * factor for rate in _USEFUL)
-    if config.learning_rate < 2 * high:
-        return None
-    return (
-        f"learning_rate {config.learning_rate:g} is far too high for LoRA-GA. Its useful range, measured on a small "
-        f"model and scaled to these settings, is {low:.2g} to {high:.2g}."
-    )
+
+    linear: float
+    product: float
+
+    def rate_for(self, change: float) -> float:
+        return 2 * change / (self.linear + math.sqrt(self.linear**2 + 4 * self.product * change))
+
+
+@dataclass(frozen=True)
+class RunSize:
+    rows: float  # in one step, over all replicas
+    steps: float
+    on_policy: bool = False
+
+
+@dataclass(frozen=True)
+class AutoRate:
+    optim: Optim
+    effect: Effect
+    size: RunSize
+
+    @property
+    def factors(self) -> dict[str, float]:
+        """What the trial's rate is multiplied by."""
+        rows, steps = self.size.rows, max(self.size.steps, _SHORTEST)
+        return {
+            "batch_factor": math.sqrt((1 + _NOISY_ROWS / _REFERENCE_ROWS) / (1 + _NOISY_ROWS / rows)),
+            "length_factor": (_REFERENCE_STEPS / steps) ** 0.25,
+            "policy_factor": _ON_POLICY if self.size.on_policy else 1.0,
+        }
+
+    @property
+    def trial_rate(self) -> float:
+        return self.effect.rate_for(_BEST_CHANGE[self.optim])
+
+    @property
+    def value(self) -> float:
+        """It has two digits, which hides the layouts' different rounding."""
+        return float(f"{self.trial_rate * math.prod(self.factors.values()):.2g}")
+
+    def record(self) -> dict[str, Any]:
+        """What the manifest and the checkpoints keep."""
+        reasons = {"change": _BEST_CHANGE[self.optim], "trial_rate": self.trial_rate} | asdict(self.effect)
+        rounded = {key: float(f"{value:.3g}") for key, value in (reasons | self.factors).items()}
+        size = {"rows": round(self.size.rows), "steps": round(self.size.steps)}
+        return {"value": self.value, "optim": self.optim} | size | rounded

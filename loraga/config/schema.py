@@ -3,9 +3,9 @@
 import codecs
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from loraga.config.method import Direction, Estimator, LoRAGAConfig, Method, Scale, lora_scaling
+from loraga.config.method import WHITENED_BETAS, Direction, Estimator, LoRAGAConfig, Method, Optim, Scale, lora_scaling
 
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
@@ -43,7 +43,7 @@ class TrainerKeys(_Strict):
     per_device_train_batch_size: Count = key(8, "rows in a micro-batch")
     num_train_epochs: Positive = key(1.0, "passes over the data")
     max_steps: Annotated[int, Field(ge=-1)] = key(-1, "steps to train; above 0 it replaces num_train_epochs")
-    learning_rate: NotNegative = key(5e-4, "peak learning rate")
+    learning_rate: NotNegative | Literal["auto"] = key(5e-4, "peak learning rate, or auto, which whitened brings")
     lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup", "polynomial"] = key(
         "linear", "learning-rate schedule"
     )
@@ -52,10 +52,10 @@ class TrainerKeys(_Strict):
     num_cycles: Positive = key(0.5, "cosine schedule: number of waves")
     lr_end: NotNegative = key(1e-7, "polynomial schedule: final rate")
     power: Positive = key(1.0, "polynomial schedule: exponent")
-    weight_decay: NotNegative = key(0.0, "AdamW weight decay")
-    adam_beta1: Fraction = key(0.9, "AdamW beta 1")
-    adam_beta2: Fraction = key(0.999, "AdamW beta 2")
-    adam_epsilon: Positive = key(1e-8, "AdamW epsilon")
+    weight_decay: NotNegative = key(0.0, "decoupled weight decay")
+    adam_beta1: Fraction = key(0.9, f"momentum; {WHITENED_BETAS[0]} with optim: whitened")
+    adam_beta2: Fraction = key(0.999, f"decay of the squared gradient's mean; {WHITENED_BETAS[1]} with optim: whitened")
+    adam_epsilon: Positive = key(1e-8, "added to that mean's root")
     max_grad_norm: float = key(1.0, "gradient clipping threshold; 0 or less turns it off")
     logging_strategy: Interval = key("steps", "when to add a line to metrics.jsonl")
     logging_steps: Count = key(1, "steps between lines of metrics.jsonl")
@@ -105,6 +105,7 @@ class RunConfig(TrainerKeys):
     resume_from_checkpoint: Text | None = key(None, "checkpoint to resume; the newest in output_dir by default")
 
     lora_init: Method = key("lora_ga", "how the adapter starts")
+    optim: Optim = key("adamw", "the optimizer; lora_init: whitened brings its own")
     lora_rank: Count = key(8, "r")
     lora_alpha: Positive | None = key(None, "alpha; 2 x lora_rank by default")
     rslora: bool = key(True, "scale by alpha / sqrt(r), not alpha / r")
@@ -151,6 +152,15 @@ class RunConfig(TrainerKeys):
     dry_run: bool = key(False, "only print each stage's modules and each process's memory")
     disable_tqdm: bool = key(False, "hide progress bars")
     verbose: bool = key(False, "show the logs of Paddle and PaddleNLP")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_whitened_defaults(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("lora_init") == "whitened":
+            given = {"optim": "whitened", "learning_rate": "auto"} | given
+        if isinstance(given, dict) and given.get("optim") == "whitened":
+            given = {"adam_beta1": WHITENED_BETAS[0], "adam_beta2": WHITENED_BETAS[1]} | given
+        return given
 
     @classmethod
     def meaning(cls, name: str) -> str:
@@ -206,7 +216,9 @@ class RunConfig(TrainerKeys):
             ),
             (self.max_steps == 0, "max_steps is 0. Use a number above 0, or -1 for num_train_epochs."),
             (
-                self.lr_scheduler_type == "polynomial" and self.lr_end >= self.learning_rate,
+                self.lr_scheduler_type == "polynomial"
+                and self.learning_rate != "auto"
+                and self.lr_end >= self.learning_rate,
                 "lr_end must be below learning_rate",
             ),
             (

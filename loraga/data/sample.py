@@ -24,6 +24,9 @@ class Sample:
     def label_count(self) -> int:
         return sum(row.label_count for row in self.rows)
 
+    def part(self, which: slice) -> "Sample":
+        return Sample(self.indices[which], self.rows[which])
+
     def record(self) -> dict[str, Any]:
         """What the manifest keeps. The digest doesn't depend on padding, batching or order."""
         digests = sorted(hashlib.sha256(np.stack(row).astype("<i4").tobytes()).digest() for row in self.rows)

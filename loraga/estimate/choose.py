@@ -4,19 +4,19 @@ from dataclasses import dataclass
 
 from loraga import console
 from loraga.errors import InputError, abbreviate
+from loraga.estimate.curvature import choose_paces
 from loraga.estimate.spectra import Findings, Spectrum
-from loraga.factors.methods import Directions
 from loraga.parallel.layout import Layout
 from loraga.spec.names import expert_index
 
 
 @dataclass(frozen=True)
 class Choice:
-    own: dict[str, Directions]  # These are the directions of the modules that this process answers for.
     findings: dict[str, Findings]  # These cover all modules.
+    paces: dict[str, float]  # These are the whitened optimizer's relative step sizes, where curvature was measured.
 
 
-def choose_directions(spectra: dict[str, Spectrum], layout: Layout) -> Choice:
+def choose(spectra: dict[str, Spectrum], layout: Layout) -> Choice:
     """Every module takes its top directions, unless one of them has no gradient to start from."""
     own = {name: spectrum.findings for name, spectrum in spectra.items()}
     findings = {name: found for part in layout.gather(own) for name, found in part.items()}
@@ -29,4 +29,5 @@ def choose_directions(spectra: dict[str, Spectrum], layout: Layout) -> Choice:
             f"the sample gives too few gradient directions for {abbreviate(short)}, so seeded ones complete them. "
             "Raise loraga_init_samples."
         )
-    return Choice({name: spectrum.top for name, spectrum in spectra.items()}, findings)
+    curvatures = {name: spectrum.curvature for name, spectrum in spectra.items() if spectrum.curvature}
+    return Choice(findings, choose_paces(curvatures, layout))

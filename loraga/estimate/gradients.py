@@ -9,11 +9,12 @@ from abc import ABC, abstractmethod
 import paddle
 
 from loraga import seeding
+from loraga.estimate.setup import Setup
 from loraga.estimate.sizes import PROBES, side_widths
 from loraga.factors.sketch import Product, rebuild
 from loraga.factors.svd import Operator
 from loraga.parallel.layout import Layout
-from loraga.parallel.placement import Placement
+from loraga.parallel.placement import Placement, Target
 
 
 class TestMatrices:
@@ -31,20 +32,52 @@ class TestMatrices:
             self._drawn[key] = paddle.to_tensor(seeding.gaussian((size, width), self._seed, name, width)[held])
         return self._drawn[key]
 
+    def whole(self, size: int, name: str, width: int) -> paddle.Tensor:
+        return self.rows(Placement(name, (size,)), 0, name, width)
+
     @property
     def byte_count(self) -> int:
         return 4 * sum(int(matrix.size) for matrix in self._drawn.values())
 
 
-class Gradient(ABC):
-    def __init__(self, placement: Placement, layout: Layout, matrices: TestMatrices, *, partial: bool) -> None:
-        """`partial` says that the tensor shards hold different terms of G, not copies."""
-        self.shape = placement.shape
-        self._placement = placement
-        self._layout = layout
-        self._matrices = matrices
-        self._partial = partial
+class ThinSums:
+    """Sums a module's thin matrices over the processes that hold parts of it. A sum may overwrite its argument."""
+
+    def __init__(self, placement: Placement, layout: Layout, *, split_tokens: bool = False) -> None:
+        """With `split_tokens`, the tensor shards' copies of a whole layer see different tokens."""
+        self.placement, self._layout = placement, layout
+        self._split_tokens = split_tokens and placement.axis is None
         self._held = None if placement.indices is None else paddle.to_tensor(placement.indices)
+
+    @classmethod
+    def of(cls, target: Target, setup: Setup) -> "ThinSums":
+        split_tokens = bool(getattr(setup.model.config, "sequence_parallel", False))
+        return cls(target.weight, setup.layout, split_tokens=split_tokens)
+
+    def local(self, whole: paddle.Tensor, axis: int) -> paddle.Tensor:
+        """The rows held here, of a matrix whose rows run along `axis` of the weight."""
+        return paddle.gather(whole, self._held) if axis == self.placement.axis else whole
+
+    def whole(self, local: paddle.Tensor, axis: int) -> paddle.Tensor:
+        """The whole of such a matrix, to which every process adds a term of its own."""
+        if axis == self.placement.axis:
+            local = paddle.scatter(paddle.zeros([self.placement.shape[axis], local.shape[1]]), self._held, local)
+        shards = self._split_tokens or self.placement.axis is not None
+        return self._layout.sum_over_stage(local, shards=shards, replicas=not self.placement.expert_local)
+
+    def over_tokens(self, term: paddle.Tensor) -> paddle.Tensor:
+        """The sum over the processes that saw different tokens."""
+        return self._layout.sum_over_stage(term, shards=self._split_tokens, replicas=not self.placement.expert_local)
+
+    def over_features(self, term: paddle.Tensor, axis: int) -> paddle.Tensor:
+        """The sum over the shards that hold different parts of `axis` of the weight."""
+        return self._layout.sum_over_stage(term, shards=axis == self.placement.axis and len(term) > 0, replicas=False)
+
+
+class Gradient(ABC):
+    def __init__(self, sums: ThinSums, matrices: TestMatrices) -> None:
+        self.shape = sums.placement.shape
+        self._placement, self._sums, self._matrices = sums.placement, sums, matrices
         self.state: list[paddle.Tensor] = []
 
     @abstractmethod
@@ -62,23 +95,12 @@ class Gradient(ABC):
     def is_finite(self) -> bool:
         return all(bool(paddle.isfinite(tensor.sum())) for tensor in self.state)
 
-    def _local(self, whole: paddle.Tensor, axis: int) -> paddle.Tensor:
-        return paddle.gather(whole, self._held) if axis == self._placement.axis else whole
-
-    def _summed(self, local: paddle.Tensor, axis: int) -> paddle.Tensor:
-        """Sum over the processes a thin matrix whose rows run along `axis` of G. May overwrite `local`."""
-        if axis == self._placement.axis:
-            local = paddle.scatter(paddle.zeros([self.shape[axis], local.shape[1]]), self._held, local)
-        return self._layout.sum_over_stage(local, shards=self._partial, replicas=not self._placement.expert_local)
-
 
 class ExactGradient(Gradient):
-    def __init__(
-        self, placement: Placement, layout: Layout, matrices: TestMatrices, *, partial: bool, offload: bool
-    ) -> None:
-        super().__init__(placement, layout, matrices, partial=partial)
+    def __init__(self, sums: ThinSums, matrices: TestMatrices, *, offload: bool) -> None:
+        super().__init__(sums, matrices)
         self._offload = offload
-        block = paddle.zeros([len(placement.held(0)), len(placement.held(1))], "float32")
+        block = paddle.zeros([len(sums.placement.held(axis)) for axis in (0, 1)], "float32")
         self.state = [block.cpu() if offload else block]
 
     def add(self, x: paddle.Tensor, dy: paddle.Tensor) -> None:
@@ -89,26 +111,25 @@ class ExactGradient(Gradient):
         return self.state[0].to(paddle.get_device()) if self._offload else self.state[0]
 
     def probe(self) -> paddle.Tensor:
-        return self._summed(self._block() @ self._matrices.rows(self._placement, 1, "probes", PROBES), 0)
+        return self._sums.whole(self._block() @ self._matrices.rows(self._placement, 1, "probes", PROBES), 0)
 
     def operator(self) -> Operator:
         self.state, self._offload = [self._block()], False
         return self
 
     def times(self, right: paddle.Tensor) -> paddle.Tensor:
-        return self._summed(self.state[0] @ self._local(right, 1), 0)
+        return self._sums.whole(self.state[0] @ self._sums.local(right, 1), 0)
 
     def transposed_times(self, left: paddle.Tensor) -> paddle.Tensor:
-        return self._summed(paddle.matmul(self.state[0], self._local(left, 0), transpose_x=True), 1)
+        return self._sums.whole(paddle.matmul(self.state[0], self._sums.local(left, 0), transpose_x=True), 1)
 
 
 class SketchedGradient(Gradient):
     """G and Gᵀ, each times a test matrix. The first also takes the probes."""
 
-    def __init__(
-        self, placement: Placement, layout: Layout, matrices: TestMatrices, *, partial: bool, width: int
-    ) -> None:
-        super().__init__(placement, layout, matrices, partial=partial)
+    def __init__(self, sums: ThinSums, matrices: TestMatrices, *, width: int) -> None:
+        super().__init__(sums, matrices)
+        placement = sums.placement
         self._widths = side_widths(self.shape[0], self.shape[1], width)
         self._right, self._left = (self._test_matrix(placement, axis) for axis in (1, 0))
         self._probes = matrices.rows(placement, 1, "probes", PROBES)
@@ -126,13 +147,32 @@ class SketchedGradient(Gradient):
         self.state[1].add_(paddle.matmul(dy, x @ self._left, transpose_x=True))
 
     def probe(self) -> paddle.Tensor:
-        return self._summed(self.state[0][:, -PROBES:].contiguous(), 0)
+        return self._sums.whole(self.state[0][:, -PROBES:].contiguous(), 0)
 
     def operator(self) -> Operator:
         whole = Placement(self._placement.name, self.shape)
-        first = self._summed(self.state[0][:, :-PROBES].contiguous(), 0), self._test_matrix(whole, 1)
-        second = self._summed(self.state[1], 1), self._test_matrix(whole, 0)
+        first = self._sums.whole(self.state[0][:, :-PROBES].contiguous(), 0), self._test_matrix(whole, 1)
+        second = self._sums.whole(self.state[1], 1), self._test_matrix(whole, 0)
         if self._widths[0] < self._widths[1]:
             return rebuild(*first, *second)
         transposed = rebuild(*second, *first)
         return Product(transposed.right, transposed.left)
+
+
+class FactorGradient:
+    """The gradient of one factor, up to its scale: G·Bᵀ for `axis` 0, and Gᵀ·A for `axis` 1."""
+
+    def __init__(self, sums: ThinSums, axis: int, other: paddle.Tensor) -> None:
+        """`other` is this process's part of Bᵀ or A."""
+        self.sums, self._axis, self._other = sums, axis, other
+        self._sum = paddle.zeros([len(sums.placement.held(axis)), other.shape[1]], "float32")
+
+    def add(self, x: paddle.Tensor, dy: paddle.Tensor) -> None:
+        own, opposite = (dy, x) if self._axis else (x, dy)
+        self._sum.add_(paddle.matmul(own, opposite @ self._other, transpose_x=True))
+
+    def is_finite(self) -> bool:
+        return bool(paddle.isfinite(self._sum.sum()))
+
+    def whole(self) -> paddle.Tensor:
+        return self.sums.whole(self._sum, self._axis)

@@ -1,6 +1,6 @@
 """The sizes of what the estimators keep. It needs no Paddle, so that a dry run is quick."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 PROBES = 16  # random vectors that measure G for the report
@@ -14,6 +14,11 @@ class Block(NamedTuple):
     held_rows: int
     held_columns: int
 
+    @property
+    def sides(self) -> list[tuple[int, int]]:
+        """The whole size and the held size of each side."""
+        return [(self.rows, self.held_rows), (self.columns, self.held_columns)]
+
 
 def side_widths(rows: int, columns: int, sketch_width: int) -> tuple[int, int]:
     """The columns of G's sketch and of Gᵀ's. The wide one lies along the shorter side, where it is smaller."""
@@ -21,7 +26,17 @@ def side_widths(rows: int, columns: int, sketch_width: int) -> tuple[int, int]:
     return (narrow, wide) if rows >= columns else (wide, narrow)
 
 
-def state_bytes(blocks: Iterable[Block], sketch_width: int | None) -> int:
+def curvature_width(size: int) -> int:
+    """How many directions of curvature are kept for a side of a layer that has `size` features."""
+    return max(1, min(48, size // 4))
+
+
+def whitening_bytes(blocks: Iterable[Block]) -> int:
+    """What one process keeps of the curvature, during the estimate and in the whitened optimizer."""
+    return 4 * sum(held * (curvature_width(size) + 1) for block in blocks for size, held in block.sides)
+
+
+def state_bytes(blocks: Sequence[Block], sketch_width: int | None, *, whitened: bool = False) -> int:
     """What one process keeps during the estimate: exact blocks, or sketches of this width."""
     count = 0
     shared = set()  # the test matrices
@@ -35,4 +50,6 @@ def state_bytes(blocks: Iterable[Block], sketch_width: int | None) -> int:
             count += block.held_rows * (first + PROBES) + block.held_columns * second
             shared.add(("sketch", block.columns, block.held_columns, first))
             shared.add(("sketch", block.rows, block.held_rows, second))
-    return 4 * (count + sum(held * width for *_, held, width in shared))
+        if whitened:
+            shared |= {("curvature", size, held, curvature_width(size)) for size, held in block.sides}
+    return 4 * (count + sum(held * width for *_, held, width in shared)) + whitened * whitening_bytes(blocks)

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
+import paddle
 
-from loraga import console
+from loraga import console, seeding
 from loraga.adapter.request import InitRequest
-from loraga.estimate.accumulate import ModuleGradient
+from loraga.estimate.collect import Modules, ModuleSums
+from loraga.estimate.curvature import Curvature
 from loraga.estimate.setup import Setup
 from loraga.estimate.sizes import PROBES
 from loraga.factors.methods import Directions
@@ -15,7 +17,7 @@ from loraga.factors.svd import top_singular_vectors
 
 @dataclass(frozen=True)
 class Findings:
-    """What the manifest says about one module, under these keys."""
+    """What the manifest says about one module, under these keys. For the whitened init, G is whitened."""
 
     shape: list[int]
     singular_values: list[float]
@@ -29,41 +31,48 @@ class Findings:
 class Spectrum:
     top: Directions
     findings: Findings
+    curvature: Curvature | None  # If there is one, `top` belongs to the whitened gradient.
 
 
-def find_spectra(setup: Setup, request: InitRequest, gradients: list[ModuleGradient]) -> dict[str, Spectrum]:
+def find_spectra(setup: Setup, request: InitRequest, modules: Modules) -> dict[str, Spectrum]:
     """The spectra that this process answers for. Each module has exactly one such process.
 
-    It empties `gradients`, so that each is freed as soon as it is solved.
+    It empties `modules`, so that each is freed as soon as it is solved.
     """
     spectra, layout = {}, setup.layout
-    bar = console.progress("SVD", len(gradients), "module", hidden=setup.hide_progress)
+    bar = console.progress("SVD", len(modules), "module", hidden=setup.hide_progress)
     with setup.phases.measure("svd"), bar:
-        while gradients:
-            module = gradients.pop(0)
-            spectrum = _spectrum(module, request)
-            if layout.tp_rank == 0 and layout.has_first_copy(module.target.weight):
-                spectra[module.target.name] = spectrum
+        while modules:
+            target, sums, tokens = modules.pop(0)
+            spectrum = _spectrum(target.name, sums, tokens, request)
+            if layout.tp_rank == 0 and layout.has_first_copy(target.weight):
+                spectra[target.name] = spectrum
             bar.update()
     return spectra
 
 
-def _spectrum(module: ModuleGradient, request: InitRequest) -> Spectrum:
-    gradient, needed = module.gradient, request.config.directions_needed(request.spec.lora_rank)
-    probed = gradient.probe().numpy().astype(np.float64)
-    solved = top_singular_vectors(gradient.operator(), needed, request.seed, module.target.name)
+def _spectrum(name: str, sums: ModuleSums, tokens: int, request: InitRequest) -> Spectrum:
+    assert sums.first_half is not None
+    needed = request.config.directions_needed(request.spec.lora_rank)
+    measured = probed = sums.gradient.probe().numpy().astype(np.float64)
+    operator, curvature = sums.gradient.operator(), sums.moments.curvature() if sums.moments else None
+    if curvature:
+        operator = curvature.whiten(operator)
+        probes = seeding.gaussian((operator.shape[1], PROBES), request.seed, "whitened probes")
+        measured = operator.times(paddle.to_tensor(probes)).numpy().astype(np.float64)
+    solved = top_singular_vectors(operator, needed, request.seed, name)
     top = Directions(solved.left.numpy(), solved.values.numpy(), solved.right.numpy())
 
     # The probes measure only what the known directions leave of G, where their error is small.
-    rest = probed - top.left @ (top.left.T @ probed)
-    first = module.first_half.numpy().astype(np.float64)
+    rest = measured - top.left @ (top.left.T @ measured)
+    first = sums.first_half.numpy().astype(np.float64)
     norms = np.linalg.norm(first) * np.linalg.norm(probed - first)
     findings = Findings(
-        shape=list(gradient.shape),
+        shape=list(operator.shape),
         singular_values=[float(f"{value:.7g}") for value in top.values],
         squared_norm=float(np.sum(top.values.astype(np.float64) ** 2) + np.sum(rest**2) / PROBES),
         halves_cosine=round(float(np.sum(first * (probed - first)) / norms), 4) if norms else None,
         completed_directions=max(0, needed - solved.found),
-        tokens=module.tokens,
+        tokens=tokens,
     )
-    return Spectrum(top, findings)
+    return Spectrum(top, findings, curvature)

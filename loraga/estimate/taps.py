@@ -1,8 +1,9 @@
-"""Hands each target's input and output gradient to its `Gradient`, without any parameter gradient."""
+"""Hands each target's input and output gradient to its collector, without any parameter gradient."""
 
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Protocol
 
 import numpy as np
 import paddle
@@ -11,17 +12,28 @@ from paddle.distributed.fleet.utils.sequence_parallel_utils import all_gather
 
 from loraga.compat.layers import full_precision, needing_gradient
 from loraga.compat.patching import overridden
-from loraga.estimate.gradients import Gradient
 from loraga.parallel.placement import Target
+
+
+def has_gradient(dy: paddle.Tensor) -> paddle.Tensor:
+    """For each token, as [tokens, 1]. Paddle's CPU softmax leaves padding a gradient near 1e-32, not zero."""
+    return dy.abs().sum(1, keepdim=True) > 1e-20
+
+
+class Collector(Protocol):
+    def add(self, x: paddle.Tensor, dy: paddle.Tensor) -> None:
+        """Take a layer's float32 input and output gradient in this process, each as [tokens, features]."""
+
+    def is_finite(self) -> bool: ...
 
 
 class Tap:
     """A forward hook on one target."""
 
-    def __init__(self, target: Target, gradient: Gradient, loss_scale: float = 1.0, *, padded: bool = False) -> None:
+    def __init__(self, target: Target, collector: Collector, loss_scale: float = 1.0, *, padded: bool = False) -> None:
         """Where the layer may see padding, only tokens with a gradient are counted."""
         self.target = target
-        self.gradient = gradient
+        self.collector = collector
         self.tokens = 0
         self._loss_scale = loss_scale
         self._padded = padded
@@ -43,9 +55,9 @@ class Tap:
                 x = all_gather(x)
             elif len(dy) < len(x):
                 dy = all_gather(dy)
-            self.tokens += int((dy != 0).any(1).sum()) if self._padded else len(x)
             x, dy = x.astype("float32"), dy.astype("float32")
-            self.gradient.add(x, dy if self._loss_scale == 1 else dy / self._loss_scale)
+            self.tokens += int(has_gradient(dy).sum()) if self._padded else len(x)
+            self.collector.add(x, dy if self._loss_scale == 1 else dy / self._loss_scale)
 
     def _held_part(self, tensor: paddle.Tensor, axis: int) -> paddle.Tensor:
         """[tokens, features], where a layer may take or give the features of all its shards."""

@@ -73,12 +73,15 @@ class LoRAGATrainer(Trainer):
         with layout.all_or_raise():
             init = None if afresh else request.find_stored(folder, overwrite=args.overwrite_output_dir)
             keeps_base(self.model, (init or request).spec.method, keep_base)  # A bad setting fails before the work.
-        loss_scale = float(args.scale_loss) if self.do_grad_scaling else 1.0
-        setup = Setup(self.model, layout, self.autocast_smart_context_manager, loss_scale, phases, args.disable_tqdm)
         with random_state_kept():
-            init = init or create_init(setup, request, objective, folder)
+            init = init or create_init(self._setup(phases), request, objective, folder)
         apply(self.model, init, keep_base, layout)
         return init
+
+    def _setup(self, phases: Phases) -> Setup:
+        args, autocast = self.args, self.autocast_smart_context_manager
+        loss_scale = float(args.scale_loss) if self.do_grad_scaling else 1.0
+        return Setup(self.model, self._layout, autocast, loss_scale, phases, args.disable_tqdm)
 
     def train(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise LoRAGAError("LoRAGATrainer has no optimizer. Call initialize(), then train with a Trainer.")

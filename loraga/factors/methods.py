@@ -4,12 +4,16 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import paddle
 
 from loraga import seeding
 from loraga.config.method import LoRAGAConfig
+from loraga.factors.whitening import Whitening
 from loraga.tensor_file import Shape
 
 Factors = tuple[np.ndarray, np.ndarray]
+
+_FIRST_STEP = 1.5  # A step from the whole sample may be this many times as long as one from a batch.
 
 
 class Directions(NamedTuple):
@@ -21,7 +25,7 @@ class Directions(NamedTuple):
 
 
 def factors(top: Directions, lora_rank: int, scaling: float, config: LoRAGAConfig) -> Factors:
-    """A and B for the method in `config`, which is one of those that start from a gradient."""
+    """A and B for the method in `config`, which is `lora_ga` or `lora_one`."""
     assert config.stable_gamma is not None
     if config.method == "lora_one":
         return lora_one(*top, lora_rank, config.stable_gamma)
@@ -53,6 +57,19 @@ def lora_one(left: np.ndarray, values: np.ndarray, right: np.ndarray, lora_rank:
     weights = np.sqrt(values / (values[0] or 1) / gamma).astype(np.float32)
     a_weights = np.where(values > 0, weights, np.float32(gamma**-0.5))
     return left[:, :lora_rank] * a_weights, -(right[:, :lora_rank] * weights).T
+
+
+def whitened(
+    top: Directions, inputs: Whitening, outputs: Whitening, lora_rank: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A, B and the whitened optimizer's first step of B, from the top directions of the whitened gradient.
+
+    A's columns are about as long as those of the standard init. Directions that G lacks get no first step.
+    """
+    left, right = (paddle.to_tensor(side[:, :lora_rank].copy()) for side in (top.left, top.right))
+    lengths = (top.values[:lora_rank] > 0).astype(np.float32) * (_FIRST_STEP * math.sqrt(len(right)))
+    first_step = (outputs.times(right).numpy() * lengths).T
+    return inputs.times(left).numpy() / np.float32(math.sqrt(3)), np.zeros_like(first_step), first_step
 
 
 def standard_factors(modules: dict[str, Shape], lora_rank: int, seed: int) -> dict[str, np.ndarray]:

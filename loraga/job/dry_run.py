@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from loraga.config.schema import RunConfig
 from loraga.console import byte_size
-from loraga.estimate.sizes import Block, state_bytes
+from loraga.estimate.sizes import Block, state_bytes, whitening_bytes
 from loraga.job.plan import ModelPlan
 from loraga.spec.names import expert_index
 from loraga.spec.tensors import stage_layers, stage_table, tensor_table
@@ -21,6 +21,7 @@ class StageMemory:
     weights: int
     exact: int
     sketch: int
+    whitening: int  # The whitened optimizer holds this much beyond AdamW's state.
 
 
 def stage_memory(plan: ModelPlan) -> list[StageMemory]:
@@ -35,9 +36,8 @@ def stage_memory(plan: ModelPlan) -> list[StageMemory]:
         weights = sum(math.prod(e.held_shape(degrees.tp)) * (4 if e.role == "router" else width) for e in own.values())
         modules = {name: own[f"{name}.weight"] for name in plan.targets if f"{name}.weight" in own}
         blocks = [Block(*entry.shape, *entry.held_shape(degrees.tp)) for entry in modules.values()]
-        stages.append(
-            StageMemory(layers, list(modules), weights, state_bytes(blocks, None), state_bytes(blocks, sketch_width))
-        )
+        exact, sketch = (state_bytes(blocks, w, whitened=config.lora_init == "whitened") for w in (None, sketch_width))
+        stages.append(StageMemory(layers, list(modules), weights, exact, sketch, whitening_bytes(blocks)))
     return stages
 
 
@@ -55,7 +55,9 @@ def describe_plan(config: RunConfig) -> str:
         lines += [
             f"stage {index}: layers {_ranges(stage.layers)}, {len(stage.modules)} modules{f' ({kinds})' * bool(kinds)}",
             f"  each of its {degrees.tp * degrees.replicas} process(es): weights {byte_size(stage.weights)}, "
-            f"gradient state {byte_size(stage.exact)} exact or {byte_size(stage.sketch)} as a sketch",
+            f"gradient state {byte_size(stage.exact)} exact or {byte_size(stage.sketch)} as a sketch"
+            + f", whitening {byte_size(stage.whitening)} in training"
+            * (config.optim == "whitened"),
         ]
     return "\n".join([*lines, "Activations and the framework's own memory come on top."])
 

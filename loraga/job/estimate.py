@@ -1,6 +1,7 @@
 """The init of a command's run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import paddle
 
@@ -9,6 +10,7 @@ from loraga.compat.layers import KeepsFloat32
 from loraga.compat.patching import overridden
 from loraga.data.sample import Sample
 from loraga.estimate.objective import Objective
+from loraga.estimate.setup import Setup
 from loraga.estimate.trainer import LoRAGATrainer
 from loraga.job.run import Run
 from loraga.parallel.passes import Batch, call_without_labels
@@ -40,9 +42,18 @@ class AnswerObjective:
 class _Trainer(KeepsFloat32, LoRAGATrainer):
     """The run has given each tensor its dtype already."""
 
+    setup = LoRAGATrainer._setup
+
 
 def initialize(run: Run, objective: Objective, *, afresh: bool = False) -> Init:
     """Apply the plan's init, making it first unless it is stored. With `afresh`, a stored one is replaced."""
     trainer = _Trainer(model=run.model, args=run.args)
     with overridden(run.decoder, activation_tokens=run.batch_tokens):
         return trainer.initialize_from(run.plan.request, objective, run.phases, afresh=afresh)
+
+
+@contextmanager
+def measuring(run: Run) -> Iterator[Setup]:
+    """What further passes over a sample need, after the init."""
+    with overridden(run.decoder, activation_tokens=run.batch_tokens):
+        yield _Trainer(model=run.model, args=run.args).setup(run.phases)

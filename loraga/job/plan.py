@@ -1,5 +1,6 @@
 """Everything about a run that is known, and checked, before any weights load."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from loraga.base.cache import converted
 from loraga.base.checkpoint import Checkpoint
 from loraga.base.fingerprint import checkpoint_fingerprint
 from loraga.base.hub import locate, portable_name
+from loraga.config.rates import RunSize
 from loraga.config.schema import RunConfig
 from loraga.data.dataset import DataFile, every_time
 from loraga.data.display import pieces_of
@@ -101,8 +103,11 @@ class Plan:
         self._earlier_digests: dict[str, bool] = {}
 
         loraga_config = config.loraga_config()
-        self._sample_size = loraga_config.sample_size(config.per_device_train_batch_size, self.model.degrees.replicas)
-        sample, self.sample_notes = self._sample(self.train_data) if config.estimates else (None, [])
+        self.sample_size = loraga_config.sample_size(config.per_device_train_batch_size, self.model.degrees.replicas)
+        tunes = self.needs_answers and (config.learning_rate == "auto" or config.optim != "adamw")
+        self._drawn: Sample | None
+        self._drawn, self.sample_notes = self._sample(self.train_data) if config.estimates or tunes else (None, [])
+        sample = self._drawn if config.estimates else None
         self._source = Checkpoint(locate(config.model_name_or_path))
         base = (portable_name(config.model_name_or_path), checkpoint_fingerprint(self._source))
         spec = Spec(*base, config.lora_init, config.lora_rank, config.alpha, config.rslora)
@@ -115,7 +120,23 @@ class Plan:
 
     def _sample(self, data: DataFile) -> tuple[Sample, list[str]]:
         """The rows to estimate on."""
-        return data.sample(self._sample_size, self.config.seed)
+        return data.sample(self.sample_size, self.config.seed)
+
+    def sample(self) -> Sample:
+        """The rows on which the learning rate and the whitening are measured, whatever the init."""
+        assert self._drawn is not None
+        return self._drawn
+
+    @property
+    def run_size(self) -> RunSize:
+        """It is estimated from the sample, so that `loraga.init` can tell it without tokenizing all of the data."""
+        config, sample = self.config, self.sample()
+        rows = config.per_device_train_batch_size * config.gradient_accumulation_steps * self.model.degrees.replicas
+        if config.zero_padding:
+            rows *= max(1, config.max_length * len(sample.rows) // sum(row.size for row in sample.rows))
+        all_rows = len(self.train_data) * len(sample.rows) / len(set(sample.indices))  # A chat may give several.
+        steps = config.max_steps if config.max_steps > 0 else config.num_train_epochs * math.ceil(all_rows / rows)
+        return RunSize(min(rows, all_rows), steps)
 
     def _training_rows(self, data: DataFile) -> Rows:
         return data.tokenize(hide_progress=self.config.disable_tqdm)[0]

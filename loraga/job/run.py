@@ -74,6 +74,8 @@ def _training_arguments(plan: Plan, extra: dict[str, Any]) -> TrainingArguments:
     if degrees.virtual > 1:  # the interleaved schedule needs a multiple of the stages; a step's rows stay the same
         micro_batches += -micro_batches % degrees.pp
     values = {key: getattr(config, key) for key in TrainerKeys.model_fields}
+    if config.learning_rate == "auto":  # The trainer sets it once it has been measured.
+        del values["learning_rate"]
     values |= {
         "output_dir": str(plan.output_dir),
         "overwrite_output_dir": config.overwrite_output_dir,

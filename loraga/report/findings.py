@@ -13,13 +13,23 @@ def directions_per_rank(manifest: Manifest) -> int:
     return 2 if manifest["settings"]["lora_init"] == "lora_ga" else 1
 
 
-def captured_shares(manifest: Manifest, lora_rank: int | None = None) -> dict[str, float]:
-    """Each module's share of gradient energy in the directions that the method takes at `lora_rank`."""
+def gradient_name(manifest: Manifest) -> str:
+    return "whitened gradient" if manifest["settings"]["lora_init"] == "whitened" else "gradient"
+
+
+def captured_energies(manifest: Manifest, lora_rank: int | None = None) -> dict[str, float]:
+    """Each module's energy in the directions that the method takes at `lora_rank`."""
     directions = directions_per_rank(manifest) * (lora_rank or manifest["settings"]["lora_rank"])
+    return {name: sum(v**2 for v in m["singular_values"][:directions]) for name, m in manifest["modules"].items()}
+
+
+def captured_shares(manifest: Manifest, lora_rank: int | None = None) -> dict[str, float]:
+    """The same, as a share of each module's whole energy."""
+    modules = manifest["modules"]
     return {
-        name: sum(value**2 for value in module["singular_values"][:directions]) / module["squared_norm"]
-        for name, module in manifest["modules"].items()
-        if module["squared_norm"]  # an expert that no token reached has nothing to capture
+        name: energy / modules[name]["squared_norm"]
+        for name, energy in captured_energies(manifest, lora_rank).items()
+        if modules[name]["squared_norm"]  # an expert that no token reached has nothing to capture
     }
 
 
@@ -41,6 +51,17 @@ def experts(manifest: Manifest) -> dict[tuple[int, int], Expert]:
 
 def halves_cosines(manifest: Manifest) -> dict[str, float]:
     return {name: m["halves_cosine"] for name, m in manifest["modules"].items() if m["halves_cosine"] is not None}
+
+
+def rate_reason(rate: Mapping[str, Any]) -> str:
+    """Why `learning_rate: auto` chose what it did."""
+    factors = [f"{rate['batch_factor']:.2f} for {rate['rows']} rows a step"]
+    factors += [f"{rate['length_factor']:.2f} for {rate['steps']} steps"]
+    factors += [f"{rate['policy_factor']:g} for learning from rollouts"] * (rate["policy_factor"] != 1)
+    return (
+        f"At {rate['trial_rate']:.2g}, a trial {rate['optim']} step would change the final hidden states by "
+        f"{rate['change']:.0%}, which suits that optimizer. That rate is multiplied by {', and by '.join(factors)}."
+    )
 
 
 def sample_advice(manifest: Manifest) -> str:

@@ -1,6 +1,8 @@
 """`init/report.html`: one file, with no scripts and nothing to fetch."""
 
 import math
+from collections.abc import Mapping
+from operator import itemgetter
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
@@ -14,6 +16,7 @@ from loraga.spec.names import expert_index, layer_index
 
 REPORT = "report.html"
 _DECADES = 3  # on a spectrum's axis
+_MOST_IMPORTANT = 4.0  # A module with this many times the mean module's energy is drawn darkest.
 
 
 def render_report(manifest: Manifest) -> str:
@@ -24,17 +27,23 @@ def render_report(manifest: Manifest) -> str:
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     lora_rank = manifest["settings"]["lora_rank"]
     shares = findings.captured_shares(manifest)
-    ranks = []
+    energies = findings.captured_energies(manifest)
+    total, ranks = sum(energies.values()) or 1.0, []
     for rank in sorted({max(1, lora_rank // 4), max(1, lora_rank // 2), lora_rank, 3 * lora_rank // 2, 2 * lora_rank}):
         at_rank = findings.captured_shares(manifest, rank).values() or [0.0]
         parameters = rank * sum(sum(module["shape"]) for module in manifest["modules"].values())
-        ranks.append({"rank": rank, "median": median(at_rank), "worst": min(at_rank), "parameters": parameters})
+        entry = {"rank": rank, "median": median(at_rank), "worst": min(at_rank), "parameters": parameters}
+        ranks.append(entry | {"relative": sum(findings.captured_energies(manifest, rank).values()) / total})
     return template.render(
         manifest=manifest,
         median_share=median(shares.values() or [0.0]),
         advice=findings.sample_advice(manifest),
-        shares=_heat_map(shares),
-        cosines=_heat_map(findings.halves_cosines(manifest)),
+        gradient=findings.gradient_name(manifest),
+        rate_reason=findings.rate_reason(manifest["learning_rate"]) if "learning_rate" in manifest else None,
+        kinds=_kinds(manifest, energies),
+        importance=_heat_map({name: x * len(energies) / total for name, x in energies.items()}, _MOST_IMPORTANT),
+        shares=_heat_map(shares, 1.0),
+        cosines=_heat_map(findings.halves_cosines(manifest), 1.0),
         spectra=_spectra(manifest),
         decades=_DECADES,
         directions=lora_rank * findings.directions_per_rank(manifest),
@@ -50,17 +59,31 @@ def _place(name: str) -> tuple[int, str]:
     return layer_index(name) or 0, owner + name.rsplit(".", 1)[-1]
 
 
-def _heat_map(values: dict[str, float]) -> dict[str, Any]:
-    """A row for each layer and a column for each kind. The colours span the values present."""
+def _kinds(manifest: Manifest, energies: dict[str, float]) -> list[dict[str, Any]]:
+    """Each kind of module with its share of the captured energy and of the parameters, the most energy first."""
+    sizes = {name: sum(module["shape"]) for name, module in manifest["modules"].items()}
+    names: dict[str, list[str]] = {}
+    for name in energies:
+        names.setdefault(_place(name)[1], []).append(name)
+
+    def share(values: Mapping[str, float], kind: str) -> float:
+        return sum(values[name] for name in names[kind]) / (sum(values.values()) or 1)
+
+    kinds = [{"kind": kind, "energy": share(energies, kind), "parameters": share(sizes, kind)} for kind in names]
+    return sorted(kinds, key=itemgetter("energy"), reverse=True)
+
+
+def _heat_map(values: dict[str, float], darkest: float) -> dict[str, Any]:
+    """A row for each layer and a column for each kind. The colours run from 0 to `darkest` in every report."""
     groups: dict[tuple[int, str], list[float]] = {}
     for name, value in values.items():
         groups.setdefault(_place(name), []).append(value)
-    low, high = min(values.values(), default=0), max(values.values(), default=1)
-    cells = {place: (mean(group), (mean(group) - low) / (high - low or 1)) for place, group in groups.items()}
+    cells = {place: (mean(group), min(max(mean(group) / darkest, 0), 1)) for place, group in groups.items()}
     layers = sorted({layer for layer, _ in cells})
     height = math.ceil(len(layers) / min(3, math.ceil(len(layers) / 10) or 1)) or 1
     blocks = [layers[start : start + height] for start in range(0, len(layers), height)]  # side by side
-    return {"cells": cells, "kinds": list(dict.fromkeys(kind for _, kind in cells)), "blocks": blocks}
+    kinds = list(dict.fromkeys(kind for _, kind in cells))
+    return {"cells": cells, "kinds": kinds, "blocks": blocks, "darkest": darkest}
 
 
 def _spectra(manifest: Manifest) -> dict[str, dict[str, Any]]:

@@ -1,11 +1,13 @@
 """The few lines that say what an init found."""
 
+from collections.abc import Mapping
 from statistics import median
+from typing import Any
 
 from loraga.adapter.files import Init
 from loraga.console import byte_size
 from loraga.errors import abbreviate
-from loraga.report.findings import captured_shares, experts, sample_advice
+from loraga.report.findings import captured_shares, experts, gradient_name, rate_reason, sample_advice
 from loraga.report.page import REPORT
 
 
@@ -21,13 +23,17 @@ def describe_init(init: Init) -> str:
             f"Init in {init.path}, with its {REPORT}",
             f"  sample    {len(sample['rows'])} rows, {sample['tokens']} tokens, loss {init.manifest['loss']:.4f}",
             f"  noise     {sample_advice(init.manifest)}",
-            f"  captured  {median(shares):.0%} of the gradient's energy in the median module "
+            f"  captured  {median(shares):.0%} of the {gradient_name(init.manifest)}'s energy in the median module "
             f"({min(shares):.0%} to {max(shares):.0%})",
             *_describe_experts(init),
             f"  time      {', '.join(f'{phase} {value:.1f} s' for phase, value in seconds.items())}",
             f"  memory    {', '.join(map(byte_size, peaks.values()))} at the peak{', by stage' * (len(peaks) > 1)}",
         ]
     )
+
+
+def describe_rate(rate: Mapping[str, Any]) -> str:
+    return f"learning_rate: auto chose {rate['value']:g}. {rate_reason(rate)}"
 
 
 def _describe_experts(init: Init) -> list[str]:

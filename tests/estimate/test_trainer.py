@@ -197,7 +197,7 @@ def test_the_loss_scale_is_removed_and_an_overflow_is_retried(model, llama, rows
 
 
 def test_16_bit_activations_accumulate_in_float32():
-    from loraga.estimate.gradients import ExactGradient, TestMatrices
+    from loraga.estimate.gradients import ExactGradient, TestMatrices, ThinSums
     from loraga.estimate.taps import Tap
     from loraga.parallel.layout import Layout
     from loraga.parallel.placement import Placement, Target
@@ -205,9 +205,9 @@ def test_16_bit_activations_accumulate_in_float32():
     weight = Placement("w", (2, 2))
     tap = Tap(
         Target("w", None, weight),
-        ExactGradient(weight, Layout(), TestMatrices(0), partial=False, offload=False),
+        ExactGradient(ThinSums(weight, Layout()), TestMatrices(0), offload=False),
     )
     one = paddle.ones([1, 2]).astype("bfloat16")
     for _ in range(300):  # a bfloat16 sum stops growing at 256
         tap._add(one, one)
-    assert tap.gradient.state[0].tolist() == [[300, 300], [300, 300]]
+    assert tap.collector.state[0].tolist() == [[300, 300], [300, 300]]

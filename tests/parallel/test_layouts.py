@@ -51,6 +51,7 @@ MODELS = {
     # On three shards, the second one's two query heads belong to different KV heads.
     "six-heads": {"num_attention_heads": 6, "head_dim": 16, "intermediate_size": 96, "num_hidden_layers": 2},
 }
+WHITENED = {"lora_init": "whitened", "learning_rate": "auto"}
 SEQUENCE, SHORT = {"sequence_parallel": True}, {"max_steps": 2}
 # name: (model, settings that change the result, settings that must not)
 CASES = {
@@ -97,6 +98,11 @@ CASES = {
     "sinks-sequence": ("family-gpt-oss", SHORT, SEQUENCE | {"recompute": True}),
     "spread-sequence": ("family-gpt-oss", SHORT, SEQUENCE | SPREAD),
     "capped-grpo": ("family-gemma2", RL, {}),
+    "whitened": ("llama", WHITENED, {}),
+    "whitened-sequence": ("one-kv-head", WHITENED | FUSED | {"loraga_estimator": "sketch"}, SEQUENCE),
+    "whitened-step": ("one-kv-head", {"optim": "whitened", "learning_rate": "auto"}, {}),
+    "spread-whitened": ("qwen2-moe", WHITENED, SPREAD),
+    "whitened-ppo": ("llama", RL | CRITIC | WHITENED, {}),
 }
 CASES |= {f"family-{name}": (f"family-{name}", SHORT, {}) for name in families.FAMILIES}
 CASES |= {f"spread-family-{name}": (f"family-{name}", SHORT, SPREAD) for name in families.MIXTURES}
@@ -126,14 +132,22 @@ LAYOUTS = {
             "one-kv-head",
             "one-kv-head-fused-sequence",
             "sinks-sequence",
+            "whitened-sequence",
+            "whitened-step",
         ],
     ),
-    "dp2": ({DP: 2}, [*COMMON, "mistral", "one-row", "grpo", "ppo", "idle-moe", "mixtral"]),
-    "experts2": ({DP: 2} | SPREAD, ["spread", "spread-mixtral", "spread-idle", "spread-one", "spread-ppo"]),
-    "sharding2": ({"sharding": "stage1", "sharding_parallel_degree": 2}, [*COMMON, "mistral", "ppo", "idle-moe"]),
+    "dp2": ({DP: 2}, [*COMMON, "mistral", "one-row", "grpo", "ppo", "idle-moe", "mixtral", "whitened"]),
+    "experts2": (
+        {DP: 2} | SPREAD,
+        ["spread-whitened", "spread", "spread-mixtral", "spread-idle", "spread-one", "spread-ppo"],
+    ),
+    "sharding2": (
+        {"sharding": "stage1", "sharding_parallel_degree": 2},
+        ["whitened", *COMMON, "mistral", "whitened-ppo", "idle-moe"],
+    ),
     "pp2-tp2": (
         {PP: 2, TP: 2},
-        ["tied", "fused", "sketch", "lora-one", "kept-sequence", "qwen2-fused-sequence", "gemma", "ppo"],
+        ["whitened", "tied", "fused", "sketch", "lora-one", "kept-sequence", "qwen2-fused-sequence", "gemma", "ppo"],
     ),
     "pp2-dp2": ({PP: 2, DP: 2}, ["plain", "top-only", "sketch", "one-row", "idle-moe", "spread"]),
     "pp2-sharding2": ({PP: 2, "sharding": "stage1", "sharding_parallel_degree": 2}, ["plain", "top-only"]),
@@ -231,6 +245,8 @@ def test_gives_the_one_process_result(runs, layout, case):
         ]
         assert tokens[0] == tokens[1]
         assert halves_cosines(output) == pytest.approx(halves_cosines(expected), abs=1e-3)
+        rates = [manifest(folder).get("learning_rate", {}).get("trial_rate", 0) for folder in (output, expected)]
+        assert rates[0] == pytest.approx(rates[1], rel=0.01)  # It is stored with three digits.
     assert_same_run(output, expected)
 
     ranks = [json.loads(path.read_text()) for path in sorted(output.glob("held-*.json"))]

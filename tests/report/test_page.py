@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from loraga.report.findings import sample_advice
+from loraga.report.page import render_report
 from tests.support import stock, tiny
-from tests.support.commands import INIT, run
+from tests.support.commands import INIT, manifest, run
 
 
 class Page(HTMLParser):
@@ -31,8 +32,27 @@ def test_shows_the_true_shares_escapes_names_and_stands_alone(settings, data, tm
     shown = [float(cell) for cell in re.findall(r'<td style="[^"]*">([-\d.]+)</td>', text)]
     gradients = stock.dense_gradients(stock.load(model), tiny.read_jsonl(data / "train.jsonl"))
     energies = [np.linalg.svd(gradient, compute_uv=False) ** 2 for gradient in gradients.values()]
-    assert len(shown) == 2 * 28  # the shares, then the cosines
-    assert shown[:28] == pytest.approx([100 * e[:8].sum() / e.sum() for e in energies], abs=3)  # from 16 probes
+    assert len(shown) == 3 * 28  # the importance, then the shares, then the cosines
+    captured = np.array([e[:8].sum() for e in energies])
+    assert shown[:28] == pytest.approx(captured / captured.mean(), abs=0.06)
+    kinds = {name.rsplit(".", 1)[1]: captured[index::7].sum() for index, name in enumerate(list(gradients)[:7])}
+    best = max(kinds, key=kinds.get)
+    assert re.search(r"<tr><th>(\w+_proj)</th><td>([\d.]+%)", text).groups() == (
+        best,
+        f"{kinds[best] / captured.sum():.1%}",
+    )
+    assert shown[28:56] == pytest.approx([100 * e[:8].sum() / e.sum() for e in energies], abs=3)  # from 16 probes
+
+
+def test_a_value_has_the_same_colour_in_every_report_and_in_the_legend(settings):
+    stored = manifest(run(INIT, settings, lora_init="whitened"))
+    for index, module in enumerate(stored["modules"].values()):
+        module["halves_cosine"] = 0.99 if index else 0.75
+    page = render_report(stored)
+    assert "Singular values of the whitened gradient" in page
+    cosines = page.partition("Is the sample large enough?")[2]
+    (cell,), (legend,) = (re.findall(rf'<{tag} style="([^"]*)">0.75</', cosines) for tag in ("td", "span"))
+    assert cell == legend and "62% 51%" in cell  # The lowest cosine here is still three quarters of the way to dark.
 
 
 @pytest.mark.parametrize(

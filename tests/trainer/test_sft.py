@@ -235,28 +235,6 @@ def test_gpu_settings_run_in_float32_on_cpu_and_say_so(settings, tmp_path, capsy
     assert worst_error(init_factors(output), init_factors(run(INIT, settings, output_dir=tmp_path / "b"))) == 0
 
 
-@pytest.mark.parametrize(
-    ("keys", "useful"),
-    [
-        ({"learning_rate": 2e-2}, "0.0005 to 0.002"),
-        ({"learning_rate": 2e-2, "loraga_stable_gamma": 1024}, "0.002 to 0.008"),
-        ({"learning_rate": 1e-3, "lora_plus_scale": 4}, "0.00013 to 0.0005"),
-        ({"learning_rate": 2e-3}, None),
-        ({"learning_rate": 2e-2, "lora_init": "standard"}, None),
-    ],
-)
-def test_a_rate_far_too_high_for_lora_ga_runs_with_a_warning(settings, capsys, keys, useful):
-    assert (run(SFT, settings | keys, max_steps=1) / "adapter").exists()
-    warnings = capsys.readouterr().err
-    assert f"is {useful}." in warnings if useful else "far too high" not in warnings
-
-
-def test_the_rate_warning_takes_gamma_from_the_init_that_is_applied(settings, tmp_path, capsys):
-    init = run(INIT, settings, output_dir=tmp_path / "earlier", loraga_stable_gamma=1024) / "init"
-    run(SFT, settings, loraga_init_path=init, learning_rate=2e-2, max_steps=1)
-    assert "is 0.002 to 0.008." in capsys.readouterr().err
-
-
 def test_divergence_stops_the_run_and_spares_the_checkpoints(settings, capsys):
     assert status(SFT, settings, learning_rate=1e25, save_steps=1, max_steps=8) == 1
     assert "Lower learning_rate" in capsys.readouterr().err

@@ -9,7 +9,7 @@ from loraga.config.schema import RunConfig
 from loraga.job.command import Command
 from loraga.job.degrees import Degrees
 from loraga.job.sharing import HostShare
-from trainer.command import start_adapter, train
+from trainer.command import start_adapter, train, tune_optimizer
 
 if TYPE_CHECKING:
     from loraga.job.plan import Plan
@@ -40,7 +40,7 @@ class RLCommand(Command):
             from loraga.job.estimate import AnswerObjective
             from trainer.rl.loop import RLTrainer
             from trainer.rl.rollouts import Rollouts
-            from trainer.rl.start import PolicyGradientObjective, continue_adapter
+            from trainer.rl.start import PolicyGradientObjective, continue_adapter, policy_sample
 
             with closing(Rollouts(run, plan)) as rollouts:
                 if plan.adapter and not checkpoints.resume:
@@ -51,7 +51,8 @@ class RLCommand(Command):
                     start_adapter(run, checkpoints, PolicyGradientObjective(run, plan, rollouts), afresh=afresh)
                 else:
                     start_adapter(run, checkpoints, AnswerObjective(run))
-                yield RLTrainer(run, checkpoints, plan, rollouts)
+                tuning = tune_optimizer(run, checkpoints, lambda: policy_sample(plan, rollouts))
+                yield RLTrainer(run, checkpoints, tuning, plan, rollouts)
 
         arguments = {"metric_for_best_model": "reward"} if plan.config.load_best_model_at_end else {}
         train(plan, checkpoints, plan.steps.total, prepared, **arguments)

@@ -46,7 +46,7 @@ class Critic:
             own += [(Placement(f"value_head.{n}", s), p) for (n, s), p in zip(shapes.items(), self._head, strict=True)]
         self.parameters = [(replace(placement, name=f"critic.{placement.name}"), p) for placement, p in own]
         for _, parameter in self.parameters:  # one optimizer and one schedule serve both models
-            parameter.optimize_attr["learning_rate"] *= config.critic_learning_rate / config.learning_rate
+            parameter.optimize_attr["learning_rate"] *= config.critic_learning_rate / run.args.learning_rate
 
     def advantages(self, experience: Experience, batches: list[Batch]) -> np.ndarray:
         """Standardized over the batch's tokens. The values and returns are kept for `backward`."""

@@ -45,9 +45,11 @@ class Experience:
 
     def log_probs(self, decoder: Decoder, hidden: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
         """Of a micro-batch's sampled tokens, at the sampling temperature."""
-        places = labels.numpy()
-        tokens = np.where(places == IGNORE, IGNORE, self.tokens[np.maximum(places, 0)])
-        return decoder.score(hidden, paddle.to_tensor(tokens), self._temperature)[0]
+        return decoder.score(hidden, paddle.to_tensor(self.tokens_at(labels.numpy())), self._temperature)[0]
+
+    def tokens_at(self, places: np.ndarray) -> np.ndarray:
+        """A row's labels as token ids."""
+        return np.where(places == IGNORE, IGNORE, self.tokens[np.maximum(places, 0)])
 
 
 def token_places(labels: paddle.Tensor) -> np.ndarray:

@@ -12,6 +12,7 @@ from loraga import console
 from loraga.adapter.merged import adapter_disabled
 from loraga.config.rl import PPOConfig, RLConfig
 from loraga.job.run import Run
+from loraga.job.tuning import Tuning
 from loraga.parallel.passes import Batch
 from trainer.base import AdapterTrainer
 from trainer.checkpoints import Checkpoints
@@ -30,9 +31,9 @@ class RLTrainer(AdapterTrainer):
     config: RLConfig
     headline = "reward"
 
-    def __init__(self, run: Run, checkpoints: Checkpoints, plan: RLPlan, rollouts: Rollouts) -> None:
+    def __init__(self, run: Run, checkpoints: Checkpoints, tuning: Tuning, plan: RLPlan, rollouts: Rollouts) -> None:
         eval_digest = plan.eval_prompts.rows.digest if plan.eval_prompts else None
-        super().__init__(run, checkpoints, plan.steps.per_epoch, eval_digest=eval_digest)
+        super().__init__(run, checkpoints, tuning, plan.steps.per_epoch, eval_digest=eval_digest)
         self._plan, self.rollouts = plan, rollouts
         self.critic = None
         if isinstance(plan.config, PPOConfig) and plan.config.do_train:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from loraga.adapter.files import Adapter, Init
 from loraga.adapter.request import misfits
+from loraga.config.rates import RunSize
 from loraga.config.rl import PPOConfig, RLConfig
 from loraga.data.dataset import DataFile
 from loraga.data.prompts import Prompts
@@ -87,7 +88,7 @@ class RLPlan(TrainingPlan):
         """For an init from rollouts, their prompts."""
         if self.config.init_from == "answers":
             return super()._sample(data)
-        rows, count = self._training_rows(data), -(-self._sample_size // self.config.num_generations)
+        rows, count = self._training_rows(data), -(-self.sample_size // self.config.num_generations)
         indices = draw_order(len(rows), self.config.seed)[:count].tolist()
         return Sample(indices, [rows[index] for index in indices]), []
 
@@ -117,6 +118,10 @@ class RLPlan(TrainingPlan):
         spec = replace(request.spec, method=spec.method)
         self.request = replace(request, spec=spec)
         return replace(adapter, spec=spec)
+
+    @property
+    def run_size(self) -> RunSize:
+        return RunSize(self.steps.batch_size, self.steps.total, on_policy=True)
 
     def order(self) -> dict[str, object]:
         """What a run must share with its checkpoint."""

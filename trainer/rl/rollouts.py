@@ -56,6 +56,11 @@ class Rollouts:
         self._refit(step=-1)
         return self._collect(self._order(prompts, self._config.num_generations, self._plan.sampling, "init"))
 
+    def for_tuning(self, prompts: Sequence[Prompt]) -> Experience:
+        """One for each prompt, from the policy as it starts."""
+        self._refit(step=0)
+        return self._collect(self._order(prompts, 1, self._plan.sampling, "tuning"))
+
     def for_step(self, step: int) -> Experience:
         """From the policy after `step` updates or, under `rollout_ahead`, from that of the batch before."""
         order, self._ahead = self._ahead or self._order_for(step, weights_of=step), None

@@ -8,7 +8,8 @@ import paddle
 
 from loraga.adapter.files import Adapter
 from loraga.adapter.live import set_factors
-from loraga.data.sample import Sample
+from loraga.data.encoder import Row
+from loraga.data.sample import Sample, draw_order
 from loraga.errors import InputError
 from loraga.job.estimate import AnswerObjective
 from loraga.job.run import Run
@@ -21,6 +22,13 @@ from trainer.rl.rollouts import Rollouts
 def continue_adapter(run: Run, adapter: Adapter) -> None:
     run.start_from(adapter.as_init({}))
     set_factors(run.model, adapter.factors)
+
+
+def policy_sample(plan: RLPlan, rollouts: Rollouts) -> Sample:
+    """The starting policy's own completions as answers. The learning rate and the whitening are measured on them."""
+    indices = draw_order(len(plan.prompts), plan.config.seed)[: plan.sample_size].tolist()
+    experience = rollouts.for_tuning([plan.prompts[index] for index in indices])
+    return Sample(indices, [Row(ids, experience.tokens_at(places)) for ids, places in experience.rows])
 
 
 @dataclass(frozen=True)

@@ -246,9 +246,10 @@ def test_the_policy_can_start_from_an_adapter(settings, llama, data, tmp_path, c
     assert worst_error(adapter_factors(output / "adapter"), adapter_factors(first / "adapter")) < 1e-3
     export(output / "adapter", "peft", tmp_path / "peft")
     run(GRPO, settings, max_steps=6)  # resumes
-    assert "far too high" not in capsys.readouterr().err
-    run(GRPO, settings, output_dir=tmp_path / "fast", learning_rate=0.1, max_steps=1)
-    assert ("far too high" in capsys.readouterr().err) == (method == "lora_ga")
+    whitened = run(GRPO, settings, output_dir=tmp_path / "auto", learning_rate="auto", optim="whitened", max_steps=2)
+    assert "for learning from rollouts" in capsys.readouterr().out
+    assert metrics(whitened, "eval_loss")[0] == pytest.approx(metrics(first, "eval_loss")[4], rel=1e-5)
+    assert worst_error(adapter_factors(whitened / "adapter"), adapter_factors(first / "adapter")) > 1e-3
     for keys, cause in [
         ({"init_adapter_path": None, "lora_init": method, "init_from": "answers"}, "belongs to another run"),
         ({"lora_rank": 2, "output_dir": tmp_path / "new"}, "lora_rank was 4 and is now 2"),

@@ -1,0 +1,118 @@
+"""Measures what one step of the run's optimizer does to the model's outputs. The factors are never changed."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+import paddle
+
+from loraga.adapter.files import Tensors
+from loraga.adapter.layers import update_added
+from loraga.compat.layers import full_precision
+from loraga.config.rates import Effect
+from loraga.data.examples import IGNORE
+from loraga.data.sample import Sample
+from loraga.errors import InputError
+from loraga.estimate.accumulate import accumulate
+from loraga.estimate.gradients import FactorGradient, ThinSums
+from loraga.estimate.setup import Setup
+from loraga.estimate.taps import tapped
+from loraga.factors.whitening import Whitening, equalized
+from loraga.job.estimate import AnswerObjective
+from loraga.parallel.placement import FACTORS, Target, find_targets
+
+_STEP_ROWS, _PROBE_ROWS = 4, 3  # The step follows the first rows of the sample, and is measured on the next ones.
+TRIAL_ROWS = _STEP_ROWS + _PROBE_ROWS
+# A change of this size stands clear of 16-bit rounding, and is still in proportion to the step.
+_LOW, _AIM, _HIGH = 0.04, 0.1, 0.25
+_ATTEMPTS = 8
+
+ByModule = dict[str, paddle.Tensor]  # Each is this process's part of a factor, as [n, r] for both A and B.
+
+
+def measure_step(setup: Setup, objective: AnswerObjective, sample: Sample, whitening: Tensors | None) -> Effect:
+    """The step is the whitened optimizer's if there is a `whitening`, and otherwise AdamW's. Call it on every rank."""
+    targets = find_targets(setup.model)
+    a = {target.name: target.layer.lora_A.detach().astype("float32") for target in targets}
+    b = {target.name: target.layer.lora_B.detach().astype("float32").T.contiguous() for target in targets}
+    step = partial(_step, setup, objective, sample.part(slice(_STEP_ROWS)), whitening)
+    plus = objective.run.plan.config.lora_plus_scale
+    step_b = {name: plus * direction for name, direction in step(1, a).items()}
+    step_a = step(0, {name: b[name] + 1e-6 * step_b[name] for name in b})  # A has no gradient while B is zero.
+
+    outputs = _Outputs(setup, objective, sample.part(slice(-_PROBE_ROWS, None)), targets)
+    left = {name: paddle.concat([a[name], step_a[name]], axis=1) for name in a}
+    right = {name: paddle.concat([step_b[name], b[name]], axis=1) for name in a}
+    linear = _slope(partial(outputs.change, left, right), 6e-4)
+    if not linear:
+        raise InputError("learning_rate: auto found no effect of a trial step on the model's outputs. Give a number.")
+    return Effect(linear, _slope(partial(outputs.change, step_a, step_b), 1e-5))
+
+
+def _step(
+    setup: Setup, objective: AnswerObjective, rows: Sample, whitening: Tensors | None, axis: int, other: ByModule
+) -> ByModule:
+    """The first step at rate 1 of the factor that lies along the weight's `axis`, given the `other` factor."""
+
+    def start(target: Target) -> FactorGradient:
+        return FactorGradient(ThinSums.of(target, setup), axis, other[target.name])
+
+    steps = {}
+    for target, collector, _ in accumulate(setup, rows, objective, start, hide_progress=True).modules:
+        gradient = collector.whole()
+        gradient = gradient / (float(gradient.abs().mean()) or 1.0)
+        if whitening is None:
+            step = -gradient / (gradient.abs() + 1e-3)
+        else:
+            parts = (whitening[f"{target.name}.{FACTORS[axis]}.{part}"] for part in ("scale", "directions"))
+            side = Whitening(*(paddle.to_tensor(np.array(part)) for part in parts))
+            step = -side.times(equalized(side.transposed_times(gradient), len(gradient)))
+        steps[target.name] = collector.sums.local(step, axis)
+    return steps
+
+
+def _slope(change_at: Callable[[float], float], size: float) -> float:
+    """The change for each unit of size, from a size at which it is small but clear."""
+    for _ in range(_ATTEMPTS):
+        change = change_at(size)
+        slope = change / size
+        if not change or _LOW <= change <= _HIGH:
+            break
+        size *= _AIM / change if math.isfinite(change) else 1e-3
+    return slope
+
+
+class _Outputs:
+    """The final hidden states of some rows, at the positions that have a label."""
+
+    def __init__(self, setup: Setup, objective: AnswerObjective, rows: Sample, targets: list[Target]) -> None:
+        self._setup, self._targets, self._count = setup, targets, rows.label_count
+        self._passes, (self._batches,) = setup.passes(objective), objective.batches(rows, [slice(None)])
+        self._before = self._states()
+
+    def change(self, left: ByModule, right: ByModule, size: float) -> float:
+        """The RMS of each state's relative change, when `size`·left·rightᵀ is added to every A·B."""
+        with paddle.no_grad(), ExitStack() as stack:
+            for target in self._targets:
+                stack.enter_context(update_added(target.layer, left[target.name], size * right[target.name].T))
+            after = self._states()
+        squares = sum(
+            float(np.sum(np.sum((new - old) ** 2, axis=1) / np.sum(old**2, axis=1)))
+            for new, old in zip(after, self._before, strict=True)
+        )
+        layout = self._setup.layout
+        return math.sqrt(layout.sum_over_world([squares if layout.tp_rank == 0 else 0.0])[0] / self._count)
+
+    def _states(self) -> list[np.ndarray]:
+        states = []
+
+        def keep(hidden: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
+            with full_precision():
+                states.append(hidden.astype("float32").numpy()[np.flatnonzero(labels.numpy() != IGNORE)])
+            return paddle.zeros([])
+
+        with tapped(self._setup.model, []):  # This turns dropout off.
+            self._passes.run(self._batches, keep, backward=False)
+        return states

@@ -1,0 +1,84 @@
+"""`learning_rate: auto`. How near it comes to the best rate is a matter for tools.compare_inits."""
+
+import shutil
+
+import numpy as np
+import paddle
+import pytest
+
+from loraga.config.rates import AutoRate, Effect, RunSize
+from tests.support import stock, tiny
+from tests.support.commands import INIT, SFT, assert_same_run, init_factors, manifest, metrics, run, status
+
+
+@pytest.fixture
+def settings(settings):
+    return settings | {"learning_rate": "auto"}
+
+
+def final_states(model, rows):
+    with paddle.no_grad():
+        states = [model.llama(input_ids=paddle.to_tensor([row["input_ids"]]))[0][0, :-1].numpy() for row in rows]
+    return np.concatenate(states)[np.concatenate([row["labels"][1:] for row in rows]) != -100]
+
+
+def test_the_measured_effect_is_that_of_a_sign_step_on_the_stock_model(settings, llama, data):
+    output = run(INIT, settings, lora_plus_scale=2)
+    rows = [tiny.read_jsonl(data / "train.jsonl")[index] for index in manifest(output)["sample"]["rows"]]
+    factors, linear, product = init_factors(output), {}, {}
+    for name, gradient in stock.dense_gradients(stock.load(llama), rows[:4]).items():
+        a, b = factors[f"{name}.lora_A"], factors[f"{name}.lora_B"]
+        step_a, step_b = -np.sign(gradient @ b.T), -2 * np.sign(a.T @ gradient)
+        linear[name], product[name] = step_a @ b + a @ step_b, step_a @ step_b
+    rate, before = manifest(output)["learning_rate"], final_states(stock.load(llama), rows[4:7])
+    for term, updates in (("linear", linear), ("product", product)):
+        model, size = stock.load(llama), 0.1 / rate[term]
+        for name, update in updates.items():
+            weight = model.state_dict()[f"{name}.weight"]
+            weight.set_value((weight.numpy() + 4 * size * update).astype("float32"))  # s is 4.
+        ratios = np.linalg.norm(final_states(model, rows[4:7]) - before, axis=1) / np.linalg.norm(before, axis=1)
+        assert np.sqrt(np.mean(ratios**2)) == pytest.approx(0.1, rel=0.05)  # The effect isn't quite linear.
+    change = rate["linear"] * rate["trial_rate"] + rate["product"] * rate["trial_rate"] ** 2
+    assert change == pytest.approx(rate["change"], rel=0.01)
+
+
+def test_it_is_printed_stored_and_used_and_changes_nothing_else(settings, tmp_path, capsys):
+    keys = {"max_steps": -1, "num_train_epochs": 1.34, "save_steps": 2, "lora_dropout": 0.1}
+    output = run(INIT, settings | keys)
+    rate = manifest(output)["learning_rate"]
+    assert (rate["rows"], rate["steps"]) == (8, 4)
+    assert f"chose {rate['value']:g}" in (output / "init" / "report.html").read_text()
+    run(SFT, settings | keys)
+    assert capsys.readouterr().out.count(f"learning_rate: auto chose {rate['value']:g}.") == 2
+    assert_same_run(output, run(SFT, settings | keys, learning_rate=rate["value"], output_dir=tmp_path / "b"), 1e-6)
+
+    shutil.rmtree(output / "init")
+    run(SFT, settings | keys, max_steps=6, lr_scheduler_type="constant")
+    assert f"keeps the checkpoint's {rate['value']:g}" in capsys.readouterr().out
+    assert metrics(output, "learning_rate")[6] == rate["value"]
+
+
+def test_the_standard_init_gets_a_lower_rate_at_a_larger_scale(settings, tmp_path):
+    keys = {"lora_init": "standard", "max_steps": 1}
+    outputs = [run(SFT, settings | keys, lora_alpha=alpha, output_dir=tmp_path / str(alpha)) for alpha in (8, 128)]
+    small, large = (metrics(output, "learning_rate")[1] for output in outputs)
+    assert 4 < small / large < 16  # These are the ratios for the product term alone and for the linear term alone.
+
+
+def test_smaller_batches_longer_runs_and_rollouts_get_lower_rates():
+    sizes = [RunSize(256, 40), RunSize(16, 40), RunSize(4, 40), RunSize(4, 400), RunSize(4, 400, on_policy=True)]
+    rates = [AutoRate("adamw", Effect(1000, 0), size).value for size in sizes]
+    assert rates[1] == 1e-3 and rates == sorted(set(rates), reverse=True)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"learning_rate": "automatic"}, "a valid number, or auto"),
+        ({"optim": "muon"}, "'adamw' or 'whitened'"),
+        ({"lr_scheduler_type": "polynomial", "lr_end": 10.0}, "lr_end must be below learning_rate, for which auto"),
+    ],
+)
+def test_mistakes_are_named(settings, capsys, keys, cause):
+    assert status(SFT, settings | keys, lora_init="standard") == 2
+    assert cause in capsys.readouterr().err

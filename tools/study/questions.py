@@ -1,0 +1,94 @@
+"""What the study asks. Each answer is plain code over `Results`, which makes the runs that it lacks."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from statistics import mean
+
+from tools.study.runs import PendingError, Results, Run
+
+SEEDS = (1, 2, 3)
+# Each cell has the exponent of 2 at which its baseline's sweep starts, in units of 1e-3.
+CELLS = {
+    Run("banking77", "135M", 16, 40): 2,
+    Run("advising", "135M", 4, 40): 1,
+    Run("gsm8k", "135M", 4, 40): 0,
+    Run("banking77", "135M", 4, 200): 1,
+    Run("banking77", "360M", 16, 20): 2,
+    Run("advising", "135M", 16, 20): 2,
+    Run("gsm8k", "135M", 16, 12): 1,
+}
+ABLATED = next(iter(CELLS))
+RATE_CHECKS = [
+    Run("banking77", model, 16, 20, variant, lora_rank)
+    for model in ("135M", "360M")
+    for lora_rank in (8, 32)
+    for variant in ("whitened", "lora_ga", "standard")
+]
+_BETAS = (0.0, 0.3, 0.6, 0.8, 0.9, 0.95)
+
+
+def tuned_baseline(results: Results, cell: Run) -> Run:
+    """Standard LoRA at its best rate to a factor of 2, then at its best β₁, and then at its best rate to √2."""
+
+    def run(exponent: float, beta: int) -> Run:
+        return replace(cell, rate=float(f"{1e-3 * 2**exponent:.2g}"), beta1=_BETAS[beta])
+
+    coarse = _descend(lambda x: results.loss(run(x, 2)), CELLS[cell])
+    beta = _descend(lambda x: results.loss(run(coarse, x)) if 0 <= x < len(_BETAS) else math.inf, 2)
+    toward = min((-1, 1), key=lambda side: results.loss(run(coarse + side, 2)))
+    return min(run(coarse, beta), run(coarse + toward / 2, beta), key=results.loss)
+
+
+def over_seeds(results: Results, run: Run) -> list[float]:
+    return _all(lambda seed: results.loss(replace(run, seed=seed)), SEEDS)
+
+
+def whitened_by_length(results: Results, cell: Run) -> dict[int, list[float]]:
+    """The whitened method's losses for the cell's own length, and for shorter runs with their own schedules.
+
+    It tries two thirds of the steps, and then half if that reached the baseline's mean loss, or else four fifths.
+    """
+
+    def at(share: float) -> dict[int, list[float]]:
+        steps = int(cell.steps * share)
+        return {steps: over_seeds(results, replace(cell, variant="whitened", steps=steps))}
+
+    found = at(1) | (shorter := at(2 / 3))
+    baseline = mean(over_seeds(results, tuned_baseline(results, cell)))
+    if mean(found[cell.steps]) > baseline:
+        return found
+    return found | at(1 / 2 if mean(*shorter.values()) <= baseline else 4 / 5)
+
+
+def rate_sweep(results: Results, run: Run) -> dict[float, float]:
+    """The loss by multiple of the automatic rate, widened until the best one lies inside."""
+    automatic, losses = results[run]["rate"], {}
+
+    def loss(exponent: int) -> float:
+        losses[2.0**exponent] = results.loss(replace(run, rate=automatic * 2**exponent) if exponent else run)
+        return losses[2.0**exponent]
+
+    _descend(loss, 0)
+    return dict(sorted(losses.items()))
+
+
+def _descend(loss: Callable[[int], float], start: int) -> int:
+    """The nearest whole number whose two neighbours are no better."""
+    places = (start, start - 1, start + 1)
+    losses = _all(loss, places)
+    best = places[losses.index(min(losses))]
+    return start if best == start else _descend(loss, best)
+
+
+def _all(loss: Callable[[int], float], places: tuple[int, ...]) -> list[float]:
+    """Every place's loss. While another copy of the study is busy with one, this goes on to the next."""
+    losses, waits = [], False
+    for place in places:
+        try:
+            losses.append(loss(place))
+        except PendingError:
+            waits = True
+    if waits:
+        raise PendingError
+    return losses
