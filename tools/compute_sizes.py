@@ -23,8 +23,8 @@ SUBSPACE, ITERATIONS, SKETCH = 48, 3, 160  # the SVD's columns and least iterati
 
 
 def main() -> None:
-    print("| Model | Layout | Weights (bf16) | Exact state | Sketch state | Sent, exact | Sent, sketch |")
-    print("| --- " * 7 + "|")
+    print("| Model | Layout | Weights (bf16) | Exact state | Sketch state | Whitening | Sent, exact | Sent, sketch |")
+    print("| --- " * 8 + "|")
     for name, pp, tp in LAYOUTS:
         with tempfile.TemporaryDirectory() as folder:
             sizes = dict(zip(_KEYS, SHAPES[name], strict=True))
@@ -37,7 +37,7 @@ def main() -> None:
         exact = ITERATIONS * SUBSPACE * (inputs + outputs) + PROBES * inputs
         shapes = [plan.targets[module] for module in stage.modules]
         sketch = PROBES * inputs + sum(np.dot(shape, side_widths(shape[0], shape[1], SKETCH)) for shape in shapes)
-        figures = (stage.weights, stage.exact, stage.sketch, exact * per_number, sketch * per_number)
+        figures = (stage.weights, stage.exact, stage.sketch, stage.whitening, exact * per_number, sketch * per_number)
         print(f"| {name} | {plan.degrees} | {' | '.join(map(byte_size, figures))} |")
 
 

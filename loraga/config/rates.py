@@ -9,7 +9,7 @@ from loraga.config.method import Optim
 # At the best rate for the reference run, the trial step changes the final hidden states by this share of their
 # size, when its effect is extrapolated from a small step. A whitened step spreads evenly over all directions, while
 # AdamW's first one lies almost wholly along the few that matter most. So AdamW can take far more of it.
-_BEST_CHANGE = {"adamw": 1.0, "whitened": 0.38}
+_BEST_CHANGE = {"adamw": 1.0, "whitened": 0.16}
 _REFERENCE_ROWS, _REFERENCE_STEPS = 16, 40
 _NOISY_ROWS = 8  # A batch of this many rows is taken to hold as much noise as signal.
 _SHORTEST = 20  # A run of fewer steps gets no higher a rate.

@@ -1,4 +1,4 @@
-"""The init from start to end: sample → accumulate → spectra → choose → factors."""
+"""The init from start to end: sample → collect → spectra → choose → factors."""
 
 from dataclasses import replace
 from pathlib import Path

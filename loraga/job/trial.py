@@ -23,8 +23,10 @@ from loraga.factors.whitening import Whitening, equalized
 from loraga.job.estimate import AnswerObjective
 from loraga.parallel.placement import FACTORS, Target, find_targets
 
-_STEP_ROWS, _PROBE_ROWS = 4, 3  # The step follows the first rows of the sample, and is measured on the next ones.
-TRIAL_ROWS = _STEP_ROWS + _PROBE_ROWS
+# The step follows the first rows of the sample, and is measured on the last ones. A few labels react several times
+# as strongly as the rest, so short answers need more rows than long ones.
+_STEP_LABELS, _PROBE_LABELS = 48, 96
+_FEWEST_ROWS, _MOST_ROWS = 4, 16
 # A change of this size stands clear of 16-bit rounding, and is still in proportion to the step.
 _LOW, _AIM, _HIGH = 0.04, 0.1, 0.25
 _ATTEMPTS = 8
@@ -37,18 +39,24 @@ def measure_step(setup: Setup, objective: AnswerObjective, sample: Sample, white
     targets = find_targets(setup.model)
     a = {target.name: target.layer.lora_A.detach().astype("float32") for target in targets}
     b = {target.name: target.layer.lora_B.detach().astype("float32").T.contiguous() for target in targets}
-    step = partial(_step, setup, objective, sample.part(slice(_STEP_ROWS)), whitening)
+    step = partial(_step, setup, objective, _first_rows(sample, _STEP_LABELS), whitening)
     plus = objective.run.plan.config.lora_plus_scale
     step_b = {name: plus * direction for name, direction in step(1, a).items()}
     step_a = step(0, {name: b[name] + 1e-6 * step_b[name] for name in b})  # A has no gradient while B is zero.
 
-    outputs = _Outputs(setup, objective, sample.part(slice(-_PROBE_ROWS, None)), targets)
+    outputs = _Outputs(setup, objective, _first_rows(sample.part(slice(None, None, -1)), _PROBE_LABELS), targets)
     left = {name: paddle.concat([a[name], step_a[name]], axis=1) for name in a}
     right = {name: paddle.concat([step_b[name], b[name]], axis=1) for name in a}
-    linear = _slope(partial(outputs.change, left, right), 6e-4)
+    linear = _slope(partial(outputs.change, left, right), 1e-3)
     if not linear:
         raise InputError("learning_rate: auto found no effect of a trial step on the model's outputs. Give a number.")
-    return Effect(linear, _slope(partial(outputs.change, step_a, step_b), 1e-5))
+    return Effect(linear, _slope(partial(outputs.change, step_a, step_b), 3e-5))
+
+
+def _first_rows(sample: Sample, labels: int) -> Sample:
+    """As many rows as it takes to hold this many labels, within the limits."""
+    counts = np.cumsum([row.label_count for row in sample.rows[:_MOST_ROWS]])
+    return sample.part(slice(min(max(int(np.searchsorted(counts, labels)) + 1, _FEWEST_ROWS), _MOST_ROWS)))
 
 
 def _step(
@@ -93,17 +101,17 @@ class _Outputs:
         self._before = self._states()
 
     def change(self, left: ByModule, right: ByModule, size: float) -> float:
-        """The RMS of each state's relative change, when `size`·left·rightᵀ is added to every A·B."""
+        """The mean of each state's relative change, when `size`·left·rightᵀ is added to every A·B."""
         with paddle.no_grad(), ExitStack() as stack:
             for target in self._targets:
                 stack.enter_context(update_added(target.layer, left[target.name], size * right[target.name].T))
             after = self._states()
-        squares = sum(
-            float(np.sum(np.sum((new - old) ** 2, axis=1) / np.sum(old**2, axis=1)))
+        total = sum(
+            float(np.sum(np.linalg.norm(new - old, axis=1) / np.linalg.norm(old, axis=1)))
             for new, old in zip(after, self._before, strict=True)
         )
         layout = self._setup.layout
-        return math.sqrt(layout.sum_over_world([squares if layout.tp_rank == 0 else 0.0])[0] / self._count)
+        return layout.sum_over_world([total if layout.tp_rank == 0 else 0.0])[0] / self._count
 
     def _states(self) -> list[np.ndarray]:
         states = []

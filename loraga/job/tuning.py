@@ -13,7 +13,7 @@ from loraga.estimate.record import store_rate
 from loraga.estimate.steps import measure_whitening
 from loraga.job.estimate import AnswerObjective, measuring
 from loraga.job.run import Run
-from loraga.job.trial import TRIAL_ROWS, measure_step
+from loraga.job.trial import measure_step
 from loraga.report.summary import describe_rate
 
 
@@ -39,7 +39,7 @@ def tune(run: Run, draw: Callable[[], Sample]) -> Tuning:
             whitening = measure_whitening(setup, sample, objective, config.seed)
         if config.learning_rate != "auto":
             return Tuning(config.learning_rate, None, whitening)
-        effect = measure_step(setup, objective, sample.part(slice(TRIAL_ROWS)), whitening)
+        effect = measure_step(setup, objective, sample, whitening)
     rate = AutoRate(config.optim, effect, run.plan.run_size)
     console.say(describe_rate(rate.record()))
     with run.layout.all_or_raise():

@@ -22,22 +22,29 @@ def final_states(model, rows):
     return np.concatenate(states)[np.concatenate([row["labels"][1:] for row in rows]) != -100]
 
 
+def holding(labels, rows):
+    """The first 4 to 16 rows, as many as it takes to hold this many labels."""
+    counts = [sum(label != -100 for row in rows[:count] for label in row["labels"][1:]) for count in range(17)]
+    return rows[: next((count for count in range(4, 16) if counts[count] >= labels), 16)]
+
+
 def test_the_measured_effect_is_that_of_a_sign_step_on_the_stock_model(settings, llama, data):
     output = run(INIT, settings, lora_plus_scale=2)
     rows = [tiny.read_jsonl(data / "train.jsonl")[index] for index in manifest(output)["sample"]["rows"]]
     factors, linear, product = init_factors(output), {}, {}
-    for name, gradient in stock.dense_gradients(stock.load(llama), rows[:4]).items():
+    stepped, probed = holding(48, rows), holding(96, rows[::-1])
+    for name, gradient in stock.dense_gradients(stock.load(llama), stepped).items():
         a, b = factors[f"{name}.lora_A"], factors[f"{name}.lora_B"]
         step_a, step_b = -np.sign(gradient @ b.T), -2 * np.sign(a.T @ gradient)
         linear[name], product[name] = step_a @ b + a @ step_b, step_a @ step_b
-    rate, before = manifest(output)["learning_rate"], final_states(stock.load(llama), rows[4:7])
+    rate, before = manifest(output)["learning_rate"], final_states(stock.load(llama), probed)
     for term, updates in (("linear", linear), ("product", product)):
         model, size = stock.load(llama), 0.1 / rate[term]
         for name, update in updates.items():
             weight = model.state_dict()[f"{name}.weight"]
             weight.set_value((weight.numpy() + 4 * size * update).astype("float32"))  # s is 4.
-        ratios = np.linalg.norm(final_states(model, rows[4:7]) - before, axis=1) / np.linalg.norm(before, axis=1)
-        assert np.sqrt(np.mean(ratios**2)) == pytest.approx(0.1, rel=0.05)  # The effect isn't quite linear.
+        ratios = np.linalg.norm(final_states(model, probed) - before, axis=1) / np.linalg.norm(before, axis=1)
+        assert ratios.mean() == pytest.approx(0.1, rel=0.05)  # The effect isn't quite linear.
     change = rate["linear"] * rate["trial_rate"] + rate["product"] * rate["trial_rate"] ** 2
     assert change == pytest.approx(rate["change"], rel=0.01)
 
