@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 from statistics import mean
 
 from tools.study.runs import PendingError, Results, Run
@@ -15,10 +16,20 @@ CELLS = {
     Run("gsm8k", "135M", 4, 40): 0,
     Run("banking77", "135M", 4, 200): 1,
     Run("banking77", "360M", 16, 20): 2,
-    Run("advising", "135M", 16, 20): 2,
-    Run("gsm8k", "135M", 16, 12): 1,
 }
-ABLATED = next(iter(CELLS))
+# These run at the automatic rate, but for PEFT's defaults. AdamW gets the β₁ that was best for this cell's baseline.
+ABLATIONS = [
+    Run("banking77", "135M", 16, 40, variant, beta1=beta1, seed=1)
+    for variant, beta1 in {
+        "whitened": None,
+        "optimizer alone": None,
+        "init alone": 0.6,
+        "lora_ga": 0.6,
+        "lora_ga, γ = 1024": 0.6,
+        "standard": 0.6,
+        "PEFT-style defaults": None,
+    }.items()
+]
 RATE_CHECKS = [
     Run("banking77", model, 16, 20, variant, lora_rank)
     for model in ("135M", "360M")
@@ -59,6 +70,15 @@ def whitened_by_length(results: Results, cell: Run) -> dict[int, list[float]]:
     if mean(found[cell.steps]) > baseline:
         return found
     return found | at(1 / 2 if mean(*shorter.values()) <= baseline else 4 / 5)
+
+
+def steps_to_reach(loss: float, by_length: dict[int, list[float]]) -> float | None:
+    """Where the mean loss crosses `loss`, interpolated between two lengths. It is None if no two enclose it."""
+    points = sorted((steps, mean(losses)) for steps, losses in by_length.items())
+    for (short, above), (long, below) in pairwise(points):
+        if above > loss >= below:
+            return short + (long - short) * math.log(above / loss) / math.log(above / below)
+    return None
 
 
 def rate_sweep(results: Results, run: Run) -> dict[float, float]:

@@ -38,11 +38,13 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "standard": {"lora_init": "standard"} | _WARM_UP,
     "whitened": {"lora_init": "whitened"},
     "lora_ga": {"lora_init": "lora_ga"} | _WARM_UP,
+    "lora_ga, γ = 1024": {"lora_init": "lora_ga", "loraga_stable_gamma": 1024} | _WARM_UP,
     "init alone": {"lora_init": "whitened", "optim": "adamw"} | _WARM_UP,
     "optimizer alone": {"lora_init": "standard", "optim": "whitened"} | _WARM_UP,
     # PEFT's scale of 1 on all linear layers, with the rate that its examples use.
     "PEFT-style defaults": {"lora_init": "standard", "rslora": False, "lora_alpha": 8, "learning_rate": 2e-4},
 }
+STORED = Path(__file__).with_name("results.jsonl")  # These are the results that the docs report.
 CHOOSING_SEED = 0  # Runs with this seed are scored on the choosing rows, and all others on the reported rows.
 
 
@@ -113,7 +115,7 @@ class Results:
         print(run, flush=True)
         keys = run.keys(data) | {"output_dir": str(folder)}
         if run.seed == CHOOSING_SEED and keys["lora_init"] != "standard":  # A sweep's runs share one init.
-            shared = self._scratch / f"init-{run.task}-{run.model}-{keys['lora_init']}-{run.lora_rank}"
+            shared = self._scratch / f"init-{_short_name(Run(run.task, run.model, 1, 1, run.variant, run.lora_rank))}"
             _execute("loraga.init", keys | {"output_dir": str(shared), "learning_rate": 0})
             keys["loraga_init_path"] = str(shared)
         if not _execute("trainer.sft", keys | {"overwrite_output_dir": True}):
