@@ -23,7 +23,8 @@ class _InitCommand(Command):
 
         plan = Plan(config, share)
         stored = plan.request.find_stored(plan.output_dir / "init", overwrite=config.overwrite_output_dir)
-        if plan.request.sample is not None and (stored is None or config.overwrite_output_dir):
+        estimates = plan.request.sample is not None and (stored is None or config.overwrite_output_dir)
+        if estimates or config.learning_rate == "auto":
             return plan
         plan.announce()
         if stored is None:
@@ -41,7 +42,9 @@ class _InitCommand(Command):
 
         with started(plan) as run:
             console.warn(*plan.sample_notes)
-            console.say(describe_init(initialize(run, AnswerObjective(run), afresh=True)))
+            afresh = plan.config.overwrite_output_dir and plan.request.sample is not None
+            if (init := initialize(run, AnswerObjective(run), afresh=afresh)).path:
+                console.say(describe_init(init) if "estimate" in run.phases else f"Reusing the init in {init.path}.")
             if plan.config.learning_rate == "auto":
                 tune(run, plan.sample)
 

@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 from paddle.optimizer import Optimizer
 
-from loraga.adapter.files import Tensors
+from loraga.adapter.files import WHITENING_PARTS, Tensors
 from loraga.errors import LoRAGAError
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import Placement, is_expert_local
@@ -67,8 +67,8 @@ def whitening_pieces(
 ) -> list[tuple[Placement, np.ndarray]]:
     """This process's part of the whitening, which a checkpoint holds so that it resumes without `init/`."""
     own = [placement.name for placement, _ in factors if layout.has_first_copy(placement)]
-    names = [f"{name}.{part}" for name in own for part in ("scale", "directions")]
-    return [(Placement(name, whitening[name].shape), whitening[name]) for name in names]
+    names = [f"{name}.{part}" for name in own for part in (*WHITENING_PARTS, "first_step")]
+    return [(Placement(name, whitening[name].shape), whitening[name]) for name in names if name in whitening]
 
 
 class AdamState:

@@ -18,6 +18,7 @@ from loraga.tensor_file import Shape, TensorFiles, write_tensors
 
 FORMAT_VERSION = 1
 INIT_TENSORS, WHITENING, MANIFEST = "init.safetensors", "whitening.safetensors", "manifest.json"
+WHITENING_PARTS = ("scale", "directions")  # Each factor has these, after its own name and a dot.
 RECORD, LORA_CONFIG = "loraga.json", "lora_config.json"
 ADAPTER_TENSORS, ADAPTER_INDEX = "peft_model-00001-of-00001.safetensors", "peft_model.safetensors.index.json"
 
@@ -91,7 +92,7 @@ def check_factors(factors: Tensors, lora_rank: int, source: Path) -> None:
 def check_whitening(stored: TensorFiles, modules: Mapping[str, Shape], source: Path) -> None:
     for module, shape in modules.items():
         for which, size in zip(("lora_A", "lora_B"), shape, strict=True):
-            for name in (f"{module}.{which}.scale", f"{module}.{which}.directions"):
+            for name in (f"{module}.{which}.{part}" for part in WHITENING_PARTS):
                 if name not in stored or stored.shape(name)[:-1] != (size,):
                     raise InputError(f"{source} is damaged: it lacks {name} with {size} rows. Restore or remove it.")
 

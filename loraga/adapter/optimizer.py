@@ -10,12 +10,12 @@ from paddle import nn
 from paddle.optimizer import AdamW
 from paddle.optimizer.lr import LRScheduler
 
-from loraga.adapter.files import Tensors
+from loraga.adapter.files import WHITENING_PARTS, Tensors
 from loraga.adapter.layers import applied_init
 from loraga.adapter.live import factor_parameters
 from loraga.compat.layers import full_precision
 from loraga.config.method import WHITENED_BETAS
-from loraga.errors import InputError
+from loraga.errors import InputError, abbreviate
 from loraga.factors.whitening import Whitening, equalized, unsplit
 from loraga.parallel.layout import Layout
 from loraga.tensor_file import Shape
@@ -56,11 +56,16 @@ class WhitenedOptimizer(AdamW):
                 "LoRAGAConfig(method='whitened'), or apply such an init with loraga.apply_init()."
             )
         listed = list(model.parameters() if parameters is None else parameters)
+        if any(isinstance(entry, dict) for entry in listed):
+            raise InputError("WhitenedOptimizer takes a list of parameters, not parameter groups.")
         super().__init__(
             learning_rate, beta1, beta2, epsilon, listed, weight_decay, grad_clip=grad_clip, multi_precision=True
         )
         self._stored, self._layout = whitening, Layout.current()
         self._placements = {parameter.name: placement for placement, parameter in factor_parameters(model)}
+        needed = [f"{placement.name}.{part}" for placement in self._placements.values() for part in WHITENING_PARTS]
+        if lacking := [name for name in needed if name not in whitening]:
+            raise InputError(f"the whitening lacks {abbreviate(lacking)}")
         self._stacks: dict[_Kind, tuple[list[str], Whitening]] = {}
 
     def _create_optimization_pass(self, parameters_and_grads: Sequence[Pair], param_group_idx: int = 0) -> Any:
@@ -104,25 +109,32 @@ class WhitenedOptimizer(AdamW):
         steps = whitening.times(equalized(whitened, length, whitening.total) * size)
 
         parts = zip(*(_unstacked(stack, is_b) for stack in (steps, momentum, history)), strict=True)
-        is_fresh, rate = (power.flatten() == beta2).tolist(), self.get_lr()
+        values = [self._value(parameter) for parameter in parameters]
+        is_zero, rate = (_stacked(values, False).abs().amax([1, 2]) == 0).tolist(), self.get_lr()
         for index, (step, new_first, new_second) in enumerate(parts):
             paddle.assign(new_first, first[index])
             paddle.assign(new_second, second[index])
             powers[index].scale_(beta2)
             parameter = parameters[index]
-            self._move(parameter, self._first_step(parameter, step) if is_fresh[index] else step, rate)
+            self._move(parameter, self._first_step(parameter, step) if is_zero[index] else step, rate)
 
     def _first_step(self, parameter: paddle.Tensor, step: paddle.Tensor) -> paddle.Tensor:
-        """A B that is still zero follows the init's whole sample, which is surer than one batch."""
+        """A B that is still zero follows the init's whole sample, which is surer than one batch.
+
+        That may be in a later step than the first, since a warm-up starts at a rate of 0.
+        """
         placement = self._placements[parameter.name]
         name = f"{placement.name}.first_step"
-        if name not in self._stored or float(parameter.astype("float32").abs().max()):
+        if name not in self._stored or not self._stored[name].any():  # An expert without tokens has none.
             return step
         return paddle.to_tensor(np.array(placement.take(self._stored[name])))
 
+    def _value(self, parameter: paddle.Tensor) -> paddle.Tensor:
+        return self._master_weights.get(parameter.name, parameter)  # A 16-bit factor has a float32 master.
+
     def _move(self, parameter: paddle.Tensor, step: paddle.Tensor, rate: float) -> None:
         rate *= parameter.optimize_attr["learning_rate"]  # LoRA+ sets this.
-        value = self._master_weights.get(parameter.name, parameter)  # A 16-bit factor has a float32 master.
+        value = self._value(parameter)
         if self._weight_decay:
             value.scale_(1 - rate * self._weight_decay)
         value.subtract_(step.scale(rate))
@@ -136,7 +148,7 @@ class WhitenedOptimizer(AdamW):
         if kind not in self._stacks or self._stacks[kind][0] != names:
             scale, directions = (
                 paddle.to_tensor(np.stack([self._stored[f"{p.name}.{part}"][p.held(kind.is_b)] for p in placements]))
-                for part in ("scale", "directions")
+                for part in WHITENING_PARTS
             )
             over_shards = partial(self._layout.sum_over_stage, shards=True, replicas=False)
             total = over_shards if kind.is_split else unsplit

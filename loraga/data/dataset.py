@@ -4,6 +4,7 @@ import copy
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -137,6 +138,7 @@ class DataFile:
                 sample.rows.extend(rows)
                 if len(sample.rows) == size:
                     break
+            sample = replace(sample, rows_per_example=len(sample.rows) / max(seen, 1))
             return sample, self._summary(len(sample.rows), seen, notes, "sampled rows")
 
         return self._once(f"sample {size} of {self._key}", draw)

@@ -1,7 +1,7 @@
 """The rows that the estimate uses."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ def draw_order(row_count: int, seed: int) -> np.ndarray:
 class Sample:
     indices: list[int]  # positions in the data set
     rows: list[Row]
+    # A chat may give several rows, and an example without a label gives none.
+    rows_per_example: float = field(default=1.0, kw_only=True)
 
     @property
     def label_count(self) -> int:

@@ -55,10 +55,15 @@ def accumulate(
             losses.append(share.detach())
             return share * loss_scale
 
+        def note_half() -> None:
+            for collector in collectors:
+                if halfway:
+                    halfway(collector)
+
         hidden = hide_progress or setup.hide_progress
         bar = console.progress("Estimating gradients", len(first + second), "batch", hidden=hidden)
         with bar, tapped(setup.model, taps):
-            passes.run_around(first, lambda: [halfway(c) for c in collectors if halfway], second, loss, bar.update)
+            passes.run_around(first, note_half, second, loss, bar.update)
 
         tokens, broken = _tally(taps, layout)
         if idle := [name for name, count in tokens.items() if not count and expert_index(name) is None]:

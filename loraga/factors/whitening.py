@@ -16,6 +16,7 @@ from loraga.factors.svd import Operator
 Total = Callable[[paddle.Tensor], paddle.Tensor]  # It sums a small tensor over the shards that split the rows.
 
 _ROUNDING = 1e-6  # Float32 sums leave about this share of the largest eigenvalue in every direction.
+_LEAST_REST = 0.01  # Data with few distinct tokens leaves nothing outside the strong directions, so this is assumed.
 _POLAR_FLOOR = 0.01  # A direction with less than this share of the mean energy is not lifted to full size.
 
 
@@ -65,8 +66,9 @@ def fit_side(sketch: paddle.Tensor, test: paddle.Tensor, diagonal: paddle.Tensor
     # With no more tokens than directions, N explains all of them and nothing is known about any other token. This
     # term then outgrows N, and P goes to the identity. The mean of the roots keeps a few huge neurons out of it.
     doubt, typical = (test.shape[1] / tokens) ** 2, float(diagonal.sqrt().mean()) ** 2
-    level = float(rest.mean()) + typical * doubt / (1 + doubt)
-    damped = rest + damping * float(rest.mean()) + typical * doubt
+    mean_rest = max(float(rest.mean()), _LEAST_REST * typical)
+    level = mean_rest + typical * doubt / (1 + doubt)
+    damped = rest + damping * mean_rest + typical * doubt
 
     # With Z = D^-½·N and e the eigenvalues of Zᵀ·Z, (I + Z·Zᵀ)^-½ = I − Z·f(e)²·Zᵀ for f(e)² = (1 − (1 + e)^-½) / e.
     z = low_rank * damped.rsqrt()

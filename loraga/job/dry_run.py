@@ -55,10 +55,10 @@ def describe_plan(config: RunConfig) -> str:
         lines += [
             f"stage {index}: layers {_ranges(stage.layers)}, {len(stage.modules)} modules{f' ({kinds})' * bool(kinds)}",
             f"  each of its {degrees.tp * degrees.replicas} process(es): weights {byte_size(stage.weights)}, "
-            f"gradient state {byte_size(stage.exact)} exact or {byte_size(stage.sketch)} as a sketch"
-            + f", whitening {byte_size(stage.whitening)} in training"
-            * (config.optim == "whitened"),
+            f"gradient state {byte_size(stage.exact)} exact or {byte_size(stage.sketch)} as a sketch",
         ]
+        if config.optim == "whitened":
+            lines[-1] += f", whitening {byte_size(stage.whitening)} in training"
     return "\n".join([*lines, "Activations and the framework's own memory come on top."])
 
 

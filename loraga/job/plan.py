@@ -37,6 +37,8 @@ from loraga.tensor_file import Shape
 # Sharding stage 3 slices every parameter above this size, and checkpoints need whole factors.
 _STAGE3_WHOLE = 2**20
 
+_FACTOR_KEYS = {"loraga_stable_gamma", "loraga_direction", "loraga_scale"}
+
 
 @dataclass(frozen=True)
 class ModelPlan:
@@ -99,6 +101,8 @@ class Plan:
         self.data.open(self.model.architecture)
         self.encoder, self.train_data = self.data.encoder, self.data.train
         self.notes = self.data.notes()  # `announce` prints these as warnings, and then the hints.
+        if config.lora_init == "whitened" and (unused := sorted(_FACTOR_KEYS & config.model_fields_set)):
+            self.notes.append(f"lora_init: whitened doesn't use {' or '.join(unused)}.")
         self.hints = list(self.train_data.column_hints)
         self._earlier_digests: dict[str, bool] = {}
 
@@ -134,7 +138,7 @@ class Plan:
         rows = config.per_device_train_batch_size * config.gradient_accumulation_steps * self.model.degrees.replicas
         if config.zero_padding:
             rows *= max(1, config.max_length * len(sample.rows) // sum(row.size for row in sample.rows))
-        all_rows = len(self.train_data) * len(sample.rows) / len(set(sample.indices))  # A chat may give several.
+        all_rows = len(self.train_data) * sample.rows_per_example
         steps = config.max_steps if config.max_steps > 0 else config.num_train_epochs * math.ceil(all_rows / rows)
         return RunSize(min(rows, all_rows), steps)
 

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import paddle
 
-from loraga.adapter.files import Tensors
+from loraga.adapter.files import WHITENING_PARTS, Tensors
 from loraga.adapter.layers import update_added
 from loraga.compat.layers import full_precision
 from loraga.config.rates import Effect
@@ -29,6 +29,7 @@ _STEP_LABELS, _PROBE_LABELS = 48, 96
 _FEWEST_ROWS, _MOST_ROWS = 4, 16
 # A change of this size stands clear of 16-bit rounding, and is still in proportion to the step.
 _LOW, _AIM, _HIGH = 0.04, 0.1, 0.25
+_FIRST_RATE, _FIRST_SQUARED_RATE = 1e-3, 3e-5  # The search for such a change starts here.
 _ATTEMPTS = 8
 
 ByModule = dict[str, paddle.Tensor]  # Each is this process's part of a factor, as [n, r] for both A and B.
@@ -47,10 +48,11 @@ def measure_step(setup: Setup, objective: AnswerObjective, sample: Sample, white
     outputs = _Outputs(setup, objective, _first_rows(sample.part(slice(None, None, -1)), _PROBE_LABELS), targets)
     left = {name: paddle.concat([a[name], step_a[name]], axis=1) for name in a}
     right = {name: paddle.concat([step_b[name], b[name]], axis=1) for name in a}
-    linear = _slope(partial(outputs.change, left, right), 1e-3)
-    if not linear:
-        raise InputError("learning_rate: auto found no effect of a trial step on the model's outputs. Give a number.")
-    return Effect(linear, _slope(partial(outputs.change, step_a, step_b), 3e-5))
+    linear = _slope(partial(outputs.change, left, right), _FIRST_RATE)
+    product = _slope(partial(outputs.change, step_a, step_b), _FIRST_SQUARED_RATE)
+    if not linear or not math.isfinite(linear + product):
+        raise InputError("learning_rate: auto found no finite effect of a trial step on the model. Give a number.")
+    return Effect(linear, product)
 
 
 def _first_rows(sample: Sample, labels: int) -> Sample:
@@ -72,9 +74,9 @@ def _step(
         gradient = collector.whole()
         gradient = gradient / (float(gradient.abs().mean()) or 1.0)
         if whitening is None:
-            step = -gradient / (gradient.abs() + 1e-3)
+            step = -gradient / (gradient.abs() + 1e-3)  # This is the sign, except where rounding would decide it.
         else:
-            parts = (whitening[f"{target.name}.{FACTORS[axis]}.{part}"] for part in ("scale", "directions"))
+            parts = (whitening[f"{target.name}.{FACTORS[axis]}.{part}"] for part in WHITENING_PARTS)
             side = Whitening(*(paddle.to_tensor(np.array(part)) for part in parts))
             step = -side.times(equalized(side.transposed_times(gradient), len(gradient)))
         steps[target.name] = collector.sums.local(step, axis)

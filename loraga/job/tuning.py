@@ -28,6 +28,12 @@ def tune(run: Run, draw: Callable[[], Sample]) -> Tuning:
     """`draw` gives the rows to measure on, and is called only if they are needed. Call this on every rank."""
     config, init = run.plan.config, applied_init(run.model)
     assert init is not None
+    if config.loraga_init_path and "whitened" in (methods := {init.spec.method, config.lora_init}) and len(methods) > 1:
+        console.warn(
+            f"loraga_init_path holds a {init.spec.method} init, but lora_init is {config.lora_init}. The run starts "
+            f"from that folder, with optim: {config.optim} and learning_rate: {config.learning_rate}. "
+            f"Set lora_init: {init.spec.method} to get that method's defaults."
+        )
     whitening = init.whitening if config.optim == "whitened" else None
     lacks_whitening = config.optim == "whitened" and whitening is None
     if config.learning_rate != "auto" and not lacks_whitening:

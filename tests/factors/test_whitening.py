@@ -47,6 +47,13 @@ def test_fades_to_no_whitening_as_the_tokens_run_out():
     assert spreads[0] == 1 and spreads[1] < 1.6 and spreads == sorted(spreads) and spreads[-1] > 100
 
 
+def test_many_tokens_of_few_kinds_give_a_whitening_that_rounding_does_not_decide():
+    x = np.tile(activations(5), (2000, 1))
+    whole = fitted(x)
+    np.testing.assert_allclose(whole, fitted(x * (1 + 1e-7)), atol=2e-3)
+    assert np.linalg.svd(whole, compute_uv=False).min() > 1e-3
+
+
 def test_equalizing_gives_the_polar_factor_but_leaves_absent_directions_out():
     random = np.random.default_rng(2)
     full, single = random.normal(size=(200, 4)) * [1, 1, 2, 2], np.outer(random.normal(size=200), [1, 2, 3, 4])

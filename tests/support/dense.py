@@ -17,9 +17,10 @@ def whitening(x, test, damping):
     )
     rest = np.diag(moment - nystrom)
     doubt, typical = (test.shape[1] / len(x)) ** 2, np.sqrt(np.diag(moment)).mean() ** 2
-    diagonal = rest + damping * rest.mean() + doubt * typical
+    mean_rest = max(rest.mean(), 0.01 * typical)
+    diagonal = rest + damping * mean_rest + doubt * typical
     rescaled = np.eye(len(moment)) + nystrom / np.sqrt(np.outer(diagonal, diagonal))
-    level = rest.mean() + typical * doubt / (1 + doubt)
+    level = mean_rest + typical * doubt / (1 + doubt)
     return np.diag(np.sqrt(diagonal.mean() / diagonal)) @ inverse_root(rescaled), level
 
 

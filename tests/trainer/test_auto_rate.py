@@ -1,5 +1,6 @@
 """`learning_rate: auto`. How near it comes to the best rate is a matter for tools.compare_inits."""
 
+import json
 import shutil
 
 import numpy as np
@@ -70,6 +71,21 @@ def test_the_standard_init_gets_a_lower_rate_at_a_larger_scale(settings, tmp_pat
     outputs = [run(SFT, settings | keys, lora_alpha=alpha, output_dir=tmp_path / str(alpha)) for alpha in (8, 128)]
     small, large = (metrics(output, "learning_rate")[1] for output in outputs)
     assert 4 < small / large < 16  # These are the ratios for the product term alone and for the linear term alone.
+
+
+@pytest.mark.parametrize("method", ["standard", "whitened"])
+def test_the_init_command_prints_it_even_if_there_is_nothing_to_estimate(settings, capsys, method):
+    for steps in (4, 400):
+        run(INIT, settings, lora_init=method, max_steps=steps)
+        assert f"for {steps} steps" in capsys.readouterr().out
+
+
+def test_rows_without_a_label_add_no_steps(settings, data, tmp_path):
+    rows = tiny.read_jsonl(data / "train.jsonl")[:8]
+    rows += [row | {"labels": [-100] * len(row["labels"])} for row in rows] * 9
+    (tmp_path / "few.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    keys = {"dataset_name_or_path": tmp_path / "few.jsonl", "max_steps": -1, "loraga_init_samples": 64}
+    assert manifest(run(INIT, settings | keys))["learning_rate"]["steps"] == 1
 
 
 def test_smaller_batches_longer_runs_and_rollouts_get_lower_rates():

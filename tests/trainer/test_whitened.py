@@ -205,6 +205,37 @@ def test_the_optimizer_needs_a_whitened_init(llama):
         loraga.WhitenedOptimizer(stock.with_lora(stock.load(llama)), RATE)
 
 
+def test_the_optimizer_refuses_groups_and_a_whitening_of_other_modules(llama):
+    model = stock.with_lora(stock.load(llama))
+    with pytest.raises(loraga.InputError, match="not parameter groups"):
+        loraga.WhitenedOptimizer(model, RATE, parameters=[{"params": model.parameters()}], whitening={})
+    with pytest.raises(loraga.InputError, match=r"the whitening lacks llama\.layers\.0"):
+        loraga.WhitenedOptimizer(model, RATE, whitening={})
+
+
+def test_the_first_step_outlasts_a_warm_up_and_a_restart(trained, tmp_path):
+    output, settings = trained
+    settings = settings | {"output_dir": tmp_path, "warmup_steps": 1, "lr_scheduler_type": "constant_with_warmup"}
+    run(SFT, settings, max_steps=1)
+    shutil.rmtree(tmp_path / "init")
+    moved = {
+        name: b for name, b in adapter_factors(run(SFT, settings, max_steps=2) / "adapter").items() if "_B" in name
+    }
+    assert (
+        worst_error(moved, {name: -2 * RATE * stored_whitening(output)[f"{name}.first_step"] for name in moved}) < 1e-4
+    )
+
+
+def test_settings_that_miss_the_method_are_pointed_out(trained, tmp_path, capsys):
+    output, settings = trained
+    settings = settings | {"loraga_init_path": output / "init", "max_steps": 1}
+    run(SFT, settings, output_dir=tmp_path / "a", lora_init="lora_ga")
+    assert "holds a whitened init, but lora_init is lora_ga" in capsys.readouterr().err
+    run(SFT, settings, output_dir=tmp_path / "b", loraga_stable_gamma=1024)
+    warnings = capsys.readouterr().err
+    assert "whitened doesn't use loraga_stable_gamma" in warnings and "holds a" not in warnings
+
+
 def test_it_brings_its_optimizer_and_rate_unless_they_are_set(settings):
     del settings["learning_rate"]
     output = run(SFT, settings | KEYS, max_steps=1)
