@@ -10,7 +10,4 @@ pipeline_parallel_degree: 2
 per_device_train_batch_size: 4
 gradient_accumulation_steps: 4
 max_steps: 12
-# From docs/comparison.md: the best gamma, and half of its best rate.
-loraga_stable_gamma: 1024
-learning_rate: 2e-3
-warmup_ratio: 0.1
+lora_init: whitened  # It brings its optimizer and chooses its rate: see docs/comparison.md.

@@ -15,7 +15,4 @@ per_device_train_batch_size: 2
 gradient_accumulation_steps: 8
 max_steps: 100
 save_steps: 25
-# From docs/comparison.md: the best gamma, and half of its best rate.
-loraga_stable_gamma: 1024
-learning_rate: 2e-3
-warmup_ratio: 0.1
+lora_init: whitened  # It brings its optimizer and chooses its rate: see docs/comparison.md.

@@ -14,9 +14,8 @@ recompute: true
 max_length: 2048
 per_device_train_batch_size: 2
 gradient_accumulation_steps: 16
-# The best gamma of docs/comparison.md. That study had a small model and 40 steps, so this rate is a cautious guess.
-loraga_stable_gamma: 1024
-learning_rate: 2e-4
+# It brings its optimizer and chooses its rate. docs/comparison.md has tested that on small models only.
+lora_init: whitened
 lr_scheduler_type: cosine
 warmup_ratio: 0.03
 save_steps: 200

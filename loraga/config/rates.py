@@ -13,7 +13,7 @@ _BEST_CHANGE = {"adamw": 1.0, "whitened": 0.16}
 _REFERENCE_ROWS, _REFERENCE_STEPS = 16, 40
 _NOISY_ROWS = 8  # A batch of this many rows is taken to hold as much noise as signal.
 _SHORTEST = 20  # A run of fewer steps gets no higher a rate.
-_ON_POLICY = 0.05  # A policy learns from its own outputs, so it has to change far more slowly.
+_POLICY_CHANGE = 0.05  # A policy learns from its own outputs, so it has to change slowly under either optimizer.
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class AutoRate:
         return {
             "batch_factor": math.sqrt((1 + _NOISY_ROWS / _REFERENCE_ROWS) / (1 + _NOISY_ROWS / rows)),
             "length_factor": (_REFERENCE_STEPS / steps) ** 0.25,
-            "policy_factor": _ON_POLICY if self.size.on_policy else 1.0,
+            "policy_factor": _POLICY_CHANGE / _BEST_CHANGE[self.optim] if self.size.on_policy else 1.0,
         }
 
     @property

@@ -57,7 +57,7 @@ def rate_reason(rate: Mapping[str, Any]) -> str:
     """Why `learning_rate: auto` chose what it did."""
     factors = [f"{rate['batch_factor']:.2f} for {rate['rows']} rows a step"]
     factors += [f"{rate['length_factor']:.2f} for {rate['steps']} steps"]
-    factors += [f"{rate['policy_factor']:g} for learning from rollouts"] * (rate["policy_factor"] != 1)
+    factors += [f"{rate['policy_factor']:.2f} for learning from rollouts"] * (rate["policy_factor"] != 1)
     return (
         f"At {rate['trial_rate']:.2g}, a trial {rate['optim']} step would change the final hidden states by "
         f"{rate['change']:.0%}, which suits that optimizer. That rate is multiplied by {', and by '.join(factors)}."
