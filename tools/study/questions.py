@@ -58,18 +58,19 @@ def over_seeds(results: Results, run: Run) -> list[float]:
 def whitened_by_length(results: Results, cell: Run) -> dict[int, list[float]]:
     """The whitened method's losses for the cell's own length, and for shorter runs with their own schedules.
 
-    It tries two thirds of the steps, and then half if that reached the baseline's mean loss, or else four fifths.
+    If every seed beats every one of the baseline's, it tries two thirds of the steps. Then it tries half if that
+    reached the baseline's mean loss, or else four fifths.
     """
 
     def at(share: float) -> dict[int, list[float]]:
         steps = int(cell.steps * share)
         return {steps: over_seeds(results, replace(cell, variant="whitened", steps=steps))}
 
-    found = at(1) | (shorter := at(2 / 3))
-    baseline = mean(over_seeds(results, tuned_baseline(results, cell)))
-    if mean(found[cell.steps]) > baseline:
+    found, baseline = at(1), over_seeds(results, tuned_baseline(results, cell))
+    if max(found[cell.steps]) >= min(baseline):
         return found
-    return found | at(1 / 2 if mean(*shorter.values()) <= baseline else 4 / 5)
+    shorter = at(2 / 3)
+    return found | shorter | at(1 / 2 if mean(*shorter.values()) <= mean(baseline) else 4 / 5)
 
 
 def steps_to_reach(loss: float, by_length: dict[int, list[float]]) -> float | None:

@@ -32,10 +32,10 @@ def _cell_row(results: Results, cell: Run) -> list[str]:
     tuned = questions.tuned_baseline(results, cell)
     baseline, by_length = questions.over_seeds(results, tuned), questions.whitened_by_length(results, cell)
     shortest, steps = min(by_length), questions.steps_to_reach(mean(baseline), by_length)
-    if steps:
-        saving = f"{cell.steps / steps:.2f}"
+    if shortest == cell.steps:
+        saving = "no clear gain"
     else:
-        saving = f"over {cell.steps / shortest:.1f}" if mean(by_length[shortest]) <= mean(baseline) else "under 1"
+        saving = f"{cell.steps / steps:.2f}" if steps else f"over {cell.steps / shortest:.1f}"
     shorter = [f"{mean(losses):.3f} in {n}" for n, losses in sorted(by_length.items()) if n != cell.steps]
     return [
         f"{_rates(results, tuned)}, β₁ = {tuned.beta1:g}",
