@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import paddle
 
 from loraga import seeding
@@ -49,7 +50,7 @@ def top_singular_vectors(matrix: Operator, needed: int, seed: int, name: str) ->
         projected = matrix.transposed_times(basis)  # G is near basis @ projected.T
         if iteration >= _MIN_ITERATIONS - 1:
             precise = projected.astype("float64")
-            squares, rotation = (x.flip(-1) for x in paddle.linalg.eigh(precise.T @ precise))
+            squares, rotation = (x.flip(-1) for x in small_eigh(precise.T @ precise))
             before, energy = energy, float(squares[needed // 2 : needed].sum())
             floor = _NOISE_FLOOR**2 * float(squares[0])
             if iteration >= _MIN_ITERATIONS and energy - before <= _CONVERGED * energy + floor:
@@ -67,6 +68,12 @@ def top_singular_vectors(matrix: Operator, needed: int, seed: int, name: str) ->
         right = _completed(right, found, seed, name, "right")
     signs = paddle.where(left.max(0) >= -left.min(0), 1.0, -1.0).astype("float32")
     return Decomposition(left * signs, values.astype("float32"), right * signs, found)
+
+
+def small_eigh(matrix: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """Ascending eigenvalues and their vectors. At these sizes, NumPy is several times as quick as Paddle on CPU."""
+    values, vectors = np.linalg.eigh(matrix.numpy())
+    return paddle.to_tensor(values), paddle.to_tensor(vectors)
 
 
 def _orthonormal(vectors: paddle.Tensor) -> paddle.Tensor:
