@@ -8,6 +8,7 @@ from statistics import mean
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from tools.study import questions
 from tools.study.runs import PendingError, Results, Run
@@ -116,4 +117,7 @@ def _plot_cell(results: Results, cell: Run, above: Axes, below: Axes) -> None:
         below.plot(lengths, [mean(finals[steps]) for steps in lengths], color=line.get_color())
     below.axhline(mean(baseline), linestyle=":")
     above.set(xlabel="step", yscale="log")
+    above.minorticks_off()
+    above.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
+    above.yaxis.set_major_formatter("{x:g}")
     below.set(xlabel="steps in the run")
