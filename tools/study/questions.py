@@ -22,6 +22,7 @@ ABLATIONS = [
     Run("banking77", "135M", 16, 40, variant, beta1=beta1, seed=1)
     for variant, beta1 in {
         "whitened": None,
+        "whitened, from the sketch": None,
         "optimizer alone": None,
         "init alone": 0.6,
         "lora_ga": 0.6,

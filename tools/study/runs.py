@@ -37,6 +37,7 @@ _WARM_UP = {"warmup_ratio": 0.1}
 VARIANTS: dict[str, dict[str, Any]] = {
     "standard": {"lora_init": "standard"} | _WARM_UP,
     "whitened": {"lora_init": "whitened"},
+    "whitened, from the sketch": {"lora_init": "whitened", "loraga_estimator": "sketch"},
     "lora_ga": {"lora_init": "lora_ga"} | _WARM_UP,
     "lora_ga, γ = 1024": {"lora_init": "lora_ga", "loraga_stable_gamma": 1024} | _WARM_UP,
     "init alone": {"lora_init": "whitened", "optim": "adamw"} | _WARM_UP,
