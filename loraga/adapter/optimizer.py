@@ -97,10 +97,10 @@ class WhitenedOptimizer(AdamW):
         beta1, beta2, power = self._beta1, self._beta2, paddle.stack(powers).to(paddle.get_device()).unsqueeze(-1)
 
         gradient = _stacked([gradient for _, gradient in pairs], is_b)
-        momentum = paddle.lerp(gradient, _stacked(first, is_b), beta1)
-        whitened = whitening.transposed_times(paddle.lerp(gradient, momentum, beta1))  # Nesterov's look ahead
+        momentum = _averaged(_stacked(first, is_b), gradient, beta1)
+        whitened = whitening.transposed_times(_averaged(momentum, gradient, beta1))  # Nesterov's look ahead
         squares = whitened * whitened
-        history = paddle.lerp(squares, _stacked(second, is_b), beta2)
+        history = _averaged(_stacked(second, is_b), squares, beta2)
         # Equalizing forgets the gradient's size. This restores its size relative to recent ones, so that the steps
         # of an expert die away once no token reaches it.
         sums = paddle.stack([tensor.sum([1, 2], keepdim=True) for tensor in (squares, history)])
@@ -156,10 +156,14 @@ class WhitenedOptimizer(AdamW):
         return self._stacks[kind][1]
 
 
+def _averaged(old: paddle.Tensor, new: paddle.Tensor, beta: float) -> paddle.Tensor:
+    return old.scale(beta).add_(new.scale(1 - beta))  # On CPU, `paddle.lerp` takes several times as long.
+
+
 def _stacked(tensors: list[paddle.Tensor], transposed: bool) -> paddle.Tensor:
     stack = paddle.stack(tensors).astype("float32")
     return stack.transpose([0, 2, 1]).contiguous() if transposed else stack
 
 
 def _unstacked(stack: paddle.Tensor, transposed: bool) -> list[paddle.Tensor]:
-    return paddle.unstack(stack.transpose([0, 2, 1]).contiguous() if transposed else stack)
+    return paddle.unbind(stack.transpose([0, 2, 1]).contiguous() if transposed else stack)
