@@ -40,35 +40,46 @@ def init(args: argparse.Namespace, folder: Path) -> None:
 
 
 def step(args: argparse.Namespace, folder: Path) -> None:
-    """The time from one step's start to the next one's, for the same steps with each optimizer in turn."""
+    """The time from one step's start to the next one's.
+
+    A machine's speed can drift by more than the optimizers differ. So one run repeats its first batch, and they take
+    turns. That works because their states have the same shapes.
+    """
     os.environ["OMP_NUM_THREADS"] = "1"
     from loraga.compat.cpu import choose_mkl_kernels
 
     choose_mkl_kernels()
+    from paddle.optimizer import AdamW
+
+    from loraga.adapter.optimizer import WhitenedOptimizer
     from trainer import sft
     from trainer.base import AdapterTrainer
 
     starts: list[float] = []
+    batches: list[Any] = []
     training_step = AdapterTrainer.training_step
+    updates = (AdamW._create_optimization_pass, WhitenedOptimizer._create_optimization_pass)
 
-    def noted(trainer: AdapterTrainer, *inputs: Any, **options: Any) -> Any:
+    def in_turn(trainer: AdapterTrainer, model: Any, inputs: Any, step_control: int = 0) -> Any:
+        WhitenedOptimizer._create_optimization_pass = updates[len(starts) % 2]  # type: ignore[method-assign]
+        batches.append(inputs)
         starts.append(time.perf_counter())
-        return training_step(trainer, *inputs, **options)
+        return training_step(trainer, model, dict(batches[0]))
 
-    AdapterTrainer.training_step = noted  # type: ignore[method-assign, assignment]
-    lines = ["| Step | AdamW | `whitened` | Median ratio of equal steps |", "| --- | --- | --- | --- |"]
-    for task, rows in (("banking77", 4), ("banking77", 16), ("gsm8k", 4)):
-        keys = Run(task, "135M", rows, 7, rate=1e-4).keys(args.data) | {"loraga_init_samples": 4}
-        seconds: dict[str, list[float]] = {"adamw": [], "whitened": []}
-        for optim in ("adamw", "whitened", "whitened", "adamw"):
-            starts.clear()
-            own = {"optim": optim, "output_dir": tempfile.mkdtemp(dir=folder)}
-            if status := sft.main(common.command("trainer.sft", keys | own)[3:]):
-                sys.exit(status)
-            seconds[optim] += [end - start for start, end in pairwise(starts[1:])]  # The first step allocates.
-        ratio = median(whitened / plain for plain, whitened in zip(*seconds.values(), strict=True))
-        times = " | ".join(f"{median(values):.2f} s" for values in seconds.values())
-        lines.append(f"| {rows} rows of {task} | {times} | {ratio:.2f} |")
+    AdapterTrainer.training_step = in_turn  # type: ignore[method-assign, assignment]
+    lines = ["| Step | Tokens | AdamW | `whitened` | Median ratio of a pair |", "| --- | --- | --- | --- | --- |"]
+    for task, rows, pairs in (("banking77", 4, 20), ("banking77", 16, 10), ("gsm8k", 4, 5)):
+        starts.clear()
+        batches.clear()
+        keys = Run(task, "135M", rows, 2 * pairs + 3, "optimizer alone", rate=1e-6).keys(args.data)
+        keys |= {"loraga_init_samples": 4, "output_dir": tempfile.mkdtemp(dir=folder)}
+        if status := sft.main(common.command("trainer.sft", keys)[3:]):
+            sys.exit(status)
+        seconds = [end - start for start, end in pairwise(starts[2:])]  # The first pair allocates.
+        plain, whitened = seconds[::2], seconds[1::2]
+        ratio = median(second / first for first, second in zip(plain, whitened, strict=True))
+        times = f"{median(plain):.2f} s | {median(whitened):.2f} s | {ratio:.2f}"
+        lines.append(f"| {rows} rows of {task} | {int(batches[0]['input_ids'].size)} | {times} |")
     print(*lines, sep="\n", flush=True)
 
 
