@@ -33,6 +33,7 @@ setup(
         "psutil",
         "pydantic>=2.5,<3",
         "pyyaml",
+        "requests",
         "safetensors",
         "sentencepiece<0.2.2",  # later ones need protobuf 7
         "tokenizers",
@@ -52,6 +53,7 @@ setup(
             "types-openpyxl",
             "types-psutil",
             "types-PyYAML",
+            "types-requests",
             "types-tqdm",
         ],
     },
@@ -63,6 +65,7 @@ setup(
             "loraga-ppo = trainer.ppo:main",
             "loraga-export = loraga.export.command:main",
             "loraga-generate = loraga.generate:main",
+            "loraga-prepare = loraga.prepare:main",
             "loraga-preview = loraga.preview:main",
         ]
     },

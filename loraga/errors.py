@@ -16,6 +16,14 @@ class PeerLostError(LoRAGAError):
     """Another process ended. That process holds the real cause."""
 
 
+class JobFailedError(LoRAGAError):
+    """Ends a command with an exit status of its own, such as that of the rank which failed first."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 def raise_problems(problems: Sequence[str], heading: str = "") -> None:
     """Raise one `InputError` that lists all `problems`, if there are any."""
     if len(problems) == 1:

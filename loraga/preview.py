@@ -37,7 +37,7 @@ def _preview(argv: list[str]) -> None:
     is_rl = any(key in PPOConfig.model_fields and key not in RunConfig.model_fields for key in values)
     config = check_config(values, PPOConfig if is_rl else RunConfig)
     data = RunData(config, needs_answers=not is_rl)
-    data.open(open_architecture(locate(config.model_name_or_path, weights=False)))
+    data.open(open_architecture(locate(config.model_name_or_path, weights=False, revision=config.revision)))
     console.warn(*data.notes())
     console.hint(*data.train.column_hints)
     if data.has_held_out and config.do_eval is not False:

@@ -2,13 +2,20 @@
 
 import json
 import os
+import re
 import shutil
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from loraga.errors import InputError, LoRAGAError
+
+
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "loraga"
+    return Path(os.environ.get("LORAGA_CACHE") or default).expanduser()
 
 
 @contextmanager
@@ -63,6 +70,29 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def hidden_beside(folder: Path, role: str) -> Path:
     return folder.with_name(f".{folder.name}.{role}")
+
+
+def look_again(path: Path) -> bool:
+    """Whether `path` exists. NFS remembers "not found" until the folders above it are opened anew, so this does that."""
+    for folder in reversed(path.absolute().parents):
+        with suppress(OSError):
+            os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+    return path.exists()
+
+
+def wait_until_visible(path: Path, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not look_again(path) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return path.exists()
+
+
+def clear_leftovers(folder: Path, results: str) -> None:
+    """Remove the hidden drafts that a killed process left in `folder`, of results whose names match a pattern."""
+    for path in folder.iterdir():
+        if re.fullmatch(rf"\.({results})\.(partial|parts|removed)", path.name):
+            with writing(path):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def remove_folder(folder: Path) -> None:

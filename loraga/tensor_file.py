@@ -1,7 +1,8 @@
 """Safetensors files, read and written a tensor at a time.
 
 The safetensors library checks the files. It has no streaming writer, and its reader keeps every page
-that it touched resident, so the bytes are moved here.
+that it touched resident, so the bytes are moved here. A file that is written here has a checksum of each tensor in
+its metadata, which other readers ignore.
 """
 
 import json
@@ -10,7 +11,9 @@ import mmap
 import os
 import struct
 import weakref
+import zlib
 from collections.abc import Callable, Iterator, Mapping
+from itertools import product
 from pathlib import Path
 
 import ml_dtypes
@@ -35,6 +38,9 @@ _CODES: dict[str, np.dtype] = {
     "U8": np.dtype("uint8"),
 }
 
+_CHECKSUMS = "crc32"  # Its value has eight hexadecimal digits for each tensor, in the order of their names.
+_TILE = 256  # A transposed matrix is copied in squares of this side, which stay in the processor's cache.
+
 Shape = tuple[int, ...]
 
 
@@ -48,6 +54,7 @@ class TensorFiles(Mapping[str, np.ndarray]):
         self.paths = paths
         self._entries: dict[str, tuple[int, int, str, Shape]] = {}
         self._maps = []
+        self._checksums: dict[str, str] = {}
         for index, path in enumerate(paths):
             try:
                 with path.open("rb") as file, safe_open(path, framework="np"):
@@ -58,10 +65,13 @@ class TensorFiles(Mapping[str, np.ndarray]):
                 raise InputError(f"{path} is truncated or damaged ({error}). Restore or remove it.") from error
             self._maps.append(content)
             (size,) = struct.unpack("<Q", content[:8])
-            for name, entry in json.loads(content[8 : 8 + size]).items():
-                if name != "__metadata__":
-                    start = 8 + size + entry["data_offsets"][0]
-                    self._entries[name] = (index, start, entry["dtype"], tuple(entry["shape"]))
+            header = json.loads(content[8 : 8 + size])
+            checksums = (header.pop("__metadata__", None) or {}).get(_CHECKSUMS)
+            for name, entry in header.items():
+                start = 8 + size + entry["data_offsets"][0]
+                self._entries[name] = (index, start, entry["dtype"], tuple(entry["shape"]))
+            if checksums is not None:
+                self._checksums |= {name: checksums[8 * n : 8 * n + 8] for n, name in enumerate(sorted(header))}
 
     @classmethod
     def from_index(cls, index: Path) -> "TensorFiles":
@@ -70,6 +80,21 @@ class TensorFiles(Mapping[str, np.ndarray]):
         if not isinstance(names, dict):
             raise InputError(f"{index} is damaged: it has no weight_map. Restore or remove it.")
         return cls(*(index.parent / name for name in sorted(set(names.values()))))
+
+    def verified(self) -> "TensorFiles":
+        for name in self:
+            self.verify(name)
+        return self
+
+    def verify(self, name: str) -> None:
+        """Compare the tensor with its checksum, if its file has checksums and that hasn't been done yet."""
+        if name in self._checksums:
+            _, _, code, shape = self._entries[name]
+            if f"{zlib.crc32(_bytes_of(self[name]), _first_checksum(name, code, shape)):08x}" != self._checksums[name]:
+                raise InputError(
+                    f"{self.path(name)} is damaged: {name} doesn't match its checksum. Restore or remove its folder."
+                )
+            del self._checksums[name]
 
     def path(self, name: str) -> Path:
         return self.paths[self._entries[name][0]]
@@ -119,25 +144,56 @@ def stream_tensors(
     if framework == "np":
         codes[BFLOAT16] = "U16"
     names = sorted(contents, key=lambda name: -contents[name][1].itemsize)  # keeps every tensor aligned
-    header: dict[str, object] = {"__metadata__": {"format": framework}}
+    entries: dict[str, object] = {}
     offset = 0
     for name in names:
         shape, dtype = contents[name]
         end = offset + math.prod(shape) * dtype.itemsize
-        header[name] = {"dtype": codes[dtype], "shape": list(shape), "data_offsets": [offset, end]}
+        entries[name] = {"dtype": codes[dtype], "shape": list(shape), "data_offsets": [offset, end]}
         offset = end
-    encoded = json.dumps(header).encode()
-    encoded += b" " * (-len(encoded) % 8)
+    checksums = {name: _first_checksum(name, codes[dtype], shape) for name, (shape, dtype) in contents.items()}
+
+    def header() -> bytes:
+        metadata = {"format": framework, _CHECKSUMS: "".join(f"{checksums[name]:08x}" for name in sorted(names))}
+        encoded = json.dumps({"__metadata__": metadata} | entries).encode()
+        encoded += b" " * (-len(encoded) % 8)
+        return struct.pack("<Q", len(encoded)) + encoded
+
     with writing(path), path.open("wb") as file:
-        file.write(struct.pack("<Q", len(encoded)) + encoded)
+        start = file.seek(len(header()))  # The header comes last, once the checksums are known.
         for name in names:
             produced = produce(name)
             for block in [produced] if isinstance(produced, np.ndarray) else produced:
-                file.write(np.ascontiguousarray(block, contents[name][1]).reshape(-1).view(np.uint8).data)
-        if file.tell() != 8 + len(encoded) + offset:
+                data = _bytes_of(_in_row_order(block).astype(contents[name][1], copy=False))
+                checksums[name] = zlib.crc32(data, checksums[name])
+                file.write(data)
+        if file.tell() != start + offset:
             raise ValueError(f"the tensors for {path} don't have the announced shapes")
+        file.seek(0)
+        file.write(header())
         file.flush()
         os.fsync(file.fileno())
+
+
+def _first_checksum(name: str, code: str, shape: Shape) -> int:
+    """A tensor's checksum starts from its description, so that it covers the header too."""
+    return zlib.crc32(f"{name} {code} {'x'.join(map(str, shape))}".encode())
+
+
+def _bytes_of(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _in_row_order(array: np.ndarray) -> np.ndarray:
+    """`np.ascontiguousarray`, which is several times slower for a large transposed matrix."""
+    if array.ndim != 2 or array.strides[0] >= array.strides[1]:
+        return np.ascontiguousarray(array)
+    result = np.empty(array.shape, array.dtype)
+    source, target = (x.view(f"u{array.itemsize}") for x in (array, result))  # NumPy copies its own dtypes faster.
+    for row, column in product(range(0, len(array), _TILE), range(0, array.shape[1], _TILE)):
+        tile = np.s_[row : row + _TILE, column : column + _TILE]
+        target[tile] = source[tile].copy(order="K")
+    return result
 
 
 def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], framework: str = "np") -> None:

@@ -28,13 +28,16 @@ from loraga import console, seeding
 from loraga.adapter.live import factor_parameters, set_factors
 from loraga.adapter.optimizer import WhitenedOptimizer
 from loraga.compat.layers import KeepsFloat32, set_parameter
-from loraga.errors import LoRAGAError
+from loraga.errors import JobFailedError, LoRAGAError
+from loraga.job.launcher import TERMINATED
+from loraga.job.preemption import DeferredSigterm
 from loraga.job.run import Run
 from loraga.job.tuning import Tuning
 from loraga.parallel.passes import Batch, Passes
 from loraga.parallel.placement import Placement
 from loraga.report.curves import plot_metric
 from trainer.checkpoints import Checkpoints
+from trainer.loss_scale import agree_on_overflows, checked_loss_scale
 from trainer.metrics import MetricsLog
 from trainer.optimizer import AdamState, GlobalNormClip, settle_expert_gradients, whitening_pieces
 from trainer.results import Results
@@ -62,6 +65,7 @@ class AdapterTrainer(KeepsFloat32, Trainer):
             tuple[Placement, paddle.Tensor]
         ] = []  # trained and checkpointed beside the adapter
         self.saved_step: int | None = None  # of the last checkpoint that this trainer wrote
+        self.sigterm = DeferredSigterm()
         self._checkpoints = checkpoints
         self._steps_per_epoch = steps_per_epoch
         self._pending: list[Batch] = []
@@ -105,10 +109,17 @@ class AdapterTrainer(KeepsFloat32, Trainer):
                 self.evaluate()
             return
         if self.state.global_step < last_step:
-            self.train(resume_from_checkpoint=str(resume.folder) if resume else None)
-            # Only a checkpoint can be trained further. It comes first, since an evaluation may fail.
-            if self.config.save_strategy != "no" and self.saved_step != self.state.global_step:
-                self._save_checkpoint(self.model)
+            try:
+                self.train(resume_from_checkpoint=str(resume.folder) if resume else None)
+                # Only a checkpoint can be trained further. It comes first, since an evaluation may fail.
+                if self.config.save_strategy != "no" and self.saved_step != self.state.global_step:
+                    self._save_checkpoint(self.model)
+                self.stop_if_preempted()
+            except Exception:
+                self.sigterm.has_arrived = False  # The run ends anyway, and should get to say why.
+                raise
+            finally:
+                self.sigterm.end()
         self.evaluate_once()
         step = last_step
         if self.config.load_best_model_at_end:
@@ -121,6 +132,23 @@ class AdapterTrainer(KeepsFloat32, Trainer):
         self._checkpoints.save(self.run, step, self._record())
         if self.layout.is_first and self.metrics.lines:
             plot_metric({"": self.metrics.lines}, self.run.plan.output_dir / f"{self.headline}.png", self.headline)
+
+    def stop_if_preempted(self) -> None:
+        """If any rank has been sent SIGTERM, all save the steps so far and end. Call it between steps."""
+        if not self.layout.sum_over_world([float(self.sigterm.has_arrived)])[0]:
+            return
+        step = self.state.global_step
+        if step not in (self.saved_step, self.held_step):
+            self._save_checkpoint(self.model)
+        kept = f" Step {step} is saved, and the same command resumes from it." if step else ""
+        if step and self.config.overwrite_output_dir:
+            kept = f" Step {step} is saved. To resume from it, run the command without overwrite_output_dir."
+        raise JobFailedError(TERMINATED, f"terminated by SIGTERM.{kept}")
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        if self.state.global_step % self._steps_per_epoch:  # An epoch's last step may have an evaluation to come.
+            self.stop_if_preempted()
 
     # The loss
 
@@ -165,7 +193,8 @@ class AdapterTrainer(KeepsFloat32, Trainer):
         self._pending, self._loss_shares = [], []
         if not math.isfinite(loss) and not self.do_grad_scaling:
             raise LoRAGAError(f"the loss is {loss} at step {self.state.global_step + 1}. Lower learning_rate.")
-        self._clip.norm = None  # stays so if float16 overflows and the step is skipped
+        if self.do_grad_scaling:
+            self.step_metrics["loss_scale"] = checked_loss_scale(self.scaler)
         self.step_metrics |= {"loss": loss, "learning_rate": self._get_learning_rate()}
         return paddle.to_tensor(loss)
 
@@ -201,10 +230,11 @@ class AdapterTrainer(KeepsFloat32, Trainer):
                 whitening=self._tuning.whitening,
             )
         self._adam = super().create_optimizer(lr_scheduler)  # This makes AdamW, if there is no optimizer yet.
-        sharded = self.config.sharding != "stage3"  # which leaves tensors as small as the factors whole
         critic = [parameter for _, parameter in self.critic_parameters]
-        self._clip = GlobalNormClip(self.args.max_grad_norm, self.layout, critic, sharded=sharded)
+        self._clip = GlobalNormClip(self.args.max_grad_norm, self.layout, critic, may_overflow=self.do_grad_scaling)
         self._adam._grad_clip = self._clip
+        if self.do_grad_scaling:
+            agree_on_overflows(self.scaler, self.layout)
         return self._adam
 
     def _adam_state(self) -> AdamState:
@@ -252,7 +282,7 @@ class AdapterTrainer(KeepsFloat32, Trainer):
         self._note_best()
         extra = self._record() | {"scheduler_step": self.lr_scheduler.last_epoch}
         if self.do_grad_scaling:
-            extra["loss_scale"] = float(self.scaler._scale)
+            extra |= {"loss_scale": float(self.scaler._scale), "steps_at_loss_scale": self.scaler._incr_count}
         critic = [
             (placement, p.numpy()) for placement, p in self.critic_parameters if self.layout.has_first_copy(placement)
         ]
@@ -271,6 +301,7 @@ class AdapterTrainer(KeepsFloat32, Trainer):
             self.lr_scheduler.step(resume.training["scheduler_step"])
             if self.do_grad_scaling and "loss_scale" in resume.training:
                 self.scaler.set_init_loss_scaling(resume.training["loss_scale"])
+                self.scaler._incr_count = resume.training.get("steps_at_loss_scale", 0)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str | None = None) -> None:
         """`fit` has set the factors."""
@@ -302,6 +333,12 @@ class _Events(TrainerCallback):
         self._bar = console.progress(
             "Training", state.max_steps, "step", hidden=args.disable_tqdm, done=state.global_step
         )
+        self._trainer.sigterm.begin()
+
+    def on_epoch_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._trainer.stop_if_preempted()
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

@@ -13,17 +13,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from loraga import console
-from loraga.adapter.files import MANIFEST, RECORD, Adapter, Init, Tensors, check_whitening, module_shapes
+from loraga.adapter.files import BASE_CONFIG, MANIFEST, RECORD, Adapter, Init, Tensors, check_whitening, module_shapes
 from loraga.adapter.request import misfits
 from loraga.base.hub import portable_name
 from loraga.errors import InputError, raise_problems
+from loraga.families import config_changes
 from loraga.job.plan import Plan
-from loraga.storage import read_json, remove_folder, staged_folder, write_json, writing
+from loraga.storage import look_again, read_json, remove_folder, staged_folder, write_json, writing
 from loraga.tensor_file import TensorFiles, write_tensors
 from trainer.resume_keys import describe_changes, with_current_keys
 
 if TYPE_CHECKING:
     from loraga.job.run import Run
+    from loraga.parallel.layout import Layout
     from loraga.parallel.placement import Placement
 
 OPTIMIZER = "optimizer_state.safetensors"
@@ -57,7 +59,7 @@ class Saved:
         return self.training.get("learning_rate", self.training["settings"]["learning_rate"])
 
     def optimizer_state(self) -> TensorFiles:
-        return TensorFiles(self.folder / OPTIMIZER)
+        return TensorFiles(self.folder / OPTIMIZER).verified()
 
     def whitening(self) -> Tensors:
         stored = self.optimizer_state()
@@ -79,9 +81,22 @@ class Checkpoints:
         order = order | {"optim": plan.config.optim}
         self._training: dict[str, Any] = {"order": order, "settings": settings, "last_step": last_step}
         self.adapter_folder = self._folder / "adapter"
-        self.is_finished = False
         self._named = _named_folder(plan)
         self._training["origin"] = self._named and str(self._named)
+        self._decide()
+
+    def decide_again(self, layout: "Layout") -> None:
+        """Another run may have written to `output_dir` until this one claimed it. Call it on every rank."""
+        with layout.all_or_raise():
+            look_again(self.adapter_folder)
+            self._decide()
+        found = layout.gather((self.resume and self.resume.step, self.is_finished))
+        if len(set(found)) > 1:
+            steps = ", ".join(f"step {step or 0} for rank {number}" for number, (step, _) in enumerate(found))
+            raise InputError(f"the hosts see different results to go on from: {steps}. Check their shared storage.")
+
+    def _decide(self) -> None:
+        self.is_finished = False
         self.resume = self._find_resume() if self._config.do_train else self._find_trained()
         if self._config.do_train and self.adapter_folder.exists() and not self._config.overwrite_output_dir:
             self._check_earlier_result()
@@ -124,6 +139,7 @@ class Checkpoints:
         if is_earlier and before["data_digest"] != now["data_digest"] and self._plan.had_data(before["data_digest"]):
             before = before | {"data_digest": now["data_digest"]}
         problems = describe_changes(before, now)
+        problems += config_changes(saved.adapter.record.get(BASE_CONFIG), self._plan.model.architecture)
         if request.config.init_path is None:
             return problems + request.differences(init)
         named = request.find_stored(self._folder / "init", overwrite=False)
@@ -184,6 +200,7 @@ class Checkpoints:
         moments = assemble(pieces, layout, folder) if state else {}
         identity = _identity(init) or self._plan.request.manifest()
         record = {"init": identity, "training": self._training | {"step": step} | extra}
+        record[BASE_CONFIG] = self._plan.model.architecture.config
         tokenizer = self._config.tokenizer_name_or_path
         record["prompting"] = self._plan.encoder.record() | {"tokenizer": tokenizer and portable_name(tokenizer)}
         record["prompting"] |= {"src_field": self._config.src_field, "tgt_field": self._config.tgt_field}
@@ -206,6 +223,7 @@ class Checkpoints:
     def open_step(self, step: int) -> Saved:
         name = f"checkpoint-{step}"
         here = self._folder / name
+        look_again(here / RECORD)
         return open_saved(here if here.exists() or self._named is None else self._named.parent / name)
 
 

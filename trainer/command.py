@@ -28,8 +28,7 @@ def train(
 ) -> None:
     """Train up to `last_step`. `prepared` starts the adapter and gives its trainer. `arguments` are the Trainer's."""
     if checkpoints.is_finished:
-        console.say(f"This run has already finished: its result is {checkpoints.adapter_folder}.")
-        console.say("To train on, raise max_steps or num_train_epochs. To evaluate or predict, set do_train: false.")
+        _say_finished(checkpoints)
         return
     config, start = plan.config, time.perf_counter()
 
@@ -38,9 +37,14 @@ def train(
 
     if not plan.evaluates:
         arguments["evaluation_strategy"] = "no"
-    with started(plan, report_to=config.report_to, **arguments) as run, prepared(run) as trainer:
-        trainer.fit(last_step)
-        trainer.results.predict(trainer.held_step)
+    with started(plan, report_to=config.report_to, **arguments) as run:
+        checkpoints.decide_again(run.layout)
+        if checkpoints.is_finished:
+            _say_finished(checkpoints)
+            return
+        with prepared(run) as trainer:
+            trainer.fit(last_step)
+            trainer.results.predict(trainer.held_step)
     if config.do_train:
         _say_result(trainer, checkpoints, last_step, time.perf_counter() - start)
 
@@ -76,6 +80,11 @@ def tune_optimizer(run: "Run", checkpoints: "Checkpoints", draw: Callable[[], "S
     if config.lr_scheduler_type == "polynomial" and config.lr_end >= tuning.learning_rate:
         raise InputError(f"lr_end must be below learning_rate, for which auto chose {tuning.learning_rate:g}")
     return tuning
+
+
+def _say_finished(checkpoints: "Checkpoints") -> None:
+    console.say(f"This run has already finished: its result is {checkpoints.adapter_folder}.")
+    console.say("To train on, raise max_steps or num_train_epochs. To evaluate or predict, set do_train: false.")
 
 
 def _say_result(trainer: "AdapterTrainer", checkpoints: "Checkpoints", last_step: int, seconds: float) -> None:

@@ -30,7 +30,7 @@ def generate(run: Run, prompts: Prompts) -> tuple[list[Answer], dict[str, float]
         places = range(layout.replica, len(requests), layout.replicas) if engine else range(0)
         with layout.all_or_raise():
             own = engine.sample([requests[place] for place in places], sampling) if engine else []
-        done = dict(pair for part in layout.gather(list(zip(places, own, strict=True))) for pair in part)
+        done = dict(pair for part in layout.gather(list(zip(places, own, strict=True)), Completion) for pair in part)
         return [done[place] for place in range(len(requests))]
 
     config, tokenizer, tally = plan.config, plan.encoder.tokenizer, Tally()

@@ -19,17 +19,20 @@ _POWERS = ("beta1_pow_acc", "beta2_pow_acc")
 class GlobalNormClip(paddle.nn.clip.ClipGradBase):
     """Clips by the norm of the whole model's gradient, and keeps that norm, which fleet's own does not."""
 
-    def __init__(self, threshold: float, layout: Layout, critic: Iterable[paddle.Tensor], *, sharded: bool) -> None:
+    def __init__(
+        self, threshold: float, layout: Layout, critic: Iterable[paddle.Tensor], *, may_overflow: bool
+    ) -> None:
         """The parameters of a `critic` are clipped by a norm of their own, which is not kept.
 
-        With `sharded`, each rank of a sharding group is given only the gradients that it owns.
+        Each rank of a sharding group is given only the gradients that it owns. With `may_overflow`, a gradient that
+        isn't finite is left to the loss scaler, which skips the step, and the norm is None.
         """
         super().__init__()
         self.norm: float | None = None
         self._critic = {parameter.name for parameter in critic}
-        self._threshold = threshold
+        self._threshold, self._may_overflow = threshold, may_overflow
         self._layout = layout
-        self._is_first_copy = layout.dp_rank == 0 and (sharded or layout.sharding_rank == 0)
+        self._is_first_copy = layout.dp_rank == 0
 
     @paddle.no_grad()
     def _dygraph_clip(
@@ -45,6 +48,9 @@ class GlobalNormClip(paddle.nn.clip.ClipGradBase):
         norms = [math.sqrt(total) for total in self._layout.sum_over_world(local)]
         self.norm = norms[0]
         if not math.isfinite(sum(norms)):
+            if self._may_overflow:
+                self.norm = None
+                return params_grads
             raise LoRAGAError("the gradient is NaN or infinite. Lower learning_rate and resume from a checkpoint.")
         if not 0 < self._threshold < max(norms):
             return params_grads

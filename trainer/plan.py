@@ -1,6 +1,7 @@
 """What a training run knows, and checks, before any weights load."""
 
 from importlib.util import find_spec
+from typing import Any
 
 from loraga.config.schema import RunConfig
 from loraga.data.dataset import DataFile
@@ -10,15 +11,17 @@ from loraga.errors import InputError
 from loraga.job.data import HELD_OUT
 from loraga.job.plan import Plan
 from loraga.job.sharing import HostShare
+from trainer.resume_keys import labelled
 from trainer.steps import Steps
 
 _HOW_TO_HOLD_OUT = "Set eval_split (such as 0.05) or eval_dataset_name_or_path, or put a dev.* file beside train.*."
 
 
 class TrainingPlan(Plan):
-    """A subclass sets `steps`."""
+    """A subclass sets `steps` and `eval_rows`."""
 
     steps: Steps
+    eval_rows: Rows | None
 
     def __init__(self, config: RunConfig, share: HostShare | None = None) -> None:
         super().__init__(config, share)
@@ -61,6 +64,16 @@ class TrainingPlan(Plan):
         prompts, notes = data.prompts(self.config.max_length, keep_all=True, hide_progress=self.config.disable_tqdm)
         self.notes += notes
         return prompts
+
+    def facts(self) -> dict[str, Any]:
+        questions = {"evaluation": self.eval_questions, "test": self.test_questions}
+        digests = {f"the digest of the {kind} prompts": own and own.rows.digest[:16] for kind, own in questions.items()}
+        held_out = {"the digest of the held-out data": self.eval_rows and self.eval_rows.digest[:16]}
+        return super().facts() | labelled(self.order()) | digests | held_out
+
+    def order(self) -> dict[str, object]:
+        """What a run must share with its checkpoint."""
+        return self.steps.order()
 
     def check_stored_init(self) -> None:
         if self.config.do_train:

@@ -30,6 +30,10 @@ def with_current_keys(stored: Mapping[str, object]) -> dict[str, object]:
     return {_EARLIER_KEYS.get(key, key): value for key, value in stored.items()}
 
 
+def labelled(values: Mapping[str, object]) -> dict[str, object]:
+    return {_LABELS.get(key, key): value for key, value in values.items()}
+
+
 def describe_changes(before: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
     """One message for each value that differs. A key that only one side has is not compared."""
     changed = [key for key in now if key in before and before[key] != now[key]]

@@ -30,7 +30,7 @@ class _SFTCommand(Command):
         from trainer.plan import SFTPlan
 
         assert isinstance(plan, SFTPlan)
-        checkpoints = Checkpoints(plan, plan.steps.order(), plan.steps.total)
+        checkpoints = Checkpoints(plan, plan.order(), plan.steps.total)
 
         @contextmanager
         def prepared(run: "Run") -> Iterator["AdapterTrainer"]:

@@ -1,9 +1,10 @@
 """The `init/` and `adapter/` folders. docs/formats.md specifies them."""
 
+import hashlib
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from loraga.tensor_file import Shape, TensorFiles, write_tensors
 FORMAT_VERSION = 1
 INIT_TENSORS, WHITENING, MANIFEST = "init.safetensors", "whitening.safetensors", "manifest.json"
 WHITENING_PARTS = ("scale", "directions")  # Each factor has these, after its own name and a dot.
+BASE_CONFIG = "base_config"  # Under this key, a manifest or record holds the config.json that the run had.
 RECORD, LORA_CONFIG = "loraga.json", "lora_config.json"
 ADAPTER_TENSORS, ADAPTER_INDEX = "peft_model-00001-of-00001.safetensors", "peft_model.safetensors.index.json"
 
@@ -35,15 +37,17 @@ class Spec:
     lora_rank: int
     lora_alpha: float
     rslora: bool
+    base_revision: str | None = None  # If the run named a Hub revision, this is its commit.
 
     @property
     def scaling(self) -> float:
         return lora_scaling(self.lora_alpha, self.lora_rank, self.rslora)
 
     def record(self) -> dict[str, Any]:
+        revision = {"revision": self.base_revision} if self.base_revision else {}
         return {
             "format_version": FORMAT_VERSION,
-            "base": {"name": self.base_name, "fingerprint": self.base_fingerprint},
+            "base": {"name": self.base_name, "fingerprint": self.base_fingerprint} | revision,
             "settings": {
                 "lora_init": self.method,
                 "lora_rank": self.lora_rank,
@@ -64,7 +68,7 @@ class Spec:
         try:
             base, settings = record["base"], record["settings"]
             scale = (settings[key] for key in ("lora_init", "lora_rank", "lora_alpha", "rslora"))
-            return cls(base["name"], base["fingerprint"], *scale), record
+            return replace(cls(base["name"], base["fingerprint"], *scale), base_revision=base.get("revision")), record
         except (KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged: it lacks {error}. Restore or remove it.") from error
 
@@ -73,6 +77,10 @@ def module_shapes(factors: Tensors) -> dict[str, Shape]:
     """[in, out] of each module that has factors."""
     names = [name.removesuffix(".lora_A") for name in factors if name.endswith(".lora_A")]
     return {name: (len(factors[f"{name}.lora_A"]), factors[f"{name}.lora_B"].shape[1]) for name in names}
+
+
+def factors_digest(factors: Tensors) -> str:
+    return hashlib.sha256(b"".join(factors[name].tobytes() for name in sorted(factors))).hexdigest()[:16]
 
 
 def check_factors(factors: Tensors, lora_rank: int, source: Path) -> None:
@@ -119,11 +127,11 @@ class Init:
         if not (folder / MANIFEST).exists() and (folder / "init").is_dir():
             folder /= "init"
         spec, manifest = Spec.read(folder / MANIFEST)
-        factors = TensorFiles(folder / INIT_TENSORS)
+        factors = TensorFiles(folder / INIT_TENSORS).verified()
         check_factors(factors, spec.lora_rank, folder / INIT_TENSORS)
         whitening = None
         if spec.method == "whitened":
-            whitening = TensorFiles(folder / WHITENING)
+            whitening = TensorFiles(folder / WHITENING).verified()
             check_whitening(whitening, module_shapes(factors), folder / WHITENING)
         return cls(spec, factors, manifest, folder, whitening)
 
@@ -154,7 +162,7 @@ class Adapter:
     def load(cls, folder: Path) -> "Adapter":
         """Open an `adapter/` or `checkpoint-N/` that this package wrote."""
         spec, record = Spec.read(folder / RECORD)
-        stored = TensorFiles.from_index(folder / ADAPTER_INDEX)
+        stored = TensorFiles.from_index(folder / ADAPTER_INDEX).verified()
         return cls.from_plain(spec, stored, folder, record)
 
     @classmethod

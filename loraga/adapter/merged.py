@@ -69,7 +69,7 @@ def _whole_tensors(model: nn.Layer, dtype: str | None) -> Iterator[tuple[str, pa
         if layout.has_first_copy(placement)
     ]
     catalog: dict[str, tuple[_Home, list[Placement]]] = {}  # with the placement on each tensor shard
-    for entries in layout.gather(own):
+    for entries in layout.gather(own, Placement, _Home):
         for placement, home in entries:
             catalog.setdefault(placement.name, (home, []))[1].append(placement)
 

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from loraga.adapter.files import LORA_CONFIG, RECORD, Init, Spec, module_shapes
+from loraga.adapter.files import BASE_CONFIG, LORA_CONFIG, RECORD, Init, Spec, module_shapes
 from loraga.config.method import LoRAGAConfig
 from loraga.data.sample import Sample
 from loraga.errors import InputError, abbreviate, raise_problems
+from loraga.families import config_changes
+from loraga.spec.architecture import Architecture
 from loraga.tensor_file import Shape
 
 
@@ -24,6 +26,7 @@ class InitRequest:
     shown: dict[str, Any] = field(default_factory=dict)  # further entries of the manifest, which decide nothing
     # Given the digest of a stored sample, this tells whether it is of the same rows under earlier rules for tokens.
     had_sample: Callable[[str], bool] = lambda digest: False
+    architecture: Architecture | None = None  # A script's own model has none.
 
     def __post_init__(self) -> None:
         if self.sample is not None:
@@ -65,6 +68,8 @@ class InitRequest:
     def differences(self, init: Init) -> list[str]:
         problems = misfits(init, self.spec, self.modules)
         wanted, stored = self.manifest(), init.manifest
+        if self.architecture:
+            problems += config_changes(stored.get(BASE_CONFIG), self.architecture)
         for key, value in wanted["settings"].items():
             if key not in ("lora_rank", "lora_alpha", "rslora") and stored["settings"].get(key, value) != value:
                 problems.append(f"{key} was {stored['settings'][key]} and is now {value}")

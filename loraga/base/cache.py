@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +10,8 @@ from filelock import FileLock
 from loraga import console
 from loraga.base.checkpoint import Checkpoint
 from loraga.errors import InputError
-from loraga.storage import staged_folder, writing
+from loraga.storage import cache_root, look_again, staged_folder, writing
 from loraga.tensor_file import TensorFiles, stream_tensors
-
-
-def cache_root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "loraga"
-    return Path(os.environ.get("LORAGA_CACHE") or default).expanduser()
 
 
 def converted(source: Checkpoint, fingerprint: str, *, hide_progress: bool = False) -> Checkpoint:
@@ -31,6 +25,7 @@ def converted(source: Checkpoint, fingerprint: str, *, hide_progress: bool = Fal
     with writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
+            look_again(folder)  # Another host may have made it while this one waited for the lock.
             try:
                 return Checkpoint(folder, source.architecture)
             except InputError:  # It is not there yet, or was partly deleted.
@@ -47,6 +42,7 @@ def _convert(source: Checkpoint, folder: Path, hide_progress: bool) -> None:
 
         def produce(name: str) -> np.ndarray:
             bar.update()
+            source.verify(name)
             return source.read(name)
 
         stream_tensors(staging / "model.safetensors", contents, produce)

@@ -94,6 +94,14 @@ class Checkpoint:
         tensor = tensor if place.expert is None else tensor[place.expert]
         return (tensor.T if place.transposed else tensor)[..., place.columns]
 
+    def verify(self, name: str) -> None:
+        """Compare what `read` reads with its checksums. Only files that this package wrote have any."""
+        if name == HEAD and self.architecture.tied:
+            name = self.architecture.embedding
+        if isinstance(self.in_files, TensorFiles):
+            for part in self.parts(name) or [name]:
+                self.in_files.verify(self.places[part].name)
+
     def sample(self, name: str, positions: list[np.ndarray]) -> np.ndarray:
         """The grid of an unfused tensor's entries at these positions along each axis. It reads little else."""
         place = self.places[name]

@@ -1,56 +1,106 @@
 """Finds a model's folder, downloading it from the Hugging Face Hub if it is named by its id."""
 
+import json
 import re
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
+from loraga import console
 from loraga.errors import InputError, LoRAGAError
-from loraga.storage import read_json
+from loraga.storage import cache_root, read_json, write_lines
 
 _SMALL_FILES = ["*.json", "*.model", "*.txt", "*.jinja"]
 _WEIGHTS = ["model*.safetensors", "model_state*.pdparams"]
-_NOT_OURS = ["*/*"]  # sub-folders hold other formats of the same model
+_TEMPLATE_FOLDER = "additional_chat_templates/"  # Other sub-folders hold other formats of the same model.
 
 
 def is_hub_id(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name))
 
 
-def locate(name: str, *, weights: bool = True, key: str = "model_name_or_path") -> Path:
+def locate(name: str, *, weights: bool = True, key: str = "model_name_or_path", revision: str | None = None) -> Path:
     """The local folder for `name`. A complete download is used without asking the Hub again."""
     path = Path(name).expanduser()
     if path.is_dir():
+        if revision:
+            raise InputError(f"revision is for a model on the Hugging Face Hub, but {name} is a local folder")
         return path
     if path.exists():
         raise InputError(f"{key}: {name} is a file. Give the folder that holds config.json.")
     if not is_hub_id(name):
         raise InputError(f"{key}: the folder {name} does not exist")
 
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-    from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+    from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, OfflineModeIsEnabled
+    from requests import RequestException
 
-    patterns = _SMALL_FILES + (_WEIGHTS if weights else [])
+    cached = None
     try:
-        cached = try_to_load_from_cache(name, "config.json")
-        if isinstance(cached, str) and _is_complete(Path(cached).parent, weights):
-            return Path(cached).parent
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=_NOT_OURS))
-    except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError) as error:
-        reason = str(error).strip().splitlines()[0]
+        cached = _cached_folder(name, revision)
+        return _download(name, cached, revision, weights)
+    except (
+        HfHubHTTPError,
+        HFValidationError,
+        LocalEntryNotFoundError,
+        OfflineModeIsEnabled,
+        RequestException,
+    ) as error:
+        if cached and not _listing_path(cached).exists():
+            _warn_of_unchecked(name)
+            return cached
+        reason, what = str(error).strip().splitlines()[0], f"its revision {revision}" if revision else "it"
         raise InputError(
-            f"{key}: {name} is not a local folder, and the Hugging Face Hub did not provide it ({reason}). "
+            f"{key}: {name} is not a local folder, and the Hugging Face Hub did not provide "
+            f"{'the rest of ' * bool(cached)}{what} ({reason}). "
             "Check the name and your connection, and log in if the model is gated."
         ) from error
     except OSError as error:
         raise LoRAGAError(f"could not download {name}: {error}") from error
 
 
-def _is_complete(folder: Path, weights: bool) -> bool:
-    if not all((folder / name).is_file() for name in ("tokenizer.json", "tokenizer_config.json")):
-        return False
-    if not weights or (folder / "model.safetensors").is_file():
-        return True
-    index = folder / "model.safetensors.index.json"
-    return index.is_file() and all((folder / name).is_file() for name in set(read_json(index)["weight_map"].values()))
+def _cached_folder(name: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def _download(name: str, cached: Path | None, revision: str | None, weights: bool) -> Path:
+    """Fetch what the cache lacks. A download that has begun is finished at its own commit, wherever its branch is now.
+
+    Only the Hub knows whether a file is missing or was never there, so its list of a commit's files is kept.
+    """
+    from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
+    from huggingface_hub.utils import filter_repo_objects
+
+    folder = cached or Path(hf_hub_download(name, "config.json", revision=revision)).parent
+    listing = _listing_path(folder)
+    try:
+        files = read_json(listing)["files"]
+    except InputError:
+        files = list_repo_files(name, revision=folder.name)
+        with suppress(LoRAGAError):  # Without it, the Hub is asked again next time.
+            write_lines(listing, [json.dumps({"files": files})])
+    ours = (file for file in files if "/" not in file.removeprefix(_TEMPLATE_FOLDER))
+    wanted = list(filter_repo_objects(ours, allow_patterns=_SMALL_FILES + _WEIGHTS * weights))
+    if not all((folder / file).is_file() for file in wanted):
+        snapshot_download(name, revision=folder.name, allow_patterns=wanted)
+    for file in wanted:
+        if not (folder / file).is_file():  # Where the Hub is out of reach, that call is content with what is cached.
+            hf_hub_download(name, file, revision=folder.name)
+    return folder
+
+
+def _listing_path(snapshot: Path) -> Path:
+    return cache_root() / "listings" / f"{snapshot.parents[1].name}--{snapshot.name}.json"
+
+
+@cache
+def _warn_of_unchecked(name: str) -> None:
+    console.warn(
+        f"the Hugging Face Hub can't be asked whether the cached copy of {name} is complete. It is used as it is, and "
+        "may lack its chat template. To check it once, run python -m loraga.prepare where the Hub is in reach."
+    )
 
 
 def portable_name(name: str) -> str:

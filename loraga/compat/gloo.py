@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import paddle
+import psutil
 from paddle.base import core
 from paddle.distributed import collective, parallel
 
@@ -53,8 +54,9 @@ class _Groups:
         group_id = options.get("group_id", 0)
         host = os.environ["PADDLE_CURRENT_ENDPOINT"].rsplit(":", 1)[0]
         if group_id == 0:
-            if host.startswith("127."):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
+            # Gloo would listen at the address of the host's name, which is 127.0.1.1 on Debian and Ubuntu.
+            if interface := _interface_of(host):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             self._mailbox = Mailbox(store, host, rank)
         else:  # groups that share a store overwrite each other's addresses in it
             store = stores.for_group(store, host, group_id, hosting=rank == 0)
@@ -113,6 +115,11 @@ class _Groups:
             raise LoRAGAError(f"an all-to-all expected {received} rows but was sent {len(payload)} bytes")
         ctypes.memmove(output.data_ptr(), payload, len(payload))
         return _Done()
+
+
+def _interface_of(host: str) -> str | None:
+    address = "127.0.0.1" if host.startswith("127.") else socket.gethostbyname(host)
+    return next((name for name, own in psutil.net_if_addrs().items() if any(x.address == address for x in own)), None)
 
 
 def install() -> None:

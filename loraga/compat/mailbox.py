@@ -13,6 +13,7 @@ import threading
 from typing import Any
 
 from loraga.errors import PeerLostError
+from loraga.secret import shared_token
 
 _HEADER = struct.Struct("<qq")  # channel, size
 _TOKEN_BYTES = 32
@@ -26,9 +27,11 @@ class Mailbox:
         self._inboxes: dict[tuple[int, int], queue.SimpleQueue[bytearray | None]] = {}
         self._gone: set[int] = set()
         self._lock = threading.Lock()
-        self._token = secrets.token_bytes(_TOKEN_BYTES)
+        # Anyone who reaches the store can read it, so a token goes there only if the job has no secret.
+        shared = shared_token(f"mailbox {process_rank}")
+        self._token = shared or secrets.token_bytes(_TOKEN_BYTES)
         self._listener = socket.create_server((host, 0))
-        address = [host, self._listener.getsockname()[1], self._token.hex()]
+        address = [host, self._listener.getsockname()[1], None if shared else self._token.hex()]
         store.set(f"loraga/mailbox/{process_rank}", json.dumps(address))
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -38,7 +41,8 @@ class Mailbox:
                 host, port, token = json.loads(self._store.get(f"loraga/mailbox/{peer}"))
                 connection = self._outgoing[peer] = socket.create_connection((host, port))
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                connection.sendall(bytes.fromhex(token) + _HEADER.pack(self._process_rank, 0))
+                token = shared_token(f"mailbox {peer}") if token is None else bytes.fromhex(token)
+                connection.sendall(token + _HEADER.pack(self._process_rank, 0))
             self._outgoing[peer].sendall(_HEADER.pack(channel, len(payload)) + payload)
         except OSError as error:
             raise PeerLostError(f"rank {peer} has ended") from error

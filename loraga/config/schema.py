@@ -82,6 +82,7 @@ class RunConfig(TrainerKeys):
     """The flat config of `loraga.init` and `trainer.sft`."""
 
     model_name_or_path: Text = key(..., "Hugging Face id, Hugging Face folder or PaddleNLP folder")
+    revision: Text | None = key(None, "branch, tag or commit of the model on the Hugging Face Hub")
     tokenizer_name_or_path: Text | None = key(None, "where the tokenizer is, if not with the model")
     fuse_attention_qkv: bool | None = key(None, "one layer for q, k and v; as in the model's config by default")
     fuse_attention_ffn: bool | None = key(None, "one layer for gate and up; as in the model's config by default")
@@ -135,9 +136,9 @@ class RunConfig(TrainerKeys):
     dataloader_drop_last: bool = key(False, "drop an epoch's last step if it is short of rows")
     report_to: list[Literal["visualdl", "tensorboard", "wandb"]] = key([], "further loggers")
 
-    device: Literal["cpu", "gpu"] | None = key(None, "the best one present by default")
-    bf16: bool = key(False, "mixed precision in bfloat16, on GPU")
-    fp16: bool = key(False, "mixed precision in float16, on GPU")
+    device: Text | None = key(None, "cpu, gpu or a custom device such as npu; by default a GPU if there is one")
+    bf16: bool = key(False, "mixed precision in bfloat16, on an accelerator")
+    fp16: bool = key(False, "mixed precision in float16, on an accelerator")
     use_flash_attention: bool = key(False, "Paddle's fused attention, on GPU")
     recompute: bool = key(False, "recompute each layer's activations in the backward pass")
     pipeline_parallel_degree: Count = key(1, "pipeline stages")
@@ -148,6 +149,9 @@ class RunConfig(TrainerKeys):
     use_expert_parallel: bool = key(False, "each data replica holds only its share of the experts")
     sharding: Literal["stage1", "stage2", "stage3"] | None = key(None, "optimizer sharding")
     sharding_parallel_degree: Count | None = key(None, "replicas that share one optimizer state")
+    peer_timeout: Annotated[float, Field(ge=1)] = key(
+        120.0, "seconds without a sign of life from a rank that end a job"
+    )
 
     dry_run: bool = key(False, "only print each stage's modules and each process's memory")
     disable_tqdm: bool = key(False, "hide progress bars")

@@ -19,7 +19,7 @@ class Choice:
 def choose(spectra: dict[str, Spectrum], layout: Layout) -> Choice:
     """Every module takes its top directions, unless one of them has no gradient to start from."""
     own = {name: spectrum.findings for name, spectrum in spectra.items()}
-    findings = {name: found for part in layout.gather(own) for name, found in part.items()}
+    findings = {name: found for part in layout.gather(own, Findings) for name, found in part.items()}
     # An expert may go short of tokens, which the summary reports. Any other module should not.
     others = {name: found for name, found in findings.items() if expert_index(name) is None}
     if zero := [name for name, found in others.items() if not any(found.singular_values)]:

@@ -37,6 +37,7 @@ def store_init(
     with layout.all_or_raise():
         if layout.is_first:
             write_init(folder, whole, manifest, {REPORT: render_report(manifest)})
+    layout.sees(folder / MANIFEST)
     return Init.load(folder)
 
 

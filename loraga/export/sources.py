@@ -34,7 +34,8 @@ def open_source(args: argparse.Namespace) -> tuple[Adapter, Checkpoint]:
     if name is None:
         raise InputError(f"{args.adapter} doesn't record where its base model is. Name it with --base.")
     key = "--base" if args.base else "the recorded base (name another place with --base)"
-    base = Checkpoint(locate(name, key=key))
+    revision = spec.base_revision if name == spec.base_name else None
+    base = Checkpoint(locate(name, key=key, revision=revision))
 
     shapes = linear_modules(base.architecture) | linear_modules(base.architecture, FUSED)
     if foreign := [module for module, shape in module_shapes(adapter.factors).items() if shapes.get(module) != shape]:
@@ -47,7 +48,8 @@ def open_source(args: argparse.Namespace) -> tuple[Adapter, Checkpoint]:
             f"{name} is not this adapter's base: its weights have another fingerprint. Give --base the model "
             f"that the adapter was made for{f', {spec.base_name}' * bool(spec.base_name)}."
         )
-    return replace(adapter, spec=replace(spec, base_name=portable_name(name), base_fingerprint=fingerprint)), base
+    spec = replace(spec, base_name=portable_name(name), base_fingerprint=fingerprint, base_revision=revision)
+    return replace(adapter, spec=spec), base
 
 
 def _configured_base(folder: Path) -> str | None:

@@ -66,7 +66,7 @@ def _likeness(factors: dict[str, np.ndarray], init: Init) -> float:
 
 def _read_factors(folder: Path, degree: int) -> dict[str, np.ndarray]:
     if (folder / ADAPTER_INDEX).exists():
-        return dict(TensorFiles.from_index(folder / ADAPTER_INDEX))
+        return dict(TensorFiles.from_index(folder / ADAPTER_INDEX).verified())
     files = sorted(folder.glob("lora_model_state*.pdparams"))
     if not files:
         raise InputError(f"{folder} has a {LORA_CONFIG} but no LoRA weights")

@@ -47,6 +47,15 @@ def read_architecture(stored: dict[str, Any], source: str) -> Architecture:
     return architecture
 
 
+def config_changes(earlier: dict[str, Any] | None, architecture: Architecture) -> list[str]:
+    """The keys that differ from an `earlier` config.json, if the model now computes another function."""
+    now = architecture.config
+    if earlier is None or earlier == now or read_architecture(earlier, "the stored config.json") == architecture:
+        return []
+    changed = [key for key in now | earlier if earlier.get(key) != now.get(key)]
+    return [f"{key} in the model's config.json was {earlier.get(key)} and is now {now.get(key)}" for key in changed]
+
+
 def stock_config(architecture: Architecture) -> dict[str, Any]:
     """The config.json from which PaddleNLP's own class builds this model, unfused. It raises if none does."""
     kind = architecture.model_type

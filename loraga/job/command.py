@@ -13,7 +13,8 @@ from loraga.config.loading import help_text, load_config
 from loraga.config.schema import RunConfig
 from loraga.job.degrees import Degrees, launched_processes
 from loraga.job.exits import exit_status
-from loraga.job.launcher import Outcome, become_rank, launch, starter_of_ranks
+from loraga.job.launcher import Outcome, become_rank, is_supervised, launch, starter_of_ranks
+from loraga.job.peers import Peers
 from loraga.job.sharing import HostShare
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Command(ABC):
     module: ClassVar[str]
     summary: ClassVar[str]
     schema: ClassVar[type[RunConfig]] = RunConfig
+    _peers: Peers | None = None  # Ranks that a supervisor started share a host, and it watches them itself.
 
     def main(self, argv: Sequence[str] | None) -> int:
         words = list(sys.argv[1:] if argv is None else argv)
@@ -35,13 +37,21 @@ class Command(ABC):
                 file=sys.stdout if words else sys.stderr,
             )
             return 0 if words else 2
-        return exit_status(lambda: self._start(words))
+        return exit_status(lambda: self._start(words), self._end)
+
+    def _end(self, status: int, message: str) -> None:
+        if self._peers:
+            self._peers.close(status, message)
 
     def _start(self, argv: list[str]) -> Outcome | None:
         launched = launched_processes()
         if (launched or 1) > 1:
             become_rank()
+            if not is_supervised():
+                self._peers = Peers(self.schema.model_fields["peer_timeout"].default)
         config = load_config(argv, self.schema)
+        if self._peers:
+            self._peers.set_timeout(config.peer_timeout)
         degrees = Degrees.from_config(config)
         processes = degrees.processes
         cpu.choose_mkl_kernels()
@@ -59,13 +69,18 @@ class Command(ABC):
         share = HostShare(starter_of_ranks(), repr(config)) if processes > 1 else None
         try:
             plan = self.plan(config, share)
+            if self._peers:  # Paddle's own rendezvous gives up after 900 seconds, so all slow work comes before this.
+                if plan:
+                    plan.checkpoint  # noqa: B018
+                self._peers.require_same({"the command": self.module} | (plan.facts() if plan else {}))
             if plan is None:
                 return None
             if launched is None and processes > 1:
                 plan.checkpoint  # noqa: B018  (converts once, here, where a progress bar shows)
+                device = plan.model.device
                 del plan
                 gc.collect()
-                return launch(self.module, argv, processes)
+                return launch(self.module, argv, processes, device, config.peer_timeout)
             self.run(plan)
             return None
         finally:

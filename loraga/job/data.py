@@ -112,7 +112,9 @@ class RunData:
     def _encoder(self) -> Encoder:
         config = self._config
         key = "tokenizer_name_or_path" if config.tokenizer_name_or_path else "model_name_or_path"
-        tokenizer = Tokenizer(locate(getattr(config, key), weights=False, key=key))
+        name = getattr(config, key)
+        revision = config.revision if name == config.model_name_or_path else None
+        tokenizer = Tokenizer(locate(name, weights=False, key=key, revision=revision))
         source = choose_template(config.chat_template, config.model_name_or_path, tokenizer.folder)
         date = self._once("date", lambda: _date_of_run(config)) if prints_date(source) else None
         template = ChatTemplate(source, tokenizer.special_tokens, date) if source else None

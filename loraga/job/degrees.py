@@ -62,7 +62,7 @@ class Degrees:
         for mlp in (mlp for layer in model.layers for mlp in layer.mlps):
             split.setdefault(mlp.size_key, mlp.size)
         undivided = [f"{key} {size}" for key, size in split.items() if size % self.tp]
-        high_sharding = config.sharding in ("stage2", "stage3") and self.sharding > 1
+        high_sharding = config.sharding == "stage2" and self.sharding > 1
         rules = [
             (
                 world not in (None, self.processes),
@@ -106,19 +106,20 @@ class Degrees:
             ),
             (
                 high_sharding and model.experts,
-                f"sharding {config.sharding} would wait for the gradients of idle experts. Use stage1.",
+                "sharding stage2 would wait for the gradients of idle experts. Use stage1.",
             ),
             (
                 high_sharding and device == "cpu",
-                f"sharding {config.sharding} needs GPUs. On CPU, use stage1.",
+                "sharding stage2 needs an accelerator. On CPU, use stage1.",
             ),
             (
                 high_sharding and self.pp > 1,
-                f"sharding {config.sharding} can't be combined with a pipeline. Use stage1.",
+                "sharding stage2 can't be combined with a pipeline. Use stage1.",
             ),
             (
-                high_sharding and config.sharding == "stage3" and self.tp > 1,
-                "sharding stage3 can't be combined with tensor_parallel_degree. Use stage1 or stage2.",
+                config.sharding == "stage3" and self.sharding > 1,
+                "sharding stage3 would save no memory, since Paddle never releases frozen weights. To split the base "
+                "across devices, use pipeline_parallel_degree or tensor_parallel_degree.",
             ),
         ]
         return [message for broken, message in rules if broken]

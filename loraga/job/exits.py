@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from loraga import console
-from loraga.errors import InputError, LoRAGAError
+from loraga.errors import InputError, JobFailedError, LoRAGAError
 from loraga.job.degrees import launched_processes
-from loraga.job.launcher import Outcome, report_to_supervisor
+from loraga.job.launcher import TERMINATED, Outcome, report_to_supervisor
 
 # A rank that merely lost a peer waits this long, so that the launcher reports the one that failed.
 _BYSTANDER_SECONDS = 15
@@ -26,12 +26,15 @@ def _terminate(*unused: object) -> NoReturn:
     raise _Terminated
 
 
-def exit_status(action: Callable[[], Outcome | None]) -> int:
-    """0 on success, 2 for a mistake in the input, and another number for anything else."""
+def exit_status(action: Callable[[], Outcome | None], on_end: Callable[[int, str], None] | None = None) -> int:
+    """0 on success, 2 for a mistake in the input, and another number for anything else.
+
+    `on_end` is given the status and the message.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):  # The user's text is printed, and the locale may lack its characters.
         sys.stdout.reconfigure(errors="backslashreplace")
     is_rank = (launched_processes() or 1) > 1
-    # A rank must die at once on SIGTERM, even inside a collective, where Python's handlers can't run.
+    # Unless it is training, a rank must die at once on SIGTERM, even inside a collective, where Python's handlers can't run.
     handles = not is_rank and threading.current_thread() is threading.main_thread()
     previous = signal.signal(signal.SIGTERM, _terminate) if handles else None
     try:
@@ -39,7 +42,9 @@ def exit_status(action: Callable[[], Outcome | None]) -> int:
     except KeyboardInterrupt:
         status, message = 130, "interrupted"
     except _Terminated:
-        status, message = 143, "terminated"
+        status, message = TERMINATED, "terminated"
+    except JobFailedError as error:
+        status, message = error.status, str(error)
     except Exception as error:
         details = traceback.format_exc().rstrip()
         # Paddle's backward pass rewraps exceptions, so a lost peer is known by its text.
@@ -52,10 +57,14 @@ def exit_status(action: Callable[[], Outcome | None]) -> int:
     finally:
         if previous is not None:
             signal.signal(signal.SIGTERM, previous)
+    waits = False
     if not report_to_supervisor((status, message)) and status:
         print(f"error: {message}", file=sys.stderr, flush=True)
-        if is_rank and status == 2:
-            # The launcher exits with the status of its first rank, which should not be "terminated".
+        # The launcher exits with the status of its first rank, which it should not have to terminate.
+        if waits := is_rank and status in (2, TERMINATED):
             signal.signal(signal.SIGTERM, lambda *unused: None)
-            time.sleep(1)
+    if on_end:
+        on_end(status, message)
+    if waits:
+        time.sleep(1)
     return status

@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import re
+import secrets
 import shutil
 import signal
 import subprocess
@@ -17,20 +18,27 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from loraga import console
 from loraga.job.degrees import launched_processes
+from loraga.job.liveness import is_alive, is_frozen
+from loraga.job.preemption import DeferredSigterm
+from loraga.secret import SECRET_VARIABLE
 
 _RELAY, _SUPERVISOR = "LORAGA_RELAY", "LORAGA_SUPERVISOR"
 _STREAMS = {"stdout": 1, "stderr": 2}
+_TICK = 0.1  # seconds
+
+TERMINATED = 128 + signal.SIGTERM  # the exit status
 
 Outcome = tuple[int, str]  # an exit status, and the message for a failure
 
 
-def launch(module: str, argv: Sequence[str], processes: int) -> Outcome:
+def launch(module: str, argv: Sequence[str], processes: int, device: str, peer_timeout: float) -> Outcome:
     """Run `module`'s `main` on `processes` ranks. No rank outlives this call."""
     with tempfile.TemporaryDirectory(prefix="loraga-", ignore_cleanup_errors=True) as folder:
         relay = Path(folder)
@@ -39,11 +47,16 @@ def launch(module: str, argv: Sequence[str], processes: int) -> Outcome:
             f"import sys\nif {root!r} not in sys.path:\n    sys.path.insert(0, {root!r})\n"
             f"from {module} import main\nsys.exit(main())\n"
         )
-        environment = os.environ | {_RELAY: folder, _SUPERVISOR: str(os.getpid())}
+        (relay / "secret").write_text(secrets.token_hex())
+        environment = os.environ | {_RELAY: folder, _SUPERVISOR: str(os.getpid()), SECRET_VARIABLE: f"{folder}/secret"}
+        if device == "cpu":
+            # The launcher needs a device's number for each rank, and reads an empty list as one. No rank uses them.
+            environment |= {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(processes))), "CUSTOM_DEVICE_ROOT": ""}
         if sys.stderr.isatty():
             environment[console.TERMINAL_VARIABLE] = str(shutil.get_terminal_size().columns)
         command = [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node", str(processes)]
-        command += ["--host", "127.0.0.1", "--log_dir", folder, str(relay / "rank.py"), *argv]
+        command += ["--host", "127.0.0.1", "--log_dir", folder, "--enable_gpu_log", "false"]
+        command += [str(relay / "rank.py"), *argv, "--device", device]
         with (relay / "launcher").open("wb") as log:
             launcher = psutil.Popen(
                 command,
@@ -52,12 +65,17 @@ def launch(module: str, argv: Sequence[str], processes: int) -> Outcome:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
+                # Given SIGTERM, the launcher would kill the ranks after 30 seconds, perhaps before they have saved.
+                preexec_fn=partial(signal.pthread_sigmask, signal.SIG_BLOCK, {signal.SIGTERM}),
             )
-        return _supervise(launcher, relay, processes)
+        return _supervise(launcher, relay, processes, peer_timeout)
 
 
-def _supervise(launcher: psutil.Popen, relay: Path, processes: int) -> Outcome:
+def _supervise(launcher: psutil.Popen, relay: Path, processes: int, peer_timeout: float) -> Outcome:
     family: set[psutil.Process] = {launcher}
+    ranks: dict[int, psutil.Process] = {}
+    frozen: dict[int, float] = {}  # For how many seconds each rank has been so.
+    sigterm, is_passed_on = DeferredSigterm(), False
     shown, turns = dict.fromkeys(_STREAMS, 0), itertools.count()
 
     def show_output() -> None:
@@ -67,10 +85,20 @@ def _supervise(launcher: psutil.Popen, relay: Path, processes: int) -> Outcome:
                 shown[name] += os.write(_STREAMS[name], file.read())
 
     try:
+        sigterm.begin()
         while True:
             if next(turns) % 10 == 0:  # it reads every process of the host, on a core that a rank needs
                 with contextlib.suppress(psutil.Error):
                     family.update(launcher.children(recursive=True))
+            if len(ranks) < processes:
+                ranks |= _started_ranks(relay)
+            if sigterm.has_arrived and not is_passed_on:
+                if len(ranks) < processes:
+                    return TERMINATED, "terminated"
+                is_passed_on = True
+                for rank in ranks.values():
+                    with contextlib.suppress(psutil.Error):
+                        rank.terminate()
             ended = launcher.poll() is not None
             reports = sorted(relay.glob("outcome.*"), key=lambda path: path.stat().st_mtime_ns)
             outcomes = [json.loads(path.read_text()) for path in reports]
@@ -81,8 +109,13 @@ def _supervise(launcher: psutil.Popen, relay: Path, processes: int) -> Outcome:
             if len(outcomes) == processes:
                 return 0, ""
             if ended:
-                return 1, _unreported_death(relay, launcher.returncode)
-            time.sleep(0.1)
+                return (
+                    (TERMINATED, "terminated") if is_passed_on else (1, _unreported_death(relay, launcher.returncode))
+                )
+            frozen = {number: frozen.get(number, 0) + _TICK for number, rank in ranks.items() if is_frozen(rank)}
+            if overdue := [number for number, seconds in frozen.items() if seconds > peer_timeout]:
+                return 1, f"rank {overdue[0]} has been frozen for {peer_timeout:g} s, which is peer_timeout"
+            time.sleep(_TICK)
     finally:
         with contextlib.suppress(psutil.Error):
             launcher.suspend()  # so that it starts no further rank
@@ -91,9 +124,19 @@ def _supervise(launcher: psutil.Popen, relay: Path, processes: int) -> Outcome:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         deadline = time.monotonic() + 10
-        while any(map(_is_alive, family)) and time.monotonic() < deadline:
+        while any(map(is_alive, family)) and time.monotonic() < deadline:
             time.sleep(0.02)
         launcher.wait()
+        sigterm.has_arrived = False  # The outcome says what became of it.
+        sigterm.end()
+
+
+def _started_ranks(relay: Path) -> dict[int, psutil.Process]:
+    ranks = {}
+    for _, process_rank, pid in (path.name.split(".") for path in relay.glob("started.*")):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            ranks[int(process_rank)] = psutil.Process(int(pid))
+    return ranks
 
 
 def _unreported_death(relay: Path, launcher_status: int) -> str:
@@ -108,11 +151,8 @@ def _unreported_death(relay: Path, launcher_status: int) -> str:
     return f"rank {process_rank} {cause}\n{(relay / f'workerlog.{process_rank}').read_text(errors='replace')[-2000:]}"
 
 
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+def is_supervised() -> bool:
+    return _RELAY in os.environ
 
 
 def starter_of_ranks() -> int:
@@ -128,19 +168,22 @@ def become_rank() -> None:
         os._exit(1)
 
     def watch() -> None:
-        while all(map(_is_alive, elders)):
+        while all(map(is_alive, elders)):
             time.sleep(0.2)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
-    if _RELAY in os.environ and console.process_rank() == 0:
+    if is_supervised():
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+        Path(os.environ[_RELAY], f"started.{console.process_rank()}.{os.getpid()}").touch()
+    if is_supervised() and console.process_rank() == 0:
         for name, descriptor in _STREAMS.items():
             os.dup2(os.open(Path(os.environ[_RELAY], name), os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
 
 
 def report_to_supervisor(outcome: Outcome) -> bool:
     """False if there is no supervisor, or it can't be told."""
-    if _RELAY not in os.environ:
+    if not is_supervised():
         return False
     sys.stdout.flush()
     draft = Path(os.environ[_RELAY], f"draft.{console.process_rank()}")

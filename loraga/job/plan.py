@@ -1,16 +1,14 @@
 """Everything about a run that is known, and checked, before any weights load."""
 
 import math
-import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from loraga import console
-from loraga.adapter.files import Spec
+from loraga import __version__, console
+from loraga.adapter.files import BASE_CONFIG, Init, Spec, factors_digest
 from loraga.adapter.request import InitRequest
 from loraga.base.cache import converted
 from loraga.base.checkpoint import Checkpoint
@@ -26,7 +24,8 @@ from loraga.data.sample import Sample
 from loraga.errors import InputError, raise_problems
 from loraga.families import open_architecture
 from loraga.job.data import RunData
-from loraga.job.degrees import Degrees, launched_processes
+from loraga.job.degrees import Degrees
+from loraga.job.devices import choose_device
 from loraga.job.sharing import HostShare
 from loraga.spec.architecture import Architecture
 from loraga.spec.fusion import GATE_UP, PARTS, Fusion
@@ -34,9 +33,15 @@ from loraga.spec.targets import match_targets
 from loraga.spec.tensors import linear_modules
 from loraga.tensor_file import Shape
 
-# Sharding stage 3 slices every parameter above this size, and checkpoints need whole factors.
-_STAGE3_WHOLE = 2**20
-
+# Hosts may differ in these. Where one names a file, its content is compared instead.
+_KEYS_OF_A_HOST = set(
+    """
+    model_name_or_path revision tokenizer_name_or_path chat_template dataset_name_or_path eval_dataset_name_or_path
+    dataset_encoding output_dir resume_from_checkpoint loraga_init_path init_adapter_path logging_dir run_name device
+    rollout_device disable_tqdm verbose
+    """.split()  # noqa: SIM905
+)
+_SAVERS_NOTES = {"_name_or_path", "transformers_version", "paddlenlp_version"}
 _FACTOR_KEYS = {"loraga_stable_gamma", "loraga_direction", "loraga_scale"}
 
 
@@ -53,7 +58,7 @@ class ModelPlan:
 
     @classmethod
     def make(cls, config: RunConfig, device: str) -> "ModelPlan":
-        architecture = open_architecture(locate(config.model_name_or_path, weights=False))
+        architecture = open_architecture(locate(config.model_name_or_path, weights=False, revision=config.revision))
         degrees = Degrees.from_config(config)
         problems = degrees.problems(config, architecture, device)
         asked = (config.fuse_attention_qkv, config.fuse_attention_ffn)
@@ -67,9 +72,6 @@ class ModelPlan:
             problems.append(str(error))
         if config.estimates:
             problems += config.loraga_config().shape_problems(targets, config.lora_rank)
-        longest = max(map(max, targets.values()), default=1)
-        if config.sharding == "stage3" and degrees.sharding > 1 and longest * config.lora_rank > _STAGE3_WHOLE:
-            problems.append(f"with sharding stage3, lora_rank can be at most {_STAGE3_WHOLE // longest} for this model")
         raise_problems(problems)
         return cls(config, architecture, degrees, device, fusion, targets)
 
@@ -97,7 +99,7 @@ class Plan:
         if blocker := next((path for path in (self.output_dir, *self.output_dir.parents) if path.is_file()), None):
             raise InputError(f"output_dir: {blocker} is a file, not a folder")
         self.data = RunData(config, needs_answers=self.needs_answers, once=share or every_time)
-        self.model = ModelPlan.make(config, _choose_device(config))
+        self.model = ModelPlan.make(config, choose_device(config))
         self.data.open(self.model.architecture)
         self.encoder, self.train_data = self.data.encoder, self.data.train
         self.notes = self.data.notes()  # `announce` prints these as warnings, and then the hints.
@@ -112,14 +114,24 @@ class Plan:
         self._drawn: Sample | None
         self._drawn, self.sample_notes = self._sample(self.train_data) if config.estimates or tunes else (None, [])
         sample = self._drawn if config.estimates else None
-        self._source = Checkpoint(locate(config.model_name_or_path))
+        self._source = Checkpoint(locate(config.model_name_or_path, revision=config.revision))
         base = (portable_name(config.model_name_or_path), checkpoint_fingerprint(self._source))
         spec = Spec(*base, config.lora_init, config.lora_rank, config.alpha, config.rslora)
-        shown: dict[str, Any] = {"prompting": {"date": self.encoder.record()["date"]}}
+        if config.revision:  # The Hub's cache names a model's folder after its commit.
+            spec = replace(spec, base_revision=self._source.folder.name)
+        architecture = self.model.architecture
+        shown: dict[str, Any] = {"prompting": {"date": self.encoder.record()["date"]}, BASE_CONFIG: architecture.config}
         if sample:
             shown["example"] = pieces_of(min(sample.rows[:8], key=lambda row: row.size), self.encoder.tokenizer)
         self.request = InitRequest(
-            spec, self.model.targets, loraga_config, config.seed, sample, shown=shown, had_sample=self._had_sample
+            spec,
+            self.model.targets,
+            loraga_config,
+            config.seed,
+            sample,
+            shown=shown,
+            had_sample=self._had_sample,
+            architecture=architecture,
         )
 
     def _sample(self, data: DataFile) -> tuple[Sample, list[str]]:
@@ -178,6 +190,21 @@ class Plan:
         del self._source
         return checkpoint
 
+    def facts(self) -> dict[str, Any]:
+        """What all hosts of a job must have in common, each under the name that a message gives it."""
+        facts = {"the version of loraga": __version__} | self.config.model_dump(mode="json", exclude=_KEYS_OF_A_HOST)
+        model = self.model.architecture.config
+        facts |= {f"{key} in the model's config.json": model[key] for key in model if key not in _SAVERS_NOTES}
+        facts["the device"] = self.model.device
+        facts["the fingerprint of the model's weights"] = str(self.request.spec.base_fingerprint)[:16]
+        facts["the date that the chat template prints"] = self.encoder.record()["date"]
+        facts["the number of training rows"] = len(self.train_data)
+        facts["the digest of the sampled tokens"] = self._drawn and self._drawn.record()["digest"][:16]
+        if self.config.loraga_init_path:
+            factors = Init.load(self.config.loraga_init_path).factors
+            facts["the digest of loraga_init_path"] = factors_digest(factors)
+        return facts
+
     def announce(self) -> None:
         config, model = self.config, self.model
         gpu_only = [key for key in ("bf16", "fp16", "use_flash_attention") if getattr(config, key)]
@@ -192,27 +219,3 @@ class Plan:
             f"s = {config.scaling:.4g}"
         )
         console.hint(*self.hints)
-
-
-def _choose_device(config: RunConfig) -> str:
-    """Imports Paddle only if its GPU build is installed, since the import takes seconds."""
-    gpus = 0
-    if config.device == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    elif _is_installed("paddlepaddle-gpu"):
-        import paddle
-
-        gpus = paddle.device.cuda.device_count()
-    if config.device == "gpu" and not gpus:
-        raise InputError("device is gpu, but Paddle sees none. Install the gpu extra, or remove the device key.")
-    needed = Degrees.from_config(config).processes
-    if launched_processes() is None and 0 < gpus < needed:
-        raise InputError(f"the parallel degrees need {needed} GPUs and this host has {gpus}. See docs/distributed.md.")
-    return "gpu" if gpus else "cpu"
-
-
-def _is_installed(distribution: str) -> bool:
-    try:
-        return bool(metadata.version(distribution))
-    except metadata.PackageNotFoundError:
-        return False

@@ -23,10 +23,11 @@ from loraga.model.builder import Options
 from loraga.model.decoder import Decoder
 from loraga.parallel.batches import Packer
 from loraga.parallel.layout import Layout
-from loraga.storage import writing
+from loraga.storage import clear_leftovers, writing
 
 # On CPU, larger micro-batches are a few percent quicker, but their peak memory grows more with the rows.
 _CPU_BATCH_TOKENS = 256
+_RESULTS = r"init|adapter|shared-\w+|checkpoint-\d+|(metrics|held_out|predictions)\.jsonl"
 
 
 @contextmanager
@@ -38,18 +39,13 @@ def started(plan: Plan, **training_arguments: Any) -> Iterator["Run"]:
     with muted(not plan.config.verbose):
         args = _training_arguments(plan, training_arguments)
     layout = Layout.current()
-    dates = set(layout.gather(plan.encoder.record()["date"]))
-    if plan.share:
-        plan.share.clear()  # Every rank has opened its data by now.
-    if len(dates) > 1:
-        raise InputError(
-            f"the chat template prints the date, and the hosts disagree on it: {sorted(dates)}. Start again."
-        )
-    layout.require_shared(plan.output_dir)
     with ExitStack() as stack:
         with layout.all_or_raise():
             if layout.is_first:
                 stack.enter_context(_claimed(plan.output_dir))
+        if plan.share:
+            plan.share.clear()  # Every rank has opened its data by now.
+        layout.require_shared(plan.output_dir)
         yield Run(plan, args, layout)
         layout.gather(None)  # rank 0 hosts the store, so it leaves last
 
@@ -57,12 +53,14 @@ def started(plan: Plan, **training_arguments: Any) -> Iterator["Run"]:
 @contextmanager
 def _claimed(folder: Path) -> Iterator[None]:
     lock = FileLock(folder / ".lock")
-    with writing(folder / ".lock"):
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire(timeout=5)
         except Timeout:
             raise InputError(f"another run is writing to {folder}. Wait for it, or use another output_dir.") from None
     try:
+        clear_leftovers(folder, _RESULTS)
         yield
     finally:
         lock.release()

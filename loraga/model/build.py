@@ -62,6 +62,7 @@ def load_weights(model: nn.Layer, checkpoint: Checkpoint, *, hide_progress: bool
     with console.progress("Loading weights", len(tensors), "tensor", hidden=hide_progress) as bar:
         for placement, tensor in tensors:
             if not tensor._is_initialized():  # A tied head has been filled as the embedding.
+                checkpoint.verify(placement.name)
                 set_parameter(tensor, placement.take(checkpoint.read(placement.name)))
             bar.update()
 

@@ -9,7 +9,7 @@ import numpy as np
 from loraga.errors import LoRAGAError
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import Placement
-from loraga.storage import hidden_beside, writing
+from loraga.storage import hidden_beside, look_again, writing
 from loraga.tensor_file import TensorFiles, write_tensors
 
 
@@ -25,15 +25,17 @@ def assemble(pieces: Iterable[tuple[Placement, np.ndarray]], layout: Layout, res
     try:
         with layout.all_or_raise():
             if mine and not layout.is_first:
+                look_again(scratch)  # The first process may have removed an earlier one.
                 with writing(scratch):
                     scratch.mkdir(parents=True, exist_ok=True)
                 named = {placement.name: piece for placement, piece in mine.items()}
                 write_tensors(scratch / f"{layout.process_rank}.safetensors", named)
-        placements = layout.gather(list(mine))
+        placements = layout.gather(list(mine), Placement)
         with layout.all_or_raise():
             for process_rank, held in enumerate(placements if layout.is_first else []):
                 if process_rank and held:
-                    stored = TensorFiles(scratch / f"{process_rank}.safetensors")
+                    layout.sees(path := scratch / f"{process_rank}.safetensors")
+                    stored = TensorFiles(path).verified()
                     mine = {placement: stored[placement.name] for placement in held}
                 for placement, piece in mine.items():
                     tensor = whole.setdefault(placement.name, np.empty(placement.shape, piece.dtype))

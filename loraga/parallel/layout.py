@@ -1,5 +1,6 @@
 """This process's place among the others. One process is the layout with every degree 1."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,16 +8,19 @@ from pathlib import Path
 from secrets import token_hex
 from typing import TypeVar
 
+import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle.distributed import fleet
 from paddle.distributed.communication.group import Group
 
 from loraga.errors import InputError, LoRAGAError
+from loraga.parallel.encoding import decode, encode
 from loraga.parallel.placement import Placement
-from loraga.storage import write_text, writing
+from loraga.storage import wait_until_visible, write_text, writing
 
 T = TypeVar("T")
+_LOOKUP_CACHE_SECONDS = 70  # By default, NFS trusts what it knows of a folder for up to 60.
 
 
 @dataclass(frozen=True)
@@ -89,13 +93,14 @@ class Layout:
         dist.all_reduce(tensor)
         return tensor.tolist()
 
-    def gather(self, value: T) -> list[T]:
-        """Every process's `value`, in rank order. For small values."""
+    def gather(self, value: T, *classes: type) -> list[T]:
+        """Every process's small `value`, in rank order. `classes` are the dataclasses and named tuples inside it."""
         if self.world_size == 1:
             return [value]
-        values: list[T] = []
-        dist.all_gather_object(values, value)
-        return values
+        data = np.frombuffer(encode(value), np.uint8)
+        sizes = [int(size[0]) for size in _gathered(np.array([len(data)], np.int64))]
+        parts = _gathered(np.pad(data, (0, max(sizes) - len(data))))
+        return [decode(part[:size].tobytes(), classes) for part, size in zip(parts, sizes, strict=True)]
 
     @contextmanager
     def all_or_raise(self) -> Iterator[None]:
@@ -108,17 +113,25 @@ class Layout:
             yield
         except Exception as error:
             failure = error
-        if failure is None or isinstance(failure, LoRAGAError):
-            shared = failure
-        else:
-            shared = LoRAGAError(f"rank {self.process_rank} failed with {type(failure).__name__}: {failure}")
-        reports = [report for report in self.gather(shared) if report is not None]
-        if failure is not None or reports:
-            raise failure or reports[0]
+        origin = (
+            ""
+            if isinstance(failure, LoRAGAError)
+            else f"rank {self.process_rank} failed with {type(failure).__name__}: "
+        )
+        reports = self.gather(failure and (isinstance(failure, InputError), f"{origin}{failure}"))
+        if failure is not None:
+            raise failure
+        for is_mistake, message in filter(None, reports):
+            raise (InputError if is_mistake else LoRAGAError)(message)
+
+    def sees(self, path: Path) -> bool:
+        """Whether a file that another process has just written is here. On several hosts, it may take a while."""
+        on_several_hosts = self.world_size > 1 and int(os.environ.get("PADDLE_NNODES", "1")) > 1
+        return wait_until_visible(path, _LOOKUP_CACHE_SECONDS if on_several_hosts else 0)
 
     def require_shared(self, folder: Path) -> None:
         """Check that every process sees the same `folder`."""
-        marker = folder / f".shared-{self.gather(token_hex(8))[0]}"
+        marker = folder / f".shared-{self.gather(token_hex(8))[0]}.partial"
         try:
             with self.all_or_raise():
                 if self.is_first:
@@ -126,7 +139,7 @@ class Layout:
                         folder.mkdir(parents=True, exist_ok=True)
                     write_text(marker, "")
             with self.all_or_raise():
-                if not marker.exists():
+                if not self.sees(marker):
                     raise InputError(
                         f"rank {self.process_rank} doesn't see what rank 0 writes to {folder}. "
                         "On several hosts, output_dir must be on shared storage."
@@ -134,3 +147,9 @@ class Layout:
         finally:
             if self.is_first and marker.exists():
                 marker.unlink()
+
+
+def _gathered(array: np.ndarray) -> list[np.ndarray]:
+    parts: list[paddle.Tensor] = []
+    dist.all_gather(parts, paddle.to_tensor(array))
+    return [part.numpy() for part in parts]

@@ -101,6 +101,7 @@ def serve(descriptor: int) -> None:
 
     threading.Thread(target=end_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The trainer needs rollouts to finish its step.
     reuse_freed_memory()
     silence_dependencies()
     import_frameworks(mute=True)

@@ -48,13 +48,18 @@ def refusal(settings, capsys, monkeypatch):
         ({PP: 5}, "more stages than the model's 4 layers"),
         ({PP: 2, "virtual_pp_degree": 2}, "virtual_pp_degree needs"),
         ({PP: 3, "virtual_pp_degree": 2}, "must divide the model's 4 layers"),
-        ({"sharding": "stage2", "sharding_parallel_degree": 2}, "stage2 needs GPUs"),
-        ({"sharding": "stage3", "sharding_parallel_degree": 2}, "stage3 needs GPUs"),
+        ({"sharding": "stage2", "sharding_parallel_degree": 2}, "stage2 needs an accelerator"),
+        (
+            {"sharding": "stage3", "sharding_parallel_degree": 2},
+            "use pipeline_parallel_degree or tensor_parallel_degree",
+        ),
         ({"weight_quantize_algo": "nf4"}, "quantized base"),
         ({"pissa": True}, "PiSSA"),
         ({"use_mora": True}, "MoRA"),
         ({"lora_dropout": 0.1, "loraga_keep_base": False}, "loraga_keep_base"),
         ({"device": "gpu"}, "device is gpu"),
+        ({"device": "npu"}, "device is npu, but Paddle has loaded no such device"),
+        ({"revision": "main"}, "revision is for a model on the Hugging Face Hub"),
     ],
 )
 def test_settings(refusal, module, keys, cause):

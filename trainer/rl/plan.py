@@ -4,8 +4,9 @@ import hashlib
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from loraga.adapter.files import Adapter, Init
+from loraga.adapter.files import Adapter, Init, factors_digest
 from loraga.adapter.request import misfits
 from loraga.config.rates import RunSize
 from loraga.config.rl import PPOConfig, RLConfig
@@ -46,7 +47,7 @@ class RLPlan(TrainingPlan):
             self.prompts.rows, config, model.degrees.replicas, config.num_generations, config.updates_per_rollout
         )
         self.eval_prompts: Prompts | None = None
-        self.eval_rows: Rows | None = None  # the held-out rows that have an answer
+        self.eval_rows = None  # These are the held-out rows that have an answer.
         if self.evaluates:
             data = self.data.held_out
             prompts = self.eval_prompts = self._checked_prompts(data)
@@ -65,7 +66,7 @@ class RLPlan(TrainingPlan):
             origin = {key: getattr(config, key) for key in ("init_from", "num_generations", *_ROLLOUT_KEYS)}
             self.request = replace(self.request, origin=origin | {"answers_digest": _digest(repr(answers).encode())})
         if (config.rollout_device or "cpu") != "cpu" and model.device == "cpu":
-            raise InputError(f"rollout_device is {config.rollout_device}, but this run has no GPU")
+            raise InputError(f"rollout_device is {config.rollout_device}, but this run is on CPU")
         self.check_stored_init()
 
     @cached_property
@@ -123,14 +124,21 @@ class RLPlan(TrainingPlan):
     def run_size(self) -> RunSize:
         return RunSize(self.steps.batch_size, self.steps.total, on_policy=True)
 
+    def facts(self) -> dict[str, Any]:
+        facts = super().facts()
+        for kind, prompts in (("training", self.prompts), ("held-out", self.eval_prompts)):
+            if prompts:
+                answers = [prompts[index].answer for index in range(len(prompts))]
+                facts[f"the digest of the {kind} prompts and answers"] = _digest(
+                    repr([prompts.rows.digest, answers]).encode()
+                )
+        return facts
+
     def order(self) -> dict[str, object]:
-        """What a run must share with its checkpoint."""
         config = self.config
         order = self.steps.order() | {key: getattr(config, key) for key in ("num_generations", "updates_per_rollout")}
         order["algorithm"] = "PPO" if isinstance(config, PPOConfig) else "GRPO"
-        factors = self.adapter.factors if self.adapter else {}
-        start = b"".join(factors[name].tobytes() for name in sorted(factors))
-        order["init_adapter_digest"] = _digest(start) if start else "unset"
+        order["init_adapter_digest"] = factors_digest(self.adapter.factors) if self.adapter else "unset"
         if isinstance(config, PPOConfig):
             order["critic_lora_rank"], order["critic_lora_alpha"] = config.critic_lora_rank, config.critic_alpha
             order["critic_targets_digest"] = _digest(" ".join(self.critic_targets).encode())

@@ -111,6 +111,6 @@ class Rollouts:
             for prompt, completion in zip(order.own, order.completions.result(), strict=True):
                 text = plan.encoder.tokenizer.decode_answer(completion.tokens, plan.sampling.stop_ids)
                 scored.append((completion, plan.reward(prompt, text)))
-        parts = sorted(self._layout.gather((self._layout.replica, scored)), key=lambda part: part[0])
+        parts = sorted(self._layout.gather((self._layout.replica, scored), Completion), key=lambda part: part[0])
         completions, rewards = zip(*(pair for _, part in parts for pair in part), strict=True)
         return Experience([prompt.tokens for prompt in order.prompts], completions, rewards, self._config.temperature)

@@ -1,0 +1,57 @@
+"""Decides which kind of device a run uses."""
+
+import os
+from importlib import metadata
+
+from loraga.compat.quiet import muted
+from loraga.config.schema import RunConfig
+from loraga.errors import InputError
+from loraga.job.degrees import Degrees, launched_processes
+
+
+def choose_device(config: RunConfig) -> str:
+    """`cpu`, `gpu` or the name of a custom device. Paddle is imported only if it may have one, as that takes seconds."""
+    if config.device == "cpu":
+        if _is_installed("paddlepaddle-gpu"):
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        if launched_processes():  # The launcher has chosen the backend of whatever accelerator it saw.
+            os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
+        return "cpu"
+    device = config.device or "gpu"
+    count = _count_gpus() if device == "gpu" else _count_custom(device)
+    if config.device == "gpu" and not count:
+        raise InputError("device is gpu, but Paddle sees none. Install the gpu extra, or remove the device key.")
+    needed = Degrees.from_config(config).processes
+    if launched_processes() is None and 0 < count < needed:
+        raise InputError(
+            f"the parallel degrees need {needed} {device} devices and this host has {count}. See docs/distributed.md."
+        )
+    return device if count else choose_device(config.model_copy(update={"device": "cpu"}))
+
+
+def _count_gpus() -> int:
+    if not _is_installed("paddlepaddle-gpu"):
+        return 0
+    import paddle
+
+    return paddle.device.cuda.device_count()
+
+
+def _count_custom(device: str) -> int:
+    with muted(True):
+        import paddle
+
+    kinds = [name.partition(":")[0] for name in paddle.device.get_available_custom_device() or []]
+    if device not in kinds:
+        raise InputError(
+            f"device is {device}, but Paddle has loaded no such device. Install its plugin, or choose from: "
+            f"{', '.join(['cpu', 'gpu', *dict.fromkeys(kinds)])}."
+        )
+    return kinds.count(device)
+
+
+def _is_installed(distribution: str) -> bool:
+    try:
+        return bool(metadata.version(distribution))
+    except metadata.PackageNotFoundError:
+        return False
