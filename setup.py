@@ -63,6 +63,7 @@ setup(
             "loraga-sft = trainer.sft:main",
             "loraga-grpo = trainer.grpo:main",
             "loraga-ppo = trainer.ppo:main",
+            "loraga-check = trainer.check.command:main",
             "loraga-export = loraga.export.command:main",
             "loraga-generate = loraga.generate:main",
             "loraga-prepare = loraga.prepare:main",

@@ -10,7 +10,6 @@ pipeline_parallel_degree: 2
 tensor_parallel_degree: 1
 data_parallel_degree: 4
 use_expert_parallel: true
-use_flash_attention: false  # Paddle's fused kernel has no attention sinks.
 
 loraga_init_samples: 512  # An expert sees only its share of the tokens.
 per_device_train_batch_size: 1

@@ -8,7 +8,6 @@ pipeline_parallel_degree: 2
 tensor_parallel_degree: 2
 bf16: true
 fp16_opt_level: O2
-use_flash_attention: true
 recompute: true
 
 max_length: 2048

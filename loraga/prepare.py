@@ -8,14 +8,12 @@ from loraga.base.cache import converted
 from loraga.base.checkpoint import Checkpoint
 from loraga.base.fingerprint import checkpoint_fingerprint
 from loraga.base.hub import locate
-from loraga.config.loading import check_config, help_text, read_arguments
-from loraga.config.rl import PPOConfig
+from loraga.config.loading import help_text, load_training_keys
 from loraga.config.schema import RunConfig
 from loraga.data.chat import choose_template
 from loraga.job.exits import exit_status
 
 _SUMMARY = "Download a run's model, tokenizer and chat template, and convert the model. It needs no device or data."
-_RL_KEYS = PPOConfig.model_fields.keys() - RunConfig.model_fields.keys()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,8 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _prepare(argv: list[str]) -> None:
-    values = read_arguments(argv, PPOConfig)
-    config = check_config({key: value for key, value in values.items() if key not in _RL_KEYS}, RunConfig)
+    config = load_training_keys(argv, {})
     name = config.model_name_or_path
     source = Checkpoint(locate(name, revision=config.revision))
     tokenizer = source.folder

@@ -73,7 +73,7 @@ def hidden_beside(folder: Path, role: str) -> Path:
 
 
 def look_again(path: Path) -> bool:
-    """Whether `path` exists. NFS remembers "not found" until the folders above it are opened anew, so this does that."""
+    """Whether `path` exists. NFS remembers "not found" until the folders above it are opened anew, which this does."""
     for folder in reversed(path.absolute().parents):
         with suppress(OSError):
             os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))

@@ -12,9 +12,9 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
+from loraga.base.random_model import write_random_model, write_random_rows
 from loraga.console import byte_size
 from tools.bench import common
-from tools.bench.random_model import write_random_model, write_random_rows
 
 
 def rows(args: argparse.Namespace, folder: Path) -> None:

@@ -11,9 +11,9 @@ import tempfile
 from pathlib import Path
 from statistics import mean
 
+from loraga.base.random_model import write_random_model, write_random_rows
 from loraga.console import byte_size
 from tools.bench import common
-from tools.bench.random_model import write_random_model, write_random_rows
 from tools.benchmark_init import captured_energy
 from trainer.metrics import read_metrics
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from trainer.base import AdapterTrainer
 
 
-class _SFTCommand(Command):
+class SFTCommand(Command):
     module = "trainer.sft"
     summary = "Fine-tune a LoRA adapter. Runs the init if there is none, and resumes from the newest checkpoint."
 
@@ -39,13 +39,18 @@ class _SFTCommand(Command):
 
             start_adapter(run, checkpoints, AnswerObjective(run))
             tuning = tune_optimizer(run, checkpoints, plan.sample)
-            yield SFTTrainer(run, checkpoints, tuning, plan.steps, plan.eval_rows)
+            trainer = SFTTrainer(run, checkpoints, tuning, plan.steps, plan.eval_rows)
+            self.observe(trainer)
+            yield trainer
 
         train(plan, checkpoints, plan.steps.total, prepared)
 
+    def observe(self, trainer: "AdapterTrainer") -> None:
+        """A subclass may add callbacks here, before the training starts."""
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return _SFTCommand().main(argv)
+    return SFTCommand().main(argv)
 
 
 if __name__ == "__main__":

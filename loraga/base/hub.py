@@ -59,10 +59,12 @@ def locate(name: str, *, weights: bool = True, key: str = "model_name_or_path", 
 
 
 def _cached_folder(name: str, revision: str | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
-    config = try_to_load_from_cache(name, "config.json", revision=revision)
-    return Path(config).parent if isinstance(config, str) else None
+    with suppress(LocalEntryNotFoundError):
+        return Path(snapshot_download(name, revision=revision, local_files_only=True))
+    return None
 
 
 def _download(name: str, cached: Path | None, revision: str | None, weights: bool) -> Path:
@@ -70,15 +72,15 @@ def _download(name: str, cached: Path | None, revision: str | None, weights: boo
 
     Only the Hub knows whether a file is missing or was never there, so its list of a commit's files is kept.
     """
-    from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
+    from huggingface_hub import hf_hub_download, model_info, snapshot_download
     from huggingface_hub.utils import filter_repo_objects
 
-    folder = cached or Path(hf_hub_download(name, "config.json", revision=revision)).parent
+    folder = cached or Path(snapshot_download(name, revision=revision, allow_patterns="config.json"))
     listing = _listing_path(folder)
     try:
         files = read_json(listing)["files"]
     except InputError:
-        files = list_repo_files(name, revision=folder.name)
+        files = [file.rfilename for file in model_info(name, revision=folder.name, timeout=10).siblings or []]
         with suppress(LoRAGAError):  # Without it, the Hub is asked again next time.
             write_lines(listing, [json.dumps({"files": files})])
     ours = (file for file in files if "/" not in file.removeprefix(_TEMPLATE_FOLDER))

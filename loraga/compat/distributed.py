@@ -6,6 +6,8 @@ import os
 from loraga.compat.cpu import choose_mkl_kernels
 from loraga.errors import LoRAGAError
 
+LAUNCHER_VARIABLES = ("PADDLE_", "FLAGS_selected_")  # With these, a child process would take itself for a rank.
+
 
 @functools.cache
 def setup_distributed() -> None:

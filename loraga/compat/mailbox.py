@@ -41,7 +41,7 @@ class Mailbox:
                 host, port, token = json.loads(self._store.get(f"loraga/mailbox/{peer}"))
                 connection = self._outgoing[peer] = socket.create_connection((host, port))
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                token = shared_token(f"mailbox {peer}") if token is None else bytes.fromhex(token)
+                token = shared_token(f"mailbox {peer}") or bytes.fromhex(token)
                 connection.sendall(token + _HEADER.pack(self._process_rank, 0))
             self._outgoing[peer].sendall(_HEADER.pack(channel, len(payload)) + payload)
         except OSError as error:

@@ -33,6 +33,13 @@ def load_config(argv: Sequence[str], schema: type[Config]) -> Config:
     return check_config(read_arguments(argv, schema), schema)
 
 
+def load_training_keys(argv: Sequence[str], defaults: Mapping[str, Any]) -> RunConfig:
+    """What all training commands have in common, from the config of any of them."""
+    values = dict(defaults) | read_arguments(argv, PPOConfig)
+    rl_keys = PPOConfig.model_fields.keys() - RunConfig.model_fields.keys()
+    return check_config({key: value for key, value in values.items() if key not in rl_keys}, RunConfig)
+
+
 def read_arguments(argv: Sequence[str], schema: type[RunConfig]) -> dict[str, Any]:
     """The file's keys under those of the flags, still unchecked."""
     flags = _split_flags(argv)

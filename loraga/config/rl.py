@@ -33,8 +33,8 @@ class RLConfig(RunConfig):
 
     rollout_engine: Literal["local", "process"] = key("local", "in the trainer's process, or in one of its own")
     rollout_ahead: bool = key(False, "sample the next batch during the update; needs rollout_engine: process")
-    rollout_device: Annotated[str, Field(pattern=r"^(cpu|gpu:\d+)$")] | None = key(
-        None, "cpu or gpu:N, for rollout_engine: process; the trainer's by default"
+    rollout_device: Annotated[str, Field(pattern=r"^(cpu|\w+:\d+)$")] | None = key(
+        None, "cpu or a device such as gpu:1, for rollout_engine: process; the trainer's by default"
     )
     rollout_batch_size: Count = key(64, "completions that the engine decodes together")
     importance_cap: Annotated[float, Field(ge=1)] = key(2.0, "largest importance weight under rollout_ahead")

@@ -139,7 +139,7 @@ class RunConfig(TrainerKeys):
     device: Text | None = key(None, "cpu, gpu or a custom device such as npu; by default a GPU if there is one")
     bf16: bool = key(False, "mixed precision in bfloat16, on an accelerator")
     fp16: bool = key(False, "mixed precision in float16, on an accelerator")
-    use_flash_attention: bool = key(False, "Paddle's fused attention, on GPU")
+    use_flash_attention: bool | None = key(None, "fused attention; on by default under bf16 or fp16")
     recompute: bool = key(False, "recompute each layer's activations in the backward pass")
     pipeline_parallel_degree: Count = key(1, "pipeline stages")
     virtual_pp_degree: Count = key(1, "chunks of layers on each stage")

@@ -54,8 +54,9 @@ def collect(setup: Setup, request: InitRequest, objective: Objective) -> tuple[M
         sums = ThinSums.of(target, setup)
         moments = SecondMoments(sums, matrices) if config.method == "whitened" else None
         if config.estimator == "sketch":
-            return ModuleSums(SketchedGradient(sums, matrices, width=config.sketch_columns(target.layer.r)), moments)
-        return ModuleSums(ExactGradient(sums, matrices, offload=config.gradient_offload), moments)
+            width = config.sketch_columns(target.layer.r)
+            return ModuleSums(SketchedGradient(sums, matrices, setup.product_dtype, width=width), moments)
+        return ModuleSums(ExactGradient(sums, matrices, setup.product_dtype, offload=config.gradient_offload), moments)
 
     with setup.phases.measure("estimate"):
         found = accumulate(setup, request.sample, objective, start, halfway=ModuleSums.note_first_half)

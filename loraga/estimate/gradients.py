@@ -5,10 +5,13 @@ summed across processes.
 """
 
 from abc import ABC, abstractmethod
+from functools import partial
+from typing import NamedTuple
 
 import paddle
 
 from loraga import seeding
+from loraga.estimate.products import product
 from loraga.estimate.setup import Setup
 from loraga.estimate.sizes import PROBES, side_widths
 from loraga.factors.sketch import Product, rebuild
@@ -40,6 +43,13 @@ class TestMatrices:
         return 4 * sum(int(matrix.size) for matrix in self._drawn.values())
 
 
+class Holders(NamedTuple):
+    """The processes of a stage over which a sum runs."""
+
+    shards: bool
+    replicas: bool
+
+
 class ThinSums:
     """Sums a module's thin matrices over the processes that hold parts of it. A sum may overwrite its argument."""
 
@@ -60,10 +70,18 @@ class ThinSums:
 
     def whole(self, local: paddle.Tensor, axis: int) -> paddle.Tensor:
         """The whole of such a matrix, to which every process adds a term of its own."""
-        if axis == self.placement.axis:
-            local = paddle.scatter(paddle.zeros([self.placement.shape[axis], local.shape[1]]), self._held, local)
-        shards = self._split_tokens or self.placement.axis is not None
-        return self._layout.sum_over_stage(local, shards=shards, replicas=not self.placement.expert_local)
+        shards, replicas = self.holders
+        return self._layout.sum_over_stage(self.term(local, axis), shards=shards, replicas=replicas)
+
+    def term(self, local: paddle.Tensor, axis: int) -> paddle.Tensor:
+        """This process's term of `whole`, with zeros in the rows that it doesn't hold."""
+        if axis != self.placement.axis:
+            return local
+        return paddle.scatter(paddle.zeros([self.placement.shape[axis], local.shape[1]]), self._held, local)
+
+    @property
+    def holders(self) -> Holders:
+        return Holders(self._split_tokens or self.placement.axis is not None, not self.placement.expert_local)
 
     def over_tokens(self, term: paddle.Tensor) -> paddle.Tensor:
         """The sum over the processes that saw different tokens."""
@@ -75,8 +93,8 @@ class ThinSums:
 
 
 class Gradient(ABC):
-    def __init__(self, sums: ThinSums, matrices: TestMatrices) -> None:
-        self.shape = sums.placement.shape
+    def __init__(self, sums: ThinSums, matrices: TestMatrices, product_dtype: str) -> None:
+        self.shape, self._product = sums.placement.shape, partial(product, dtype=product_dtype)
         self._placement, self._sums, self._matrices = sums.placement, sums, matrices
         self.state: list[paddle.Tensor] = []
 
@@ -89,22 +107,22 @@ class Gradient(ABC):
         """The whole G times the probes, [in, PROBES]."""
 
     @abstractmethod
-    def operator(self) -> Operator:
-        """The whole G, or its approximation."""
+    def operator(self) -> tuple[Operator, Holders]:
+        """An operator, and the processes over which its products sum to those of G or its approximation."""
 
     def is_finite(self) -> bool:
         return all(bool(paddle.isfinite(tensor.sum())) for tensor in self.state)
 
 
 class ExactGradient(Gradient):
-    def __init__(self, sums: ThinSums, matrices: TestMatrices, *, offload: bool) -> None:
-        super().__init__(sums, matrices)
+    def __init__(self, sums: ThinSums, matrices: TestMatrices, product_dtype: str, *, offload: bool) -> None:
+        super().__init__(sums, matrices, product_dtype)
         self._offload = offload
         block = paddle.zeros([len(sums.placement.held(axis)) for axis in (0, 1)], "float32")
         self.state = [block.cpu() if offload else block]
 
     def add(self, x: paddle.Tensor, dy: paddle.Tensor) -> None:
-        term = paddle.matmul(x, dy, transpose_x=True)
+        term = self._product(x, dy, transpose_left=True)
         self.state[0].add_(term.cpu() if self._offload else term)
 
     def _block(self) -> paddle.Tensor:
@@ -113,22 +131,22 @@ class ExactGradient(Gradient):
     def probe(self) -> paddle.Tensor:
         return self._sums.whole(self._block() @ self._matrices.rows(self._placement, 1, "probes", PROBES), 0)
 
-    def operator(self) -> Operator:
+    def operator(self) -> tuple[Operator, Holders]:
         self.state, self._offload = [self._block()], False
-        return self
+        return self, self._sums.holders
 
     def times(self, right: paddle.Tensor) -> paddle.Tensor:
-        return self._sums.whole(self.state[0] @ self._sums.local(right, 1), 0)
+        return self._sums.term(self.state[0] @ self._sums.local(right, 1), 0)
 
     def transposed_times(self, left: paddle.Tensor) -> paddle.Tensor:
-        return self._sums.whole(paddle.matmul(self.state[0], self._sums.local(left, 0), transpose_x=True), 1)
+        return self._sums.term(paddle.matmul(self.state[0], self._sums.local(left, 0), transpose_x=True), 1)
 
 
 class SketchedGradient(Gradient):
     """G and Gᵀ, each times a test matrix. The first also takes the probes."""
 
-    def __init__(self, sums: ThinSums, matrices: TestMatrices, *, width: int) -> None:
-        super().__init__(sums, matrices)
+    def __init__(self, sums: ThinSums, matrices: TestMatrices, product_dtype: str, *, width: int) -> None:
+        super().__init__(sums, matrices, product_dtype)
         placement = sums.placement
         self._widths = side_widths(self.shape[0], self.shape[1], width)
         self._right, self._left = (self._test_matrix(placement, axis) for axis in (1, 0))
@@ -142,21 +160,22 @@ class SketchedGradient(Gradient):
         return self._matrices.rows(placement, axis, "sketch", self._widths[1 - axis])
 
     def add(self, x: paddle.Tensor, dy: paddle.Tensor) -> None:
-        mixed = paddle.concat([dy @ self._right, dy @ self._probes], axis=1)
-        self.state[0].add_(paddle.matmul(x, mixed, transpose_x=True))
-        self.state[1].add_(paddle.matmul(dy, x @ self._left, transpose_x=True))
+        mixed = paddle.concat([self._product(dy, self._right), dy @ self._probes], axis=1)
+        self.state[0].add_(self._product(x, mixed, transpose_left=True))
+        self.state[1].add_(self._product(dy, self._product(x, self._left), transpose_left=True))
 
     def probe(self) -> paddle.Tensor:
         return self._sums.whole(self.state[0][:, -PROBES:].contiguous(), 0)
 
-    def operator(self) -> Operator:
+    def operator(self) -> tuple[Operator, Holders]:
         whole = Placement(self._placement.name, self.shape)
         first = self._sums.whole(self.state[0][:, :-PROBES].contiguous(), 0), self._test_matrix(whole, 1)
         second = self._sums.whole(self.state[1], 1), self._test_matrix(whole, 0)
+        nobody = Holders(shards=False, replicas=False)  # The sketches are whole by now.
         if self._widths[0] < self._widths[1]:
-            return rebuild(*first, *second)
+            return rebuild(*first, *second), nobody
         transposed = rebuild(*second, *first)
-        return Product(transposed.right, transposed.left)
+        return Product(transposed.right, transposed.left), nobody
 
 
 class FactorGradient:

@@ -20,6 +20,7 @@ class Phases(dict[str, dict[str, float]]):
 
 
 def peak_memory() -> int:
-    if paddle.get_device().startswith("gpu"):
-        return paddle.device.cuda.max_memory_allocated()
+    """On an accelerator it is that of the device, and otherwise that of the process."""
+    if (device := paddle.get_device()) != "cpu":
+        return paddle.base.core.device_memory_stat_peak_value("Allocated", int(device.partition(":")[2]))
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -18,6 +18,7 @@ class Setup:
     model: LoRAModel
     layout: Layout
     autocast: Callable[[], AbstractContextManager[object]]
+    product_dtype: str  # It is that of mixed precision, or else float32.
     loss_scale: float  # Float16 gradients underflow without one. It is lowered if they overflow.
     phases: Phases
     hide_progress: bool

@@ -1,18 +1,25 @@
 """From each module's gradient to its top singular directions. Only thin matrices are summed across processes."""
 
+import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import paddle
 
 from loraga import console, seeding
 from loraga.adapter.request import InitRequest
-from loraga.estimate.collect import Modules, ModuleSums
+from loraga.estimate.collect import Modules
 from loraga.estimate.curvature import Curvature
+from loraga.estimate.gradients import Holders
 from loraga.estimate.setup import Setup
 from loraga.estimate.sizes import PROBES
 from loraga.factors.methods import Directions
-from loraga.factors.svd import top_singular_vectors
+from loraga.factors.svd import Operator, Solver, solve_together, top_singular_vectors
+from loraga.parallel.layout import Layout
+
+_BATCH_MODULES = 32
+_BATCH_ENTRIES = 2**28  # An offloaded gradient returns to the device with its batch, which this keeps to 1 GB.
 
 
 @dataclass(frozen=True)
@@ -37,41 +44,80 @@ class Spectrum:
 def find_spectra(setup: Setup, request: InitRequest, modules: Modules) -> dict[str, Spectrum]:
     """The spectra that this process answers for. Each module has exactly one such process.
 
-    It empties `modules`, so that each is freed as soon as it is solved.
+    It empties `modules`, so that each is freed soon after it is solved.
     """
     spectra, layout = {}, setup.layout
     bar = console.progress("SVD", len(modules), "module", hidden=setup.hide_progress)
     with setup.phases.measure("svd"), bar:
         while modules:
-            target, sums, tokens = modules.pop(0)
-            spectrum = _spectrum(target.name, sums, tokens, request)
-            if layout.tp_rank == 0 and layout.has_first_copy(target.weight):
-                spectra[target.name] = spectrum
-            bar.update()
+            batch = _next_batch(modules, layout)
+            for (target, _, _), spectrum in zip(batch, _solve(batch, request, layout), strict=True):
+                if layout.tp_rank == 0 and layout.has_first_copy(target.weight):
+                    spectra[target.name] = spectrum
+            bar.update(len(batch))
     return spectra
 
 
-def _spectrum(name: str, sums: ModuleSums, tokens: int, request: InitRequest) -> Spectrum:
-    assert sums.first_half is not None
-    needed = request.config.directions_needed(request.spec.lora_rank)
-    measured = probed = sums.gradient.probe().numpy().astype(np.float64)
-    operator, curvature = sums.gradient.operator(), sums.moments.curvature() if sums.moments else None
-    if curvature:
+def _next_batch(modules: Modules, layout: Layout) -> Modules:
+    """Modules that are solved together share their all-reduces, whose cost is mostly their number."""
+    batch = [modules.pop(0)]
+    while modules and layout.tp_degree * layout.replicas > 1 and len(batch) < _BATCH_MODULES:
+        if (
+            sum(math.prod(target.weight.shape) for target, _, _ in (*batch, modules[0]))
+            > _BATCH_ENTRIES * layout.tp_degree
+        ):
+            break
+        batch.append(modules.pop(0))
+    return batch
+
+
+def _solve(batch: Modules, request: InitRequest, layout: Layout) -> list[Spectrum]:
+    solvers: dict[Holders, dict[int, Solver[Spectrum]]] = {}
+    for index, (target, sums, tokens) in enumerate(batch):
+        probed = sums.gradient.probe().numpy().astype(np.float64)
+        operator, holders = sums.gradient.operator()
+        curvature = sums.moments.curvature() if sums.moments else None
+        assert sums.first_half is not None
+        halves_cosine = _cosine(first := sums.first_half.numpy().astype(np.float64), probed - first)
+        solver = _spectrum(target.name, operator, probed, curvature, halves_cosine, tokens, request)
+        solvers.setdefault(holders, {})[index] = solver
+    solved: dict[int, Spectrum] = {}
+    for holders, alike in solvers.items():
+        total = partial(layout.sum_each_over_stage, shards=holders.shards, replicas=holders.replicas)
+        solved.update(zip(alike, solve_together(list(alike.values()), total), strict=True))
+    return [solved[index] for index in range(len(batch))]
+
+
+def _cosine(first: np.ndarray, second: np.ndarray) -> float | None:
+    norms = np.linalg.norm(first) * np.linalg.norm(second)
+    return round(float(np.sum(first * second) / norms), 4) if norms else None
+
+
+def _spectrum(
+    name: str,
+    operator: Operator,
+    probed: np.ndarray,
+    curvature: Curvature | None,
+    halves_cosine: float | None,
+    tokens: int,
+    request: InitRequest,
+) -> Solver[Spectrum]:
+    """`probed` is G times the probes."""
+    needed, measured = request.config.directions_needed(request.spec.lora_rank), probed
+    if curvature:  # Whitening is linear, so each process may apply it to its own term.
         operator = curvature.whiten(operator)
         probes = seeding.gaussian((operator.shape[1], PROBES), request.seed, "whitened probes")
-        measured = operator.times(paddle.to_tensor(probes)).numpy().astype(np.float64)
-    solved = top_singular_vectors(operator, needed, request.seed, name)
+        measured = (yield operator.times(paddle.to_tensor(probes))).numpy().astype(np.float64)
+    solved = yield from top_singular_vectors(operator, needed, request.seed, name)
     top = Directions(solved.left.numpy(), solved.values.numpy(), solved.right.numpy())
 
     # The probes measure only what the known directions leave of G, where their error is small.
     rest = measured - top.left @ (top.left.T @ measured)
-    first = sums.first_half.numpy().astype(np.float64)
-    norms = np.linalg.norm(first) * np.linalg.norm(probed - first)
     findings = Findings(
         shape=list(operator.shape),
         singular_values=[float(f"{value:.7g}") for value in top.values],
         squared_norm=float(np.sum(top.values.astype(np.float64) ** 2) + np.sum(rest**2) / PROBES),
-        halves_cosine=round(float(np.sum(first * (probed - first)) / norms), 4) if norms else None,
+        halves_cosine=halves_cosine,
         completed_directions=max(0, needed - solved.found),
         tokens=tokens,
     )

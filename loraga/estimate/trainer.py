@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, NoReturn
 
+import paddle
 from paddlenlp.trainer import Trainer
 
 from loraga import console
@@ -81,7 +82,9 @@ class LoRAGATrainer(Trainer):
     def _setup(self, phases: Phases) -> Setup:
         args, autocast = self.args, self.autocast_smart_context_manager
         loss_scale = float(args.scale_loss) if self.do_grad_scaling else 1.0
-        return Setup(self.model, self._layout, autocast, loss_scale, phases, args.disable_tqdm)
+        is_mixed = self.enable_autocast_context_manager and paddle.get_device() != "cpu"
+        product_dtype = self.amp_dtype if is_mixed else "float32"
+        return Setup(self.model, self._layout, autocast, product_dtype, loss_scale, phases, args.disable_tqdm)
 
     def train(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise LoRAGAError("LoRAGATrainer has no optimizer. Call initialize(), then train with a Trainer.")

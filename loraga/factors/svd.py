@@ -1,7 +1,8 @@
 """The top singular vectors of a matrix that is known only through its products."""
 
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 import paddle
@@ -14,6 +15,8 @@ _MIN_ITERATIONS, _MAX_ITERATIONS = 3, 60
 _CONVERGED = 1e-4
 # Float32 rounding gives a gradient false singular values near 1e-7 of its largest.
 _NOISE_FLOOR = 1e-5
+
+Result = TypeVar("Result")
 
 
 class Operator(Protocol):
@@ -35,7 +38,27 @@ class Decomposition:
     found: int  # the directions from here on are seeded ones with value 0
 
 
-def top_singular_vectors(matrix: Operator, needed: int, seed: int, name: str) -> Decomposition:
+# It yields each product of its operator, and is sent that product's sum over the processes that hold the matrix.
+Solver = Generator[paddle.Tensor, paddle.Tensor, Result]
+
+
+def solve_together(
+    solvers: Sequence[Solver[Result]], total: Callable[[list[paddle.Tensor]], list[paddle.Tensor]]
+) -> list[Result]:
+    """Run the solvers in step, so that one call of `total` sums a product of each."""
+    results: dict[int, Result] = {}
+    terms = {index: next(solver) for index, solver in enumerate(solvers)}
+    while terms:
+        for index, whole in zip(list(terms), total(list(terms.values())), strict=True):
+            try:
+                terms[index] = solvers[index].send(whole)
+            except StopIteration as end:
+                results[index] = end.value
+                del terms[index]
+    return [results[index] for index in range(len(solvers))]
+
+
+def top_singular_vectors(matrix: Operator, needed: int, seed: int, name: str) -> Solver[Decomposition]:
     """Subspace iteration (Halko, Martinsson and Tropp 2011, algorithm 4.4).
 
     The first `needed` directions are converged, and as many again come along. The result depends only on
@@ -46,8 +69,8 @@ def top_singular_vectors(matrix: Operator, needed: int, seed: int, name: str) ->
     right = paddle.to_tensor(seeding.gaussian((columns, width), seed, name, "svd"))
     energy = 0.0
     for iteration in range(1, _MAX_ITERATIONS + 1):
-        basis = _orthonormal(matrix.times(right))
-        projected = matrix.transposed_times(basis)  # G is near basis @ projected.T
+        basis = _orthonormal((yield matrix.times(right)))
+        projected = yield matrix.transposed_times(basis)  # G is near basis @ projected.T
         if iteration >= _MIN_ITERATIONS - 1:
             precise = projected.astype("float64")
             squares, rotation = (x.flip(-1) for x in small_eigh(precise.T @ precise))

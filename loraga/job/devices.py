@@ -10,7 +10,7 @@ from loraga.job.degrees import Degrees, launched_processes
 
 
 def choose_device(config: RunConfig) -> str:
-    """`cpu`, `gpu` or the name of a custom device. Paddle is imported only if it may have one, as that takes seconds."""
+    """`cpu`, `gpu` or the name of a custom device. Paddle, which takes seconds, is imported only if needed."""
     if config.device == "cpu":
         if _is_installed("paddlepaddle-gpu"):
             os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -34,7 +34,7 @@ def exit_status(action: Callable[[], Outcome | None], on_end: Callable[[int, str
     if isinstance(sys.stdout, io.TextIOWrapper):  # The user's text is printed, and the locale may lack its characters.
         sys.stdout.reconfigure(errors="backslashreplace")
     is_rank = (launched_processes() or 1) > 1
-    # Unless it is training, a rank must die at once on SIGTERM, even inside a collective, where Python's handlers can't run.
+    # Unless it is training, a rank dies at once on SIGTERM, even in a collective, where Python's handlers can't run.
     handles = not is_rank and threading.current_thread() is threading.main_thread()
     previous = signal.signal(signal.SIGTERM, _terminate) if handles else None
     try:

@@ -74,7 +74,7 @@ class Peers:
 
     def _listen(self) -> None:
         assert self._watchdog.stdout is not None
-        failure = [1, f"the watchdog of {self._place.describe(self._place.process_rank)} has died"]
+        failure: list[Any] = [1, f"the watchdog of {self._place.describe(self._place.process_rank)} has died"]
         for message in map(json.loads, self._watchdog.stdout):
             if "failure" in message:
                 failure = message["failure"]

@@ -210,8 +210,8 @@ class Plan:
         gpu_only = [key for key in ("bf16", "fp16", "use_flash_attention") if getattr(config, key)]
         if gpu_only and model.device == "cpu":
             console.say(f"On CPU, {' and '.join(gpu_only)} can't be used: this run is plain float32.")
-        elif config.use_flash_attention and not all(x.attention.fits_fused_kernel for x in model.architecture.layers):
-            console.warn("use_flash_attention has no effect: the fused kernel lacks this model's sinks or score cap.")
+        elif config.use_flash_attention and not model.amp_dtype:
+            console.warn("use_flash_attention has no effect without bf16 or fp16.")
         console.warn(*model.architecture.notes, *dict.fromkeys(self.notes))
         console.say(
             f"{config.model_name_or_path} on {model.device}, {model.degrees}: {self.request.spec.method} on "

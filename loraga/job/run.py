@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 from paddlenlp.peft import LoRAModel
 from paddlenlp.trainer import TrainingArguments
 
+from loraga import console
 from loraga.adapter.files import Init
 from loraga.adapter.live import apply, keep_base_under
 from loraga.compat.distributed import setup_distributed
@@ -17,10 +18,12 @@ from loraga.compat.quiet import muted
 from loraga.config.schema import TrainerKeys
 from loraga.errors import InputError
 from loraga.estimate.measure import Phases
-from loraga.job.plan import Plan
+from loraga.job.plan import ModelPlan, Plan
 from loraga.model.build import add_lora, build_decoder, load_weights, share_weights
 from loraga.model.builder import Options
 from loraga.model.decoder import Decoder
+from loraga.model.fused import Kernel
+from loraga.model.fused_check import Verdict, check_kernels
 from loraga.parallel.batches import Packer
 from loraga.parallel.layout import Layout
 from loraga.storage import clear_leftovers, writing
@@ -96,6 +99,18 @@ def _training_arguments(plan: Plan, extra: dict[str, Any]) -> TrainingArguments:
     return TrainingArguments(**values | extra)
 
 
+def _checked_kernels(plan: ModelPlan) -> dict[Kernel, Verdict]:
+    if plan.amp_dtype is None:
+        return {}
+    verdicts = check_kernels(plan.architecture, plan.amp_dtype, plan.weight_dtype)
+    if plan.config.use_flash_attention is False:
+        del verdicts["attention"], verdicts["rotary"]
+    for kernel, verdict in verdicts.items():
+        if not verdict.is_usable:
+            console.warn(f"this run has the plain, slower form of Paddle's fused {kernel}, because {verdict}")
+    return verdicts
+
+
 class Run:
     """This process's part of the model, ready for its init."""
 
@@ -104,6 +119,8 @@ class Run:
         self.phases = Phases()
         self.packer = Packer(layout, args.sequence_parallel)
         config = plan.config
+        with layout.all_or_raise():
+            self.verdicts = _checked_kernels(plan.model)
         with self.phases.measure("load"):
             self.model, self.decoder = self.load(
                 plan.model.targets, config.lora_rank, config.alpha, lora_dropout=config.lora_dropout
@@ -127,7 +144,8 @@ class Run:
             sequence_parallel=self.args.sequence_parallel,
             spread_experts=plan.degrees.spread_experts,
             recompute=config.recompute,
-            flash=config.use_flash_attention and plan.amp_dtype is not None,
+            amp_dtype=plan.amp_dtype,
+            kernels=frozenset(kernel for kernel, verdict in self.verdicts.items() if verdict.is_usable),
         )
         decoder = build_decoder(plan.architecture, self.layout, how)
         options |= {"rslora": config.rslora, "lora_plus_scale": config.lora_plus_scale}
@@ -137,7 +155,7 @@ class Run:
                 load_weights(model, self.plan.checkpoint, hide_progress=config.disable_tqdm)
             else:
                 share_weights(model, twin)
-        # Fleet broadcasts every parameter when it wraps a model, so the factors need some value.
+        # Fleet broadcasts the factors when it wraps a model, so they need some value.
         for parameter in model.parameters():
             if not parameter._is_initialized():
                 parameter.initialize()
@@ -149,5 +167,5 @@ class Run:
 
     @property
     def batch_tokens(self) -> int:
-        """The size of the estimate's micro-batches. A GPU must have room for a row of `max_length`."""
+        """The size of the estimate's micro-batches. An accelerator must have room for a row of `max_length`."""
         return _CPU_BATCH_TOKENS if self.plan.model.device == "cpu" else self.plan.config.max_length

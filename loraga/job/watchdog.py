@@ -59,7 +59,7 @@ class _Watchdog:
         self._parts: dict[int, Any] = {}
         self._unsent: list[Message] = []
         self._failure: Message | None = None
-        self._has_ended = False
+        self._has_ended = self._is_over = False  # The first is about the rank, and the second about this process.
         self._news = asyncio.Event()
 
     async def run(self, from_rank: asyncio.StreamReader) -> None:
@@ -73,9 +73,8 @@ class _Watchdog:
             frozen = frozen + _TICK if is_frozen(self._rank) else 0.0
             if frozen > self._timeout:
                 self._fail(1, f"{self._name} has been frozen for {self._timeout:g} s, which is peer_timeout")
-            if not self._has_ended and not is_alive(self._rank):
-                self._has_ended = True
-                self._fail(1, f"{self._name} was killed or has crashed. Its log on that host may say why.")
+            if not is_alive(self._rank):  # A child of the rank may keep its pipe open.
+                self._note_death()
             self._count_silence()
             failed += _TICK * bool(self._failure)
             if self._failure and not self._has_ended and (frozen or failed > _KILL_SECONDS):
@@ -83,8 +82,18 @@ class _Watchdog:
                 self._has_ended = True
                 with suppress(psutil.Error):
                     self._rank.kill()
+        if self._failure:  # A connection that closes at once may lose its last message.
+            await asyncio.sleep(2 * _TICK)
+        self._is_over = True
         for task in tasks:
             task.cancel()
+
+    def _note_death(self) -> None:
+        if not self._has_ended and self._failure is None:
+            message = f"{self._name} was killed or has crashed. If nobody killed it, its host may be out of memory."
+            print(f"error: {message}", file=sys.stderr, flush=True)
+            self._fail(1, message)
+        self._has_ended = True
 
     def _all_connected(self) -> bool:
         return len(self._links) == len(self._silence)
@@ -135,6 +144,7 @@ class _Watchdog:
                 if status:
                     self._fail(status, f"{self._name} has ended the job: {text}")
                 self._news.set()
+        self._note_death()
 
     async def _connect(self) -> None:
         host, _, port = self._place.endpoints[self._hub].rpartition(":")
@@ -143,7 +153,7 @@ class _Watchdog:
                 self._server = await asyncio.start_server(self._talk, host, port, limit=_LONGEST_LINE)
             except OSError as error:
                 self._fail(1, f"{self._name} can't listen for heartbeats on port {port}: {error.strerror or error}")
-        while not self._is_hub and not self._links:
+        while not self._is_hub and not self._links and not self._is_over:
             with suppress(OSError):
                 await self._talk(*await asyncio.open_connection(host, port, limit=_LONGEST_LINE))
             await asyncio.sleep(0.1)
@@ -151,7 +161,7 @@ class _Watchdog:
     async def _talk(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """One connection. Each side first proves that it belongs to this job, and any other is dropped."""
         writer.write(f"{self._greeting(self._place.process_rank)}\n".encode())
-        with suppress(OSError, ValueError):
+        with suppress(OSError, ValueError, asyncio.CancelledError):
             greeting = await reader.readline()
             peer = int(greeting.split(b" ")[0])
             if peer in self._silence and hmac.compare_digest(greeting.strip(), self._greeting(peer).encode()):

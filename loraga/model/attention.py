@@ -12,6 +12,7 @@ from paddle.autograd import PyLayer, PyLayerContext
 
 from loraga.compat.layers import full_precision, mask_frozen_grads, pop_saved
 from loraga.data.packing import PADDING
+from loraga.model import fused
 from loraga.model.rotation import Rotations
 from loraga.spec.architecture import Attention
 
@@ -32,6 +33,7 @@ class Heads(NamedTuple):
     k: paddle.Tensor  # [tokens, kv_heads * head_dim], not yet rotated
     v: paddle.Tensor  # [tokens, kv_heads * head_dim]
     sinks: paddle.Tensor | None  # [heads], in float32
+    dtype: str = "float32"  # The fused kernel computes in this one.
 
 
 class Rows(Protocol):
@@ -46,10 +48,10 @@ class Rows(Protocol):
 class PackedRows:
     """One micro-batch, in which a position of 0 starts a row."""
 
-    def __init__(self, positions: np.ndarray, *, flash: bool = False) -> None:
+    def __init__(self, positions: np.ndarray, kernels: frozenset[fused.Kernel] = frozenset()) -> None:
         self.real = int((positions != PADDING).sum())
         self._positions = np.maximum(positions, 0)  # Each padding token is a row of its own.
-        self._flash = flash
+        self._kernels = kernels
         self._plans: dict[Attention, AttentionPlan] = {}
 
     def plan(self, spec: Attention) -> "AttentionPlan":
@@ -59,9 +61,9 @@ class PackedRows:
 
     def attend(self, heads: Heads) -> paddle.Tensor:
         plan = self.plan(heads.spec)
-        if self._flash and heads.spec.fits_fused_kernel:
-            return plan.attend_fused(heads.q, heads.k, heads.v)
         with full_precision():
+            if "attention" in self._kernels:
+                return plan.attend_fused(heads, fused_rotary="rotary" in self._kernels)
             inputs = (x.astype("float32") for x in (heads.q, heads.k, heads.v))
             return _TiledAttention.apply(*inputs, _Tiling(plan, heads.sinks)).astype(heads.q.dtype)
 
@@ -109,24 +111,37 @@ class AttentionPlan:
         # This is how many tokens before it each token sees.
         self._reach = np.minimum(positions, (spec.window or len(positions)) - 1)
         bounds = [*np.flatnonzero(positions == 0).tolist(), len(positions)]
-        self.rotate = Rotations(spec, positions, np.repeat(np.diff(bounds), np.diff(bounds)))
+        self._positions, self._row_lengths = positions, np.repeat(np.diff(bounds), np.diff(bounds))
+        self._fused_rotation: fused.Rotation | None = None
         self._blocks: list[range] = []
         for start, end in pairwise(bounds):
             if self._blocks and end - self._blocks[-1].start <= _BLOCK_TOKENS:
                 start = self._blocks.pop().start
             self._blocks.append(range(start, end))
 
-    def attend_fused(self, q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor) -> paddle.Tensor:
-        size = self.spec.head_dim
-        q = self.rotate.queries(q.astype("float32") * size**0.5).astype(v.dtype)  # The kernel divides by this.
-        q, k, v = (x.reshape([1, len(x), -1, size]) for x in (q, self.rotate.keys(k).astype(v.dtype), v))
-        outputs = []
-        for block in self._blocks:
-            one_row = self._reach[block[-1]] == len(block) - 1
-            mask = None if one_row else paddle.to_tensor(self._allowed(block, block)[None, None])
-            parts = (x[:, block.start : block.stop] for x in (q, k, v))
-            outputs.append(F.scaled_dot_product_attention(*parts, attn_mask=mask, is_causal=bool(one_row)))
-        return paddle.concat(outputs, axis=1).reshape([len(self._reach), -1])
+    @cached_property
+    def rotate(self) -> Rotations:
+        return Rotations(self.spec, self._positions, self._row_lengths)
+
+    @cached_property
+    def _key_ends(self) -> paddle.Tensor:
+        return fused.key_ends(self._reach)
+
+    def attend_fused(self, heads: Heads, *, fused_rotary: bool) -> paddle.Tensor:
+        # Under O1, a bias or a norm leaves its projection in float32, which the kernel doesn't take.
+        dtype, shape = heads.dtype, [1, len(self._reach), -1, self.spec.head_dim]
+        q, k, v = (x.astype(dtype) for x in (heads.q, heads.k, heads.v))
+        if fused_rotary:
+            if self._fused_rotation is None:
+                self._fused_rotation = fused.Rotation(self.spec, self._positions, self._row_lengths, v.dtype)
+            q, k, scale = (
+                self._fused_rotation(q.reshape(shape)),
+                self._fused_rotation(k.reshape(shape)),
+                self.spec.scale,
+            )
+        else:  # The plain rotation applies the scale itself.
+            q, k, scale = self.rotate.queries(q).reshape(shape), self.rotate.keys(k).reshape(shape), 1.0
+        return fused.attend(q, k, v.reshape(shape), self._key_ends, scale, heads.sinks).reshape([shape[1], -1])
 
     def _allowed(self, queries: range, keys: range) -> np.ndarray:
         distance = np.subtract.outer(queries, keys)

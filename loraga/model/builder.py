@@ -10,6 +10,7 @@ from paddle.distributed.fleet.utils.sequence_parallel_utils import (
     RowSequenceParallelLinear,
 )
 
+from loraga.model.fused import Kernel
 from loraga.parallel.layout import Layout
 from loraga.spec.architecture import Architecture
 from loraga.spec.fusion import UNFUSED, Fusion
@@ -26,7 +27,8 @@ class Options:
     sequence_parallel: bool = False  # Outside attention and the MLP, each tensor shard holds a share of the tokens.
     spread_experts: bool = False  # Each data replica holds a consecutive share of the experts.
     recompute: bool = False
-    flash: bool = False
+    amp_dtype: str | None = None  # Under mixed precision, the large products are in this dtype.
+    kernels: frozenset[Kernel] = frozenset()  # These fused kernels replace their plain forms.
 
 
 class Builder:

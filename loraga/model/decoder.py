@@ -53,6 +53,14 @@ class Decoder(PretrainedModel):
     def init_weights(self) -> None:
         """Weights always come from a checkpoint, so PaddleNLP is kept from drawing random ones."""
 
+    def _obtain_parameters_buffers(
+        self, destination: dict[str, paddle.Tensor] | None = None, include_sublayers: bool = True, prefix: str = ""
+    ) -> dict[str, paddle.Tensor]:
+        """What fleet copies and broadcasts when it wraps a model. Every rank has read the base weights itself."""
+        destination = {} if destination is None else destination
+        destination.update((prefix + name, factor) for name, factor in self.named_parameters() if ".lora_" in name)
+        return destination
+
     def _get_tensor_parallel_mappings(self, config: PretrainedConfig, is_split: bool = True) -> dict[str, Callable]:
         """PaddleNLP's split or merge action for each tensor that the table splits."""
         action = split_or_merge_func(is_split, config.tensor_parallel_degree, config.tensor_parallel_rank)
@@ -83,7 +91,7 @@ class WholeDecoder(Decoder):
         return self.lm_head
 
     def forward(self, input_ids: paddle.Tensor, position_ids: paddle.Tensor) -> paddle.Tensor:
-        return self.run(input_ids, PackedRows(position_ids.numpy(), flash=self.builder.options.flash))
+        return self.run(input_ids, PackedRows(position_ids.numpy(), self.builder.options.kernels))
 
     def run(self, input_ids: paddle.Tensor, rows: Rows) -> paddle.Tensor:
         """The forward pass, with `rows` deciding what each token attends to."""
@@ -130,7 +138,7 @@ class StageDecoder(Decoder, PipelinePretrainedModel, PipelineLayer):
         positions = position_ids.numpy()
         used = max(1, int((positions != PADDING).sum()))
         used += -used % shards
-        x, rows = x[: used * len(x) // len(positions)], PackedRows(positions[:used], flash=options.flash)
+        x, rows = x[: used * len(x) // len(positions)], PackedRows(positions[:used], options.kernels)
         self.update_run_function(chunk_id)
         for part in self.run_function:
             if isinstance(part, Head):

@@ -6,6 +6,7 @@ parallelism are combined in the same way, by their log-sum-exp.
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import paddle
 import paddle.distributed as dist
@@ -17,8 +18,16 @@ from paddle.distributed.communication.group import Group
 from loraga.compat.layers import full_precision
 from loraga.model.builder import Builder
 
-_VOCAB_TILES = 32
-_TILE_LOGITS = {"cpu": 2**20, "gpu": 2**26}  # On CPU, a tile should stay in the cache.
+
+class _Tiling(NamedTuple):
+    most_tiles: int  # along the vocabulary
+    widest: int  # No more tiles are made than bring them down to this width.
+    multiple: int  # A tile's width is a multiple of this, if the vocabulary is.
+    logits: int  # in one tile
+
+
+_ON_CPU = _Tiling(32, 1, 1, 2**20)  # A tile should stay in the cache.
+_ON_ACCELERATOR = _Tiling(32, 2**14, 8, 2**26)  # Tensor cores need widths that are multiples of 8.
 
 
 class Head(nn.Layer):
@@ -31,6 +40,7 @@ class Head(nn.Layer):
         self.weight = builder.parameter(source)
         self._vocab_axis, self._cap = 0 if architecture.tied else 1, architecture.logit_cap
         self._shards = builder.layout.tp_group if builder.is_split(source) else None
+        self._product_dtype = builder.options.amp_dtype or builder.options.dtype
 
     def logits(self, hidden: paddle.Tensor) -> paddle.Tensor:
         """This process's part of the logits, all at once and in float32."""
@@ -45,23 +55,33 @@ class Head(nn.Layer):
         hidden, cap = hidden if temperature == 1 else hidden / temperature, self._cap and self._cap / temperature
         with_grad = paddle.is_grad_enabled() and not hidden.stop_gradient
         with paddle.no_grad(), full_precision():
-            tiles = _Tiles(self.weight.detach(), self._vocab_axis, self._shards, cap, with_grad)
-            rows = max(256, _TILE_LOGITS["cpu" if hidden.place.is_cpu_place() else "gpu"] // tiles.width)
+            tiles = _Tiles(self.weight.detach(), self._vocab_axis, self._shards, cap, with_grad, self._product_dtype)
+            rows = tiles.rows
             blocks = [tiles.score(hidden[i : i + rows], labels[i : i + rows]) for i in range(0, len(labels), rows)]
             log_probs, correct, *grad = (paddle.concat(parts) for parts in zip(*blocks, strict=True))
         return _Attach.apply(hidden, lambda: (log_probs, *grad)) if with_grad else log_probs, correct
 
 
 class _Tiles:
-    """The head's weight, cut along the vocabulary into tiles of equal `width`."""
+    """The head's weight, cut along the vocabulary into tiles of equal `width`, which take `rows` tokens at once."""
 
     def __init__(
-        self, weight: paddle.Tensor, vocab_axis: int, shards: Group | None, cap: float | None, with_grad: bool
+        self,
+        weight: paddle.Tensor,
+        vocab_axis: int,
+        shards: Group | None,
+        cap: float | None,
+        with_grad: bool,
+        dtype: str,
     ) -> None:
+        """The products are in `dtype`, and all sums of them in float32."""
         self._weight, self._axis, self._shards = weight, vocab_axis, shards
-        self._cap, self._with_grad = cap, with_grad
-        self._count = math.gcd(weight.shape[vocab_axis], _VOCAB_TILES)
-        self.width = weight.shape[vocab_axis] // self._count
+        self._cap, self._with_grad, self._dtype = cap, with_grad, dtype
+        tiling, vocab = _ON_CPU if weight.place.is_cpu_place() else _ON_ACCELERATOR, weight.shape[vocab_axis]
+        wanted = min(tiling.most_tiles, 1 << ((vocab - 1) // tiling.widest).bit_length())  # This is a power of 2.
+        self._count = math.gcd(vocab // math.gcd(vocab, tiling.multiple), wanted)
+        self.width = vocab // self._count
+        self.rows = max(256, tiling.logits // self.width)
 
     def _tile(self, index: int) -> paddle.Tensor:
         if self._axis == 0:
@@ -75,7 +95,7 @@ class _Tiles:
 
     def score(self, hidden: paddle.Tensor, labels: paddle.Tensor) -> list[paddle.Tensor]:
         """Log-probabilities, hits and, if it is wanted, d log p / d hidden = w[label] − Σ p[i]·w[i]."""
-        hidden = hidden.astype(self._weight.dtype)
+        hidden = hidden.astype(self._dtype)
         first = self._shards.rank * self._count if self._shards else 0
         column, home = labels % self.width, labels // self.width - first
         flat = paddle.arange(len(labels)) * self.width + column
@@ -83,7 +103,7 @@ class _Tiles:
         chosen = paddle.zeros([len(labels)], "float32")
         expected = paddle.zeros(hidden.shape, "float32")  # This is Σ p[i]·w[i] under the softmax of the tiles so far.
         for index in range(self._count):
-            tile = self._tile(index)
+            tile = self._tile(index).astype(self._dtype)
             logits = paddle.matmul(hidden, tile, transpose_y=self._axis == 0).astype("float32")
             if self._cap:
                 logits = paddle.tanh(logits / self._cap) * self._cap

@@ -1,7 +1,7 @@
 """RMSNorm and the gated activations, in the operations that Paddle runs quickly.
 
 On CPU, the usual forms (`pow`, `swiglu`, broadcasts and sums along an axis) take longer than the matrix
-products around them.
+products around them. `kernels` names the fused forms that replace these on an accelerator.
 """
 
 import paddle
@@ -9,22 +9,29 @@ import paddle.nn.functional as F
 from paddle.autograd import PyLayer, PyLayerContext
 
 from loraga.compat.layers import full_precision, mask_frozen_grads, pop_saved
+from loraga.model import fused
 from loraga.spec.architecture import Activation, ClampedSwiGLU, Norm
 
 
-def rms_norm(x: paddle.Tensor, weight: paddle.Tensor, spec: Norm) -> paddle.Tensor:
+def rms_norm(x: paddle.Tensor, weight: paddle.Tensor, spec: Norm, kernels: frozenset[fused.Kernel]) -> paddle.Tensor:
     """Normalizes the last axis in float32. The result has the dtype of `weight`, which gets no gradient."""
+    if "norm" in kernels:
+        return fused.rms_norm(x, weight, spec)
     with full_precision():
         factor = weight.detach().astype("float32")
         normed = _RMSNorm.apply(x.astype("float32"), factor + spec.offset if spec.offset else factor, spec.eps)
         return normed.astype(weight.dtype)
 
 
-def gated(gate: paddle.Tensor, up: paddle.Tensor, activation: Activation) -> paddle.Tensor:
+def gated(
+    gate: paddle.Tensor, up: paddle.Tensor, activation: Activation, kernels: frozenset[fused.Kernel]
+) -> paddle.Tensor:
     if isinstance(activation, ClampedSwiGLU):
         gate, up = gate.clip(max=activation.limit), up.clip(-activation.limit, activation.limit)
         return gate * F.sigmoid(gate * activation.alpha) * (up + 1)
-    return F.gelu(gate, approximate=True) * up if activation == "gelu_tanh" else _SwiGLU.apply(gate, up)
+    if activation == "gelu_tanh":
+        return F.gelu(gate, approximate=True) * up
+    return fused.swiglu(gate, up) if "swiglu" in kernels else _SwiGLU.apply(gate, up)
 
 
 def _times(x: paddle.Tensor, factor: paddle.Tensor) -> paddle.Tensor:
@@ -60,7 +67,10 @@ class _SwiGLU(PyLayer):
 
     @staticmethod
     def backward(ctx: PyLayerContext, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
-        gate, up = pop_saved(ctx)
-        sigmoid = F.sigmoid(gate)
-        silu = gate * sigmoid
-        return mask_frozen_grads(ctx, gradient * up * (sigmoid + silu - silu * sigmoid), gradient * silu)
+        inputs = pop_saved(ctx)
+        with full_precision():  # The terms of the slope cancel for a large gate, so 16 bits would lose it.
+            gate, up, gradient = (x.astype("float32") for x in (*inputs, gradient))
+            sigmoid = F.sigmoid(gate)
+            silu = gate * sigmoid
+            gradients = gradient * up * (sigmoid + (silu - silu * sigmoid)), gradient * silu
+        return mask_frozen_grads(ctx, *(own.astype(x.dtype) for own, x in zip(gradients, inputs, strict=True)))

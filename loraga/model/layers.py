@@ -42,10 +42,10 @@ class RMSNorm(nn.Layer):
     def __init__(self, builder: Builder, name: str) -> None:
         super().__init__()
         self.weight = builder.parameter(f"{name}.weight")
-        self._spec = builder.architecture.norm
+        self._spec, self._kernels = builder.architecture.norm, builder.options.kernels
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        return rms_norm(x, self.weight, self._spec)
+        return rms_norm(x, self.weight, self._spec, self._kernels)
 
 
 class FinalNorm(RMSNorm):
@@ -71,6 +71,7 @@ class SelfAttention(nn.Layer):
         spec, layout = builder.architecture.layers[index].attention, builder.layout
         self._index, self._whole, self._shards = index, spec, layout.tp_group
         self._is_fused, self._split_tokens = builder.options.fusion.qkv, builder.options.sequence_parallel
+        self._compute_dtype = builder.options.amp_dtype or builder.options.dtype
         for part in (*([QKV] if self._is_fused else PARTS[QKV]), "o_proj"):
             self.add_sublayer(part, builder.linear(f"{name}.{part}", split_tokens=self._split_tokens))
         if spec.head_norm:
@@ -78,11 +79,12 @@ class SelfAttention(nn.Layer):
         self.sinks = builder.parameter(f"{name}.sinks") if spec.sinks else None
 
         share, group = spec.heads // layout.tp_degree, spec.heads // spec.kv_heads
-        self._query_heads = np.arange(share) + layout.tp_rank * share
+        query_heads = np.arange(share) + layout.tp_rank * share
         # A KV head is picked more than once if that is needed for all picks to serve equally many queries.
-        self._kv_heads = self._query_heads[:: math.gcd(share, group)] // group
+        kv_heads = query_heads[:: math.gcd(share, group)] // group
+        self._heads = {"queries": paddle.to_tensor(query_heads), "keys": paddle.to_tensor(kv_heads)}
         self._replicates = spec.kv_heads % layout.tp_degree != 0
-        self._spec = replace(spec, heads=share, kv_heads=len(self._kv_heads))
+        self._spec = replace(spec, heads=share, kv_heads=len(kv_heads))
 
     def forward(self, x: paddle.Tensor, rows: Rows) -> paddle.Tensor:
         q, k, v = self._project(x)
@@ -90,7 +92,7 @@ class SelfAttention(nn.Layer):
             size = self._spec.head_dim
             q, k = (n(y.reshape([-1, size])).reshape(y.shape) for n, y in ((self.q_norm, q), (self.k_norm, k)))
         sinks = None if self.sinks is None else self.sinks.detach().astype("float32")
-        return self.o_proj(rows.attend(Heads(self._index, self._spec, q, k, v, sinks)))
+        return self.o_proj(rows.attend(Heads(self._index, self._spec, q, k, v, sinks, self._compute_dtype)))
 
     def _project(self, x: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
         if self._is_fused:  # Each KV head's queries are followed by its key and its value.
@@ -102,14 +104,14 @@ class SelfAttention(nn.Layer):
             q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
         if not self._replicates:
             return q, k, v
-        q = self._pick(q, self._query_heads) if self._is_fused else q
-        return q, self._pick(k, self._kv_heads), self._pick(v, self._kv_heads)
+        q = self._pick(q, self._heads["queries"]) if self._is_fused else q
+        return q, self._pick(k, self._heads["keys"]), self._pick(v, self._heads["keys"])
 
-    def _pick(self, whole: paddle.Tensor, heads: np.ndarray) -> paddle.Tensor:
+    def _pick(self, whole: paddle.Tensor, heads: paddle.Tensor) -> paddle.Tensor:
         """These heads of an unsplit projection. The backward pass sums the shards' gradients for it."""
         whole = AllGatherOp.apply(whole) if self._split_tokens else mp_ops._c_identity(whole, group=self._shards)
         by_head = whole.reshape([0, -1, self._whole.head_dim])
-        return paddle.index_select(by_head, paddle.to_tensor(heads), 1).reshape([0, -1])
+        return paddle.index_select(by_head, heads, 1).reshape([0, -1])
 
 
 class Block(nn.Layer):

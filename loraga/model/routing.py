@@ -1,4 +1,7 @@
-"""Sends each token to its top experts, wherever they are held. No token is dropped."""
+"""Sends each token to its top experts, wherever they are held. No token is dropped.
+
+The tokens are sorted on the device. Only the experts' counts go to the host, once in each layer.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -17,7 +20,7 @@ RunExpert = Callable[[int, paddle.Tensor], paddle.Tensor]  # It maps an expert's
 class Routes(NamedTuple):
     """Each token's experts and their weights, both [tokens, top_k], out of `total` experts."""
 
-    choices: np.ndarray
+    choices: paddle.Tensor
     weights: paddle.Tensor
     total: int
 
@@ -37,7 +40,7 @@ def route(
     if normalize:
         total = weights.sum(-1, keepdim=True)
         weights = weights / (total.clip(min=least_sum) if least_sum else total)
-    return Routes(choices.numpy(), weights, logits.shape[1])
+    return Routes(choices, weights, logits.shape[1])
 
 
 def mix(x: paddle.Tensor, real: int, routes: Routes, run: RunExpert, owners: Group | None = None) -> paddle.Tensor:
@@ -46,52 +49,62 @@ def mix(x: paddle.Tensor, real: int, routes: Routes, run: RunExpert, owners: Gro
     The tokens from `real` on are padding, which no expert sees. `owners` is the group that the experts are
     spread over, if they are.
     """
-    top_k = routes.choices.shape[1]
-    chosen = routes.choices[:real].ravel()
-    order = np.argsort(chosen, kind="stable")  # These are the (token, choice) pairs, sorted by expert.
-    counts = np.bincount(chosen, minlength=routes.total)
+    top_k, chosen = routes.choices.shape[1], routes.choices.flatten()  # These are the (token, choice) pairs.
+    if real < len(x):  # Padding chooses an expert that doesn't exist.
+        chosen = chosen.masked_fill(paddle.arange(len(chosen)) >= real * top_k, routes.total)
     if owners is None:
-        outputs, places = _run_here(run, x, order // top_k, counts), np.arange(len(order))
+        order, counts = _sorted(paddle.concat([chosen, paddle.full([1], routes.total, chosen.dtype)]), routes.total)
+        outputs = _run_here(run, _tokens(x, order, top_k), counts.numpy(), first=0)
     else:
-        outputs, places = _run_at_owners(run, x, order // top_k, counts, owners)
-
-    sources = np.zeros(len(x) * top_k, np.int64)  # Padding takes any row, since nothing depends on its result.
-    sources[order] = places
-    outputs = paddle.gather(outputs, paddle.to_tensor(sources)).reshape([len(x), top_k, -1])
+        order, outputs = _run_at_owners(run, x, chosen, routes.total, owners)
+    # Padding takes any row, since nothing depends on its result.
+    sources = paddle.argsort(order)[: len(chosen)].clip(max=len(outputs) - 1)
+    outputs = paddle.gather(outputs, sources).reshape([len(x), top_k, -1])
     return (outputs * routes.weights.astype(outputs.dtype).unsqueeze(-1)).sum(1)
 
 
-def _run_here(run: RunExpert, x: paddle.Tensor, rows: np.ndarray, counts: np.ndarray) -> paddle.Tensor:
-    """The experts' outputs for `rows` of `x`, of which each in turn takes its count, and then one spare row.
+def _sorted(keys: paddle.Tensor, limit: int) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """The order that sorts `keys`, and how often each key below `limit` occurs."""
+    order = paddle.argsort(keys, stable=True)
+    bounds = paddle.searchsorted(paddle.gather(keys, order), paddle.arange(limit + 1))
+    return order, bounds[1:] - bounds[:-1]
 
-    The spare row keeps the result in the graph of `x` even where no expert has a token.
+
+def _tokens(x: paddle.Tensor, pairs: paddle.Tensor, top_k: int) -> paddle.Tensor:
+    """Each pair's row of `x`. A spare pair, which lies past the last, takes any."""
+    return paddle.gather(x, (pairs // top_k).clip(max=len(x) - 1))
+
+
+def _run_here(run: RunExpert, rows: paddle.Tensor, counts: np.ndarray, first: int) -> paddle.Tensor:
+    """The experts from number `first` on each take their count of `rows` in turn. The spare rows after those pass by.
+
+    There is always a spare row. It keeps the result in the graph of `rows` even where no expert has a token.
     """
     busy = np.flatnonzero(counts).tolist()
-    *inputs, spare = paddle.split(paddle.gather(x, paddle.to_tensor(np.append(rows, 0))), [*counts[busy].tolist(), 1])
-    outputs = [run(index, part).astype(x.dtype) for index, part in zip(busy, inputs, strict=True)]
+    *inputs, spare = paddle.split(rows, [*counts[busy].tolist(), len(rows) - int(counts.sum())])
+    outputs = [run(first + index, part).astype(rows.dtype) for index, part in zip(busy, inputs, strict=True)]
     return paddle.concat([*outputs, spare])
 
 
 def _run_at_owners(
-    run: RunExpert, x: paddle.Tensor, rows: np.ndarray, counts: np.ndarray, owners: Group
-) -> tuple[paddle.Tensor, np.ndarray]:
-    """Outputs as from `_run_here`, and where among them each of `rows` is.
+    run: RunExpert, x: paddle.Tensor, chosen: paddle.Tensor, total: int, owners: Group
+) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """The order in which the pairs were sent, and their outputs in that order.
 
-    Every message ends in a spare row, so that all ranks take part in the backward pass's exchanges too.
+    Each owner has a slot for each of its experts, and then one for a spare row. So every message has a row, and all
+    ranks take part in the backward pass's exchanges too.
     """
-    wanted = counts.reshape(owners.nranks, -1)  # [owner, its expert]
-    asked = exchange_counts(wanted, owners)  # [sender, own expert]
-    sent, received = (wanted.sum(1) + 1).tolist(), (asked.sum(1) + 1).tolist()
-    places = np.delete(np.arange(sum(sent)), np.cumsum(sent) - 1)
-    outgoing = np.zeros(sum(sent), np.int64)
-    outgoing[places] = rows
-    arrived = exchange_rows(paddle.gather(x, paddle.to_tensor(outgoing)), sent, received, owners)
+    share = total // owners.nranks
+    slots = share + 1
+    keys = paddle.concat([chosen + chosen // share, paddle.arange(owners.nranks) * slots + share])
+    order, counts = _sorted(keys, owners.nranks * slots)
+    asking = exchange_counts(counts.reshape([-1, slots]), owners).flatten()
+    wanted, asked = paddle.stack([counts, asking]).numpy().reshape(2, -1, slots)  # [owner or sender, slot]
+    sent, received = wanted.sum(1).tolist(), asked.sum(1).tolist()
+    arrived = exchange_rows(_tokens(x, order[: sum(sent)], len(chosen) // len(x)), sent, received, owners)
 
-    own = np.arange(len(counts)).reshape(wanted.shape)[owners.rank]
-    experts = np.concatenate([np.append(np.repeat(own, row), len(counts)) for row in asked])  # Spare rows sort last.
-    order = np.argsort(experts, kind="stable")[: asked.sum()]
-    outputs = _run_here(run, arrived, order, np.bincount(experts[order], minlength=len(counts)))
-    answers = np.full(len(experts), len(order))
-    answers[order] = np.arange(len(order))
-    replies = needing_gradient(paddle.gather(outputs, paddle.to_tensor(answers)))
-    return exchange_rows(replies, received, sent, owners), places
+    slot_of_row = paddle.searchsorted(asking.cumsum(), paddle.arange(len(arrived)), right=True) % slots
+    by_slot = paddle.argsort(slot_of_row, stable=True)
+    outputs = _run_here(run, paddle.gather(arrived, by_slot), asked.sum(0)[:share], first=owners.rank * share)
+    replies = needing_gradient(paddle.gather(outputs, paddle.argsort(by_slot)))
+    return order, exchange_rows(replies, received, sent, owners)

@@ -19,7 +19,7 @@ def encode(value: object) -> bytes:
 def decode(data: bytes, classes: Sequence[type]) -> Any:
     """`classes` are the only dataclasses and named tuples that may be built."""
     makers: dict[str, Callable[..., Any]] = {cls.__name__: cls for cls in classes}
-    makers |= {"tuple": lambda *items: items, "dict": lambda *pairs: dict(pairs), "ndarray": _array}
+    makers.update(tuple=lambda *items: items, dict=lambda *pairs: dict(pairs), ndarray=_array)
 
     def build(tagged: dict[str, list[Any]]) -> Any:
         ((kind, parts),) = tagged.items()

@@ -1,16 +1,15 @@
 """All-to-all exchanges within a group."""
 
-import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle.autograd import PyLayerContext
 from paddle.distributed.communication.group import Group
 
 
-def exchange_counts(counts: np.ndarray, group: Group) -> np.ndarray:
+def exchange_counts(counts: paddle.Tensor, group: Group) -> paddle.Tensor:
     """Row i goes to rank i, and row i of the result comes from it."""
     ones = [1] * group.nranks
-    return _all_to_all(paddle.to_tensor(counts), ones, ones, group).numpy()
+    return _all_to_all(counts, ones, ones, group)
 
 
 def exchange_rows(rows: paddle.Tensor, sent: list[int], received: list[int], group: Group) -> paddle.Tensor:

@@ -86,6 +86,14 @@ class Layout:
                 dist.all_reduce(tensor, group=group)
         return tensor
 
+    def sum_each_over_stage(self, tensors: list[paddle.Tensor], *, shards: bool, replicas: bool) -> list[paddle.Tensor]:
+        """`sum_over_stage` for tensors of one dtype, in one message."""
+        if not (shards and self.tp_degree > 1) and not (replicas and self.replicas > 1):
+            return tensors
+        joined = self.sum_over_stage(paddle.concat([x.flatten() for x in tensors]), shards=shards, replicas=replicas)
+        parts = paddle.split(joined, [int(x.size) for x in tensors])
+        return [part.reshape(x.shape) for part, x in zip(parts, tensors, strict=True)]
+
     def sum_over_world(self, values: list[float]) -> list[float]:
         if self.world_size == 1:
             return values
@@ -118,7 +126,7 @@ class Layout:
             if isinstance(failure, LoRAGAError)
             else f"rank {self.process_rank} failed with {type(failure).__name__}: "
         )
-        reports = self.gather(failure and (isinstance(failure, InputError), f"{origin}{failure}"))
+        reports = self.gather(None if failure is None else (isinstance(failure, InputError), f"{origin}{failure}"))
         if failure is not None:
             raise failure
         for is_mistake, message in filter(None, reports):

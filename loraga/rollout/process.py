@@ -12,10 +12,9 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
+from loraga.compat.distributed import LAUNCHER_VARIABLES
 from loraga.errors import LoRAGAError
 from loraga.rollout.interface import Completion, EngineModel, Request, Sampling, WeightStream
-
-_LAUNCHER_VARIABLES = ("PADDLE_", "FLAGS_selected_")  # with them, the child would take itself for a rank
 
 
 class ProcessEngine:
@@ -28,7 +27,7 @@ class ProcessEngine:
         script = f"import sys; sys.path.insert(0, {root!r}); from {__name__} import serve; serve({theirs.fileno()})"
         self.process = subprocess.Popen(
             [sys.executable, "-c", script],
-            env={key: value for key, value in os.environ.items() if not key.startswith(_LAUNCHER_VARIABLES)},
+            env={key: value for key, value in os.environ.items() if not key.startswith(LAUNCHER_VARIABLES)},
             stdin=subprocess.PIPE,  # it closes when this process ends, however that happens
             stdout=self._log,
             stderr=self._log,

@@ -31,11 +31,6 @@ class Attention:
     sinks: bool = False  # Each head has one more score in its softmax, which belongs to no token.
     score_cap: float | None = None  # A score becomes cap·tanh(score / cap).
 
-    @property
-    def fits_fused_kernel(self) -> bool:
-        """Paddle's fused attention has neither sinks nor a cap."""
-        return not self.sinks and not self.score_cap
-
 
 @dataclass(frozen=True)
 class ClampedSwiGLU:

@@ -205,7 +205,7 @@ def test_16_bit_activations_accumulate_in_float32():
     weight = Placement("w", (2, 2))
     tap = Tap(
         Target("w", None, weight),
-        ExactGradient(ThinSums(weight, Layout()), TestMatrices(0), offload=False),
+        ExactGradient(ThinSums(weight, Layout()), TestMatrices(0), "float32", offload=False),
     )
     one = paddle.ones([1, 2]).astype("bfloat16")
     for _ in range(300):  # a bfloat16 sum stops growing at 256

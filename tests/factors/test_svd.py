@@ -2,7 +2,12 @@ import numpy as np
 import paddle
 import pytest
 
-from loraga.factors.svd import top_singular_vectors
+from loraga.factors.svd import solve_together
+from loraga.factors.svd import top_singular_vectors as solver
+
+
+def top_singular_vectors(*args):
+    return solve_together([solver(*args)], lambda terms: terms)[0]
 
 
 class Dense:

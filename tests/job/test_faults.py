@@ -87,6 +87,29 @@ def test_no_rank_outlives_the_command(faulty, settings, sent, expected):
 
 
 @pytest.mark.wide
+def test_sigterm_finishes_the_step_and_saves_it(faulty, settings, tmp_path):
+    """First the command alone gets it in one process, and then every process of two stages, as under Slurm."""
+    for step, layout in ((1, {}), (5, TWO_STAGES)):
+        process = faulty(f"{1 if step == 1 else 4}:pause:0", **layout)
+        for member in (process, *process.children(recursive=True)):
+            member.terminate()
+        (tmp_path / "struck").unlink()
+        code, output = finish(process, 60)
+        assert code == 143 and f"Step {step} is saved" in output, output
+        assert (tmp_path / "out" / f"checkpoint-{step}").exists() and not survivors(settings)
+    assert not (tmp_path / "out" / "adapter").exists()
+    assert_same_run(run(SFT, settings), run(SFT, settings, output_dir=tmp_path / "whole"))
+
+
+@pytest.mark.wide
+def test_a_frozen_rank_ends_a_run_on_one_host(faulty, settings, tmp_path):
+    process = faulty("1:pause:1", **TWO_STAGES, peer_timeout=2)
+    psutil.Process(int((tmp_path / "struck").read_text())).suspend()
+    code, output = finish(process, 60)
+    assert code == 1 and "rank 1 has been frozen for 2 s" in output and not survivors(settings)
+
+
+@pytest.mark.wide
 def test_a_rank_may_be_slower_than_gloos_timeout(faulty, settings, tmp_path):
     """While rank 3 sleeps for 35 s, one rank waits for it in the pipeline and two in collectives."""
     process = faulty("estimate:35:3", **TWO_STAGES, data_parallel_degree=2, gradient_accumulation_steps=2)
@@ -124,6 +147,6 @@ def test_a_full_disk_names_the_file(settings, tmp_path):
 @pytest.mark.wide
 def test_a_run_that_launches_itself_is_quiet(settings, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")  # which Paddle has a warning for
-    code, output = finish(child(SFT, settings, **TWO_STAGES))
+    code, output = finish(child(SFT, settings, **TWO_STAGES, device="cpu"))
     assert code == 0 and "PP 2" in output and "held-out loss" in output
     assert len(output.splitlines()) <= 13 and "warn" not in output.lower(), output

@@ -1,6 +1,5 @@
 """Model formats, the cache, the fingerprint and the packed forward pass."""
 
-import json
 import os
 import shutil
 import sys
@@ -14,11 +13,10 @@ import pytest
 from loraga.base.cache import converted
 from loraga.base.checkpoint import Checkpoint
 from loraga.base.fingerprint import checkpoint_fingerprint
-from loraga.base.hub import _is_complete
 from loraga.spec import fusion
 from loraga.tensor_file import TensorFiles, write_tensors
 from tests.support import ours, stock, tiny
-from tests.support.commands import INIT, finish, run, spawn, worst_error
+from tests.support.commands import INIT, finish, run, spawn
 
 FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
 ROWS = tiny.token_rows(8, seed=4)
@@ -28,26 +26,18 @@ def fingerprint(folder):
     return checkpoint_fingerprint(Checkpoint(folder))
 
 
-@pytest.mark.parametrize("flash", [False, True])
 @pytest.mark.parametrize(
     "model", [{}, {"tie_word_embeddings": True}, {"model_type": "qwen2"}, {"model_type": "mistral"}], ids=str
 )
-def test_packed_rows_give_the_stock_logits_and_gradients(tmp_path, model, flash):
+def test_packed_rows_give_the_stock_logits_and_gradients(tmp_path, model):
     folder = tiny.write_model(tmp_path, max_position_embeddings=512, **model)
-    decoder, reference = ours.load(folder, flash=flash), stock.load(folder)
+    decoder, reference = ours.load(folder), stock.load(folder)
     rows = [*ROWS[:6], tiny.long_row(), *ROWS[6:]]
     np.testing.assert_allclose(ours.logits(decoder, rows), stock.logits(reference, rows), atol=1e-5)
 
     found = ours.gradients(decoder, rows)
     for name, expected in stock.dense_gradients(reference, rows).items():
         np.testing.assert_allclose(found[name], expected, atol=1e-6)
-
-
-@pytest.mark.parametrize("window", [7, 200])
-def test_a_window_over_a_long_row_gives_the_gradients_of_paddles_fused_attention(tmp_path, window):
-    folder, rows = tiny.write_model(tmp_path, "mistral", sliding_window=window), [tiny.long_row(), *ROWS]
-    gradients = [ours.gradients(ours.load(folder, flash=flash), rows) for flash in (False, True)]
-    assert worst_error(*gradients) < 1e-4
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -125,13 +115,3 @@ def test_thousands_of_tensors_hold_one_file_open(tmp_path):
     tensors = dict(TensorFiles(tmp_path / "many.safetensors"))
     assert psutil.Process().num_fds() <= before + 1
     assert [tensors[str(n)][2] for n in range(3000)] == list(range(3000))
-
-
-def test_a_download_is_complete_when_it_has_the_shards_of_its_index(tmp_path):
-    shards = [f"model-0000{n}-of-00002.safetensors" for n in range(3)]  # GPT-OSS counts from 0.
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict(enumerate(shards))}))
-    for name in ("tokenizer.json", "tokenizer_config.json", *shards[:2]):
-        (tmp_path / name).touch()
-    assert not _is_complete(tmp_path, weights=True)
-    (tmp_path / shards[2]).touch()
-    assert _is_complete(tmp_path, weights=True)

@@ -259,6 +259,7 @@ def test_gives_the_one_process_result(runs, layout, case):
 
 
 @pytest.mark.parametrize("case", ["standard", "plain"])
+@pytest.mark.wide
 def test_the_comparison_catches_one_shard_of_one_factor_that_stopped_training(runs, case, tmp_path):
     output, name = shutil.copytree(runs.result("tp2", case), tmp_path / "copy"), "llama.layers.3.mlp.gate_proj.lora_B"
     factors = adapter_factors(output / "adapter")
@@ -299,7 +300,7 @@ def test_resumes_from_and_into_one_process(runs, layout, tmp_path):
     [
         ("pp2-tp2", "tied", [[0, 1, 2, 3, 4, 5], [6, 7, 8, 9, 10, 11]]),
         row("pp4", "odd", [[0, 1], [2], [3], [4]]),
-        ("pp2", "odd", [[0, 1, 2], [3, 4]]),
+        row("pp2", "odd", [[0, 1, 2], [3, 4]]),
         row("pp3-virtual2", "tied", [[0, 1, 6, 7], [2, 3, 8, 9], [4, 5, 10, 11]]),
     ],
 )

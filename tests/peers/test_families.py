@@ -40,7 +40,7 @@ def test_logits(request, tmp_path, name, saver, shard_size, dtype):
     create(peer, tmp_path, name, max_shard_size=shard_size, dtype=dtype)
     assert (tmp_path / "model.safetensors.index.json").exists() == (shard_size == "100KB")
     expected = peer.logits(tmp_path, ROWS)
-    for options in [{}, {"flash": True}] + [{"fusion": FUSED}] * (name != "mixtral"):
+    for options in [{}] + [{"fusion": FUSED}] * (name != "mixtral"):
         found = ours.logits(ours.load(tmp_path, **options), ROWS)
         np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=str(options))
 

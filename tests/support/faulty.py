@@ -1,9 +1,11 @@
-"""`trainer.sft` with a fault. FAULT is "place:action:rank", and FAULT_SIGN a file that marks its moment."""
+"""`trainer.sft` with faults. FAULT lists each as "place:action:rank". At one, FAULT_SIGN gets the process's id."""
 
+import ctypes
 import os
 import signal
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
 
 from loraga.compat.imports import import_frameworks
@@ -18,19 +20,28 @@ PLACES = {
 
 
 def act(action):
-    Path(os.environ["FAULT_SIGN"]).touch()
+    sign = Path(os.environ["FAULT_SIGN"])
+    if action.startswith("compute"):  # A call into C that keeps Python's lock, so that no other thread runs.
+        ctypes.PyDLL(None).sleep(int(action.removeprefix("compute")))
+        return
+    sign.with_suffix(".draft").write_text(str(os.getpid()))
+    sign.with_suffix(".draft").rename(sign)
     if action == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
     if action == "raise":
         raise RuntimeError("a planted fault")
-    time.sleep(float(action))
+    if action == "pause":
+        while sign.exists():
+            time.sleep(0.05)
+    else:
+        time.sleep(float(action))
 
 
-def plant():
-    from importlib import import_module
-
-    place, action, process_rank = os.environ["FAULT"].split(":")
-    module, path, count = PLACES[place]
+def plant(place, action, process_rank):
+    if place.isdecimal():  # That step of this process, of four micro-batches.
+        module, path, count = "trainer.base", "AdapterTrainer.training_step", 4 * int(place) - 2
+    else:
+        module, path, count = PLACES[place]
     if os.environ.get("PADDLE_TRAINER_ID", "0") == process_rank:
         *owners, name = path.split(".")
         owner = getattr(import_module(module), owners[0]) if owners else import_module(module)
@@ -45,12 +56,13 @@ def plant():
         setattr(owner, name, faulty)
 
 
-class Faulty(sft._SFTCommand):
+class Faulty(sft.SFTCommand):
     module = "tests.support.faulty"
 
     def run(self, plan):
         import_frameworks(mute=True)
-        plant()
+        for fault in os.environ["FAULT"].split():
+            plant(*fault.split(":"))
         super().run(plan)
 
 

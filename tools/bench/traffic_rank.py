@@ -11,7 +11,7 @@ from loraga import console, init
 from loraga.estimate import gradients, spectra
 from loraga.parallel.layout import Layout
 
-solve, times = spectra._spectrum, gradients.ExactGradient.times
+solve, times = spectra._solve, gradients.ExactGradient.times
 counts: list[list[int]] = []
 
 
@@ -33,7 +33,7 @@ def counted_times(*args: Any) -> Any:
 
 
 if __name__ == "__main__":
-    spectra._spectrum = counted_solve  # type: ignore[assignment]
+    spectra._solve = counted_solve  # type: ignore[assignment]
     gradients.ExactGradient.times = counted_times  # type: ignore[method-assign, assignment]
     for argv in json.loads(sys.argv[1]):
         counts.append([0, 0])

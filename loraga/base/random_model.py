@@ -40,7 +40,7 @@ def write_random_model(folder: Path, width: int, ffn: int, *, layers: int, shard
     return folder
 
 
-def write_random_rows(path: Path, count: int = 4, length: int = 48) -> Path:
-    rows = seeding.generator(0, "rows").integers(VOCAB, size=(count, length)).tolist()
+def write_random_rows(path: Path, count: int = 4, length: int = 48, vocab: int = VOCAB) -> Path:
+    rows = seeding.generator(0, "rows").integers(vocab, size=(count, length)).tolist()
     path.write_text("".join(json.dumps({"input_ids": ids, "labels": ids}) + "\n" for ids in rows))
     return path

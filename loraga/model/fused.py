@@ -1,0 +1,99 @@
+"""Paddle's fused kernels for accelerators. Each computes what a plain form elsewhere in this package does.
+
+`fused_check` decides which of them a run uses. The dtypes and shapes here are those that the CUDA kernels take.
+"""
+
+import math
+from typing import Literal, get_args
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+from paddle.autograd import PyLayer, PyLayerContext
+from paddle.incubate.nn.functional import fused_rotary_position_embedding
+
+from loraga.compat.layers import full_precision, needing_gradient, pop_saved, to_tensor
+from loraga.spec.architecture import Attention, Norm
+
+Kernel = Literal["attention", "rotary", "norm", "swiglu"]
+KERNELS: frozenset[Kernel] = frozenset(get_args(Kernel))
+
+
+def rms_norm(x: paddle.Tensor, weight: paddle.Tensor, spec: Norm) -> paddle.Tensor:
+    """The kernel takes one dtype for both, and sums in float32. An offset would be rounded away in 16 bits."""
+    with full_precision():
+        factor = weight.detach().astype("float32") + spec.offset if spec.offset else weight.detach()
+        return F.rms_norm(x.astype(factor.dtype), [x.shape[-1]], factor, spec.eps)[0].astype(weight.dtype)
+
+
+def swiglu(gate: paddle.Tensor, up: paddle.Tensor) -> paddle.Tensor:
+    with full_precision():
+        return F.swiglu(gate, up.astype(gate.dtype))
+
+
+def fits_rotary(spec: Attention) -> bool:
+    """The kernel pairs neighbours, or the two halves of a whole head."""
+    return spec.rotary.interleaved or 2 * len(spec.rotary.frequencies) == spec.head_dim
+
+
+class Rotation:
+    """Turns queries or keys of [1, tokens, heads, head_dim]. The tables must have their dtype."""
+
+    def __init__(self, spec: Attention, positions: np.ndarray, row_lengths: np.ndarray, dtype: paddle.dtype) -> None:
+        cos, sin = spec.rotary.tables(spec.head_dim, positions, row_lengths)
+        sin[:, spec.rotary.pairs()[0]] *= -1  # The kernel brings this sign itself.
+        self._cos, self._sin = (to_tensor(table[None, :, None], dtype) for table in (cos, sin))
+        self._interleaved = spec.rotary.interleaved
+
+    def __call__(self, x: paddle.Tensor) -> paddle.Tensor:
+        with full_precision():  # Paddle's "neox style" is the one that pairs neighbours.
+            return fused_rotary_position_embedding(
+                x, sin=self._sin, cos=self._cos, use_neox_rotary_style=self._interleaved
+            )[0]
+
+
+def key_ends(reach: np.ndarray) -> paddle.Tensor:
+    """The mask as the kernel takes it: for each key, the first query after it that no longer sees it.
+
+    `reach` is how many tokens before it each query sees.
+    """
+    tokens = np.arange(len(reach))
+    return paddle.to_tensor(np.searchsorted(tokens - reach, tokens, "right").astype(np.int32).reshape(1, 1, -1, 1))
+
+
+def attend(
+    q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor, ends: paddle.Tensor, scale: float, sinks: paddle.Tensor | None
+) -> paddle.Tensor:
+    """One call for all rows of a micro-batch. q, k and v are [1, tokens, heads or kv_heads, head_dim], in 16 bits."""
+    with full_precision():
+        if not math.isclose(extra_scale := scale * q.shape[-1] ** 0.5, 1):  # The kernel divides by that root.
+            q = q.scale(extra_scale)
+        if not all(x.stop_gradient for x in (q, k, v)):  # Its backward pass gives all three gradients or none.
+            q, k, v = map(needing_gradient, (q, k, v))
+        if sinks is None:
+            return F.flashmask_attention(q, k, v, ends, causal=True)
+        return _AttentionWithSinks.apply(q, k, v, {"ends": ends, "sinks": sinks})  # In a dict, they count as no inputs.
+
+
+class _AttentionWithSinks(PyLayer):
+    """A sink only enlarges a softmax's sum. Given the enlarged sum and output, the kernel's own gradient is exact."""
+
+    @staticmethod
+    def forward(
+        ctx: PyLayerContext, q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor, constants: dict[str, paddle.Tensor]
+    ) -> paddle.Tensor:
+        ends, sinks = constants["ends"], constants["sinks"]
+        output, log_sums, seed = F.flashmask_attention(
+            q, k, v, ends, causal=True, return_softmax_lse=True, return_seed_offset=True
+        )
+        # The log-sums are float32 of [1, heads, tokens], with the tokens rounded up to a multiple of 128.
+        enlarged = paddle.logaddexp(log_sums, sinks[None, :, None].expand(log_sums.shape))
+        share = (log_sums - enlarged)[..., : q.shape[1]].exp().transpose([0, 2, 1]).unsqueeze(-1)
+        output = (output.astype("float32") * share).astype(q.dtype).contiguous()
+        ctx.saved = (q.detach(), k.detach(), v.detach(), ends, output.detach(), enlarged, seed)
+        return output
+
+    @staticmethod
+    def backward(ctx: PyLayerContext, gradient: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
+        with full_precision():
+            return tuple(paddle._C_ops.flashmask_attention_grad(*pop_saved(ctx), gradient, 0.0, True))

@@ -1,0 +1,97 @@
+"""Compares each fused kernel with its plain form, on this device and at a model's own sizes.
+
+Whether a kernel exists depends on the device, its generation, the dtype and the size of a head, so each is tried.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import paddle
+
+from loraga import seeding
+from loraga.compat.layers import dtype_name, full_precision
+from loraga.model import fused
+from loraga.model.attention import Heads, PackedRows
+from loraga.model.fused import Kernel
+from loraga.model.kernels import gated, rms_norm
+from loraga.spec.architecture import Architecture, Attention
+
+# Rounding to bfloat16 leaves about 0.5% in a result, and a wrong mask or pairing leaves tens of percent.
+_TOLERANCE = 0.03
+_POSITIONS = np.concatenate([np.arange(length) for length in (21, 1, 12)])
+_WINDOW = 9  # A model's own window would not show in so few tokens.
+
+Compute = Callable[..., paddle.Tensor]  # It takes the kernels to use, and then the inputs.
+
+
+@dataclass(frozen=True)
+class Verdict:
+    error: float | None = None  # This is the largest relative error of an output or a gradient, if the kernel ran.
+    lack: str | None = None  # Otherwise, this says why it didn't.
+
+    @property
+    def is_usable(self) -> bool:
+        return self.error is not None and self.error <= _TOLERANCE
+
+    def __str__(self) -> str:
+        return self.lack or f"it differs from the plain form by {self.error:.1e}"
+
+
+def check_kernels(architecture: Architecture, dtype: str, weight_dtype: str) -> dict[Kernel, Verdict]:
+    """A verdict on each kernel whose work the model has. `dtype` is that of mixed precision."""
+    verdicts: dict[Kernel, Verdict] = {}
+    specs = dict.fromkeys(layer.attention for layer in architecture.layers)
+    if any(spec.score_cap for spec in specs):
+        verdicts["attention"] = Verdict(lack="it can't cap this model's scores")
+    if not all(map(fused.fits_rotary, specs)):
+        verdicts["rotary"] = Verdict(lack="it can't turn only a part of each head")
+    for kernel, compute, widths in _cases(architecture, weight_dtype):
+        if kernel not in verdicts or verdicts[kernel].is_usable:
+            verdicts[kernel] = _compare(kernel, compute, widths, dtype)
+    if not verdicts["attention"].is_usable:
+        verdicts["rotary"] = Verdict(lack="the plain attention turns its own queries and keys")
+    return verdicts
+
+
+def _cases(architecture: Architecture, weight_dtype: str) -> Iterator[tuple[Kernel, Compute, list[int]]]:
+    for spec in dict.fromkeys(layer.attention for layer in architecture.layers):
+        widths = [count * spec.head_dim for count in (spec.heads, spec.kv_heads, spec.kv_heads)]
+        attend = partial(_attend, replace(spec, window=spec.window and _WINDOW))
+        yield "attention", attend, widths
+        yield "rotary", attend, widths
+    weight = (1 + 0.1 * _drawn(architecture.hidden_size)[0]).astype(weight_dtype)
+    yield "norm", lambda kernels, x: rms_norm(x, weight, architecture.norm, kernels), [architecture.hidden_size]
+    if mlp := next((mlp for layer in architecture.layers for mlp in layer.mlps if mlp.activation == "silu"), None):
+        yield "swiglu", lambda kernels, gate, up: gated(gate, up, "silu", kernels), [mlp.size] * 2
+
+
+def _attend(spec: Attention, kernels: frozenset[Kernel], *inputs: paddle.Tensor) -> paddle.Tensor:
+    q, k, v = inputs
+    sinks = _drawn(spec.heads)[0] if spec.sinks else None
+    return PackedRows(_POSITIONS, kernels).attend(Heads(0, spec, q, k, v, sinks, dtype_name(q)))
+
+
+def _drawn(width: int, number: int = 0) -> paddle.Tensor:
+    return paddle.to_tensor(seeding.gaussian((len(_POSITIONS), width), 0, "kernel check", number))
+
+
+def _compare(kernel: Kernel, compute: Compute, widths: list[int], dtype: str) -> Verdict:
+    def results(kernels: frozenset[Kernel], compute_dtype: str) -> list[np.ndarray]:
+        inputs = [_drawn(width, number).astype(dtype).astype(compute_dtype) for number, width in enumerate(widths)]
+        for tensor in inputs:
+            tensor.stop_gradient = False
+        with paddle.enable_grad(), full_precision():
+            output = compute(kernels, *inputs).astype("float32")
+            (output * _drawn(output.shape[1], len(widths))).sum().backward()
+        return [tensor.astype("float32").numpy() for tensor in (output, *(x.grad for x in inputs))]
+
+    expected = results(frozenset(), "float32")
+    try:
+        found = results(frozenset([kernel, "attention"] if kernel == "rotary" else [kernel]), dtype)
+    except Exception as error:  # Paddle reports a missing kernel in many ways.
+        return Verdict(lack="it failed: " + re.sub(r"\s+", " ", str(error)).strip()[:200])
+    errors = [np.linalg.norm(one - other) / np.linalg.norm(other) for one, other in zip(found, expected, strict=True)]
+    return Verdict(float(np.max(errors)))

@@ -1,0 +1,97 @@
+"""One process or rank on the simulated device, which runs several jobs in turn, since starting it is the slow part.
+
+A job is a command with its settings, or a function of this file with its arguments.
+"""
+
+import json
+import sys
+from contextlib import ExitStack
+from importlib import import_module
+from pathlib import Path
+from unittest.mock import patch
+
+from loraga.compat.imports import import_frameworks
+
+import_frameworks(mute=True)
+
+import paddle  # noqa: E402
+from paddlenlp.trainer import Trainer, TrainerCallback  # noqa: E402
+
+from loraga import console  # noqa: E402
+from loraga.compat import fleet_cpu  # noqa: E402
+from loraga.estimate import collect, spectra  # noqa: E402
+from tests.accelerator.simulator import meter  # noqa: E402
+from tests.support import stock, tiny, user_script  # noqa: E402
+from tests.support.commands import flags  # noqa: E402
+from trainer.sft import SFTCommand  # noqa: E402
+
+
+class CountsSecondStep(TrainerCallback):
+    """From the end of the first step to the end of the second, so with the loading of its batch."""
+
+    def __init__(self):
+        self._stack, self.counts = ExitStack(), None
+
+    def on_step_end(self, args, state, control, **kwargs):
+        self._stack.close()
+        if state.global_step == 1:
+            self.counts = self._stack.enter_context(meter.counting())
+
+
+def write_counts(output, counts):
+    if console.process_rank() == 0:
+        Path(output).mkdir(parents=True, exist_ok=True)
+        Path(output, "counts.json").write_text(json.dumps(counts))
+
+
+def count(**settings):
+    """What a training step of `trainer.sft` asks of the device, and what its init does."""
+    step, phases, before = CountsSecondStep(), {}, meter.plugin().bytes_broadcast()
+
+    class Counted(SFTCommand):
+        def observe(self, trainer):
+            trainer.add_callback(step)
+
+    def counted(name, function):
+        def call(*args, **options):
+            with meter.counting() as phases[name]:
+                return function(*args, **options)
+
+        return call
+
+    with (
+        patch.object(collect, "accumulate", counted("estimate", collect.accumulate)),
+        patch.object(spectra, "_solve", counted("svd", spectra._solve)),
+    ):
+        assert Counted().main(flags(settings | {"max_steps": 2})) == 0
+    broadcast = meter.plugin().bytes_broadcast() - before
+    write_counts(settings["output_dir"], {"step": step.counts, "bytes broadcast": broadcast} | phases)
+
+
+def count_stock(model, data, output, **options):
+    """The same for a step of stock PaddleNLP."""
+    step, options = CountsSecondStep(), options | {"max_steps": 2, "gradient_accumulation_steps": 1, "save_steps": 9}
+    args, lora_model = user_script.build(model, output, {}, **options)
+    rows = tiny.read_jsonl(Path(data))
+    # The CPU kernel of the stock loss has no gradient under tensor parallelism, so a few operators stand in.
+    paddle._C_ops.c_softmax_with_cross_entropy = fleet_cpu._Kernels().c_softmax_with_cross_entropy
+    Trainer(lora_model, args=args, train_dataset=rows, data_collator=stock.collate, callbacks=[step]).train()
+    write_counts(output, {"step": step.counts})
+
+
+def script(**arguments):
+    paddle.set_device("sim")
+    user_script.main(**arguments)
+
+
+def refused(module, **settings):
+    assert import_module(module).main(flags(settings)) == 1
+
+
+if __name__ == "__main__":
+    for name, arguments in json.loads(Path(sys.argv[1]).read_text()):
+        print("job", name, arguments, flush=True)
+        if name in globals():
+            globals()[name](**arguments)
+        elif status := import_module(name).main(flags(arguments)):
+            sys.exit(status)

@@ -1,0 +1,69 @@
+"""How the decoder calls the fused kernels, with their stand-ins on CPU in float32, where any slip shows."""
+
+import numpy as np
+import paddle
+import pytest
+
+from loraga.families import open_architecture
+from loraga.model.fused import KERNELS
+from loraga.model.fused_check import check_kernels
+from loraga.model.kernels import gated
+from tests.accelerator.simulator import fused_kernels
+from tests.support import families, ours, tiny
+from tests.support.commands import worst_error
+
+ROWS = [*tiny.token_rows(3, seed=4), tiny.long_row(), *tiny.token_rows(2, seed=5)]
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    for name, stand_in in fused_kernels.operators([paddle.float32]).items():
+        monkeypatch.setattr(paddle._C_ops, name, stand_in)
+    get_flags = fused_kernels.with_flash_flags(paddle.get_flags)
+    monkeypatch.setattr(paddle, "get_flags", get_flags)
+    monkeypatch.setattr(paddle.base.framework, "get_flags", get_flags)
+
+
+def usable(folder):
+    verdicts = check_kernels(open_architecture(folder), "float32", "float32")
+    return frozenset(kernel for kernel, verdict in verdicts.items() if verdict.is_usable)
+
+
+@pytest.mark.parametrize(
+    ("name", "plain"),
+    [
+        ("mistral", set()),
+        ("qwen3", set()),
+        ("ernie", set()),
+        ("gemma3", {"swiglu"}),
+        ("gpt-oss", {"swiglu"}),
+        ("phi4-mini", {"rotary"}),
+        ("gemma2", {"attention", "rotary", "swiglu"}),
+    ],
+)
+def test_the_fused_decoder_has_the_plain_ones_logits_and_gradients(stand_ins, tmp_path, name, plain):
+    folder = families.write(tmp_path, name)
+    assert usable(folder) == KERNELS - plain
+    fused, expected = ours.load(folder, kernels=KERNELS - plain), ours.load(folder)
+    np.testing.assert_allclose(ours.logits(fused, ROWS), ours.logits(expected, ROWS), atol=1e-4)
+    assert worst_error(ours.gradients(fused, ROWS), ours.gradients(expected, ROWS)) < 1e-4
+
+
+def test_a_kernel_that_is_wrong_or_missing_is_not_used(stand_ins, llama, monkeypatch):
+    rotate = fused_kernels.fused_rotary_position_embedding
+    monkeypatch.setattr(paddle._C_ops, rotate.__name__, lambda *args: rotate(*args[:6], not args[6], *args[7:]))
+    monkeypatch.delattr(paddle._C_ops, "rms_norm")
+    assert usable(llama) == {"attention", "swiglu"}
+
+
+def test_the_plain_swiglu_keeps_its_slope_in_bfloat16(monkeypatch):
+    """The CPU has no 16-bit activation, so this one rounds the float32 result as a GPU's does."""
+    for name in ("silu", "sigmoid"):
+        wide = getattr(paddle.nn.functional, name)
+        monkeypatch.setattr(paddle.nn.functional, name, lambda x, f=wide: f(x.astype("float32")).astype(x.dtype))
+    gate = paddle.to_tensor([3.0, 9.0, 40.0, 300.0]).astype("bfloat16")
+    gate.stop_gradient = False
+    gated(gate, paddle.ones([4], "bfloat16"), "silu", frozenset()).backward()
+    exact = np.array([3.0, 9.0, 40.0, 300.0])
+    sigmoid = 1 / (1 + np.exp(-exact))
+    np.testing.assert_allclose(gate.grad.astype("float32"), sigmoid * (1 + exact * (1 - sigmoid)), rtol=2**-7)

@@ -1,0 +1,234 @@
+"""The accelerator path, on the simulated device. Each run is compared with one process on CPU in float32."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from paddlenlp.peft import LoRAModel
+
+from tests.accelerator import simulator
+from tests.support import families, stock, tiny, user_script
+from tests.support.commands import GRPO, SFT, adapter_factors, finish, flags, manifest, metrics, run, spawn, worst_error
+
+pytestmark = [pytest.mark.wide, pytest.mark.skipif(not shutil.which("g++"), reason="the device is built with g++")]
+
+STEPS = 4
+BF16_O1, BF16_O2 = {"bf16": True}, {"bf16": True, "fp16_opt_level": "O2"}
+OVERFLOWING = {"fp16": True, "scale_loss": 2.0**21, "max_steps": 12}
+WHITENED = {"lora_init": "whitened", "learning_rate": 3e-3}
+SKETCH = {"loraga_estimator": "sketch", "loraga_sketch_width": 24}
+THIN = 64  # Products up to this width are the factors', the probes' and the curvature's, and may be float32.
+
+
+class Bench(NamedTuple):
+    folder: Path
+    settings: dict
+    models: dict
+
+    def job(self, name, model="llama", replicas=1, **keys):
+        """Every step takes all eight rows at one rate, so a run that skips steps has the losses of one that doesn't."""
+        place = {"output_dir": str(self.folder / name), "model_name_or_path": self.models[model]}
+        return self.settings | place | {"gradient_accumulation_steps": 2 // replicas, "device": "sim"} | keys
+
+    def reference(self, model="llama", module=SFT, **keys):
+        return run(module, self.job(f"reference {model} {module} {sorted(keys)}", model, device="cpu", **keys))
+
+    def launch(self, processes, jobs, **variables):
+        (self.folder / "jobs.json").write_text(json.dumps(jobs))
+        launcher = ["-m", "paddle.distributed.launch", "--nproc_per_node", processes, "--host", "127.0.0.1"]
+        launcher = [*launcher, "--log_dir", self.folder / "logs"] if processes > 1 else []
+        command = [sys.executable, *launcher, Path(__file__).with_name("jobs.py"), self.folder / "jobs.json"]
+        code, output = finish(spawn(command, env=simulator.environment(self.folder) | variables))
+        assert code == 0, output[-6000:]
+        return output
+
+    def counts(self, name):
+        return json.loads((self.folder / name / "counts.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def bench(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("simulated")
+    wide = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 2048}
+    models = {
+        "llama": tiny.write_model(folder / "llama", num_hidden_layers=2),
+        "mixtral": tiny.write_model(folder / "mixtral", "mixtral"),
+        "mixtral-4": tiny.write_model(folder / "mixtral-4", "mixtral", num_hidden_layers=4),
+        "wide": tiny.write_model(folder / "wide", **wide, num_hidden_layers=2),
+        "wide-4": tiny.write_model(folder / "wide-4", **wide),
+    }
+    models |= {name: families.write(folder / name, name) for name in ("gpt-oss", "gemma2", "qwen3")}
+    data = tiny.write_jsonl(folder / "train.jsonl", tiny.token_rows(8, seed=1))
+    settings = tiny.settings("", data, "") | {"per_device_train_batch_size": 4, "loraga_init_samples": 8}
+    settings |= {"learning_rate": 2e-3, "lr_scheduler_type": "constant", "max_steps": STEPS}
+    return Bench(folder, settings, {name: str(path) for name, path in models.items()})
+
+
+def assert_near(output, reference):
+    """The losses of the steps that were taken are within 1%. They fall by far more, so the updates are right too."""
+    norms = metrics(output, "grad_norm")
+    taken = [step for step, norm in norms.items() if norm is not None][:STEPS]
+    losses, expected = metrics(output, "loss"), list(metrics(reference, "loss").values())
+    assert expected[-1] < 0.95 * expected[0]
+    np.testing.assert_allclose([losses[step] for step in taken], expected, rtol=1e-2)
+    np.testing.assert_allclose(norms[taken[0]], metrics(reference, "grad_norm")[1], rtol=3e-2)
+    found, exact = ([x["singular_values"][0] for x in manifest(own)["modules"].values()] for own in (output, reference))
+    np.testing.assert_allclose(np.median(np.divide(found, exact)), 1, atol=1e-2)
+
+
+def assert_skips_its_overflows(output):
+    norms, scales = metrics(output, "grad_norm"), metrics(output, "loss_scale")
+    assert norms[1] is None and scales[1] == OVERFLOWING["scale_loss"]
+    assert all(scales[step + 1] == scales[step] / (2 if norms[step] is None else 1) for step in list(scales)[:-1])
+
+
+@pytest.fixture(scope="module")
+def in_one_process(bench):
+    native = bench.folder / "native"
+    stock.load(Path(bench.models["llama"])).save_pretrained(str(native), safe_serialization=True)
+    script = {"model": str(native), "data": bench.settings["dataset_name_or_path"], "layout": {}, "learning_rate": 4e-3}
+    user_script.main(**script, output=bench.folder / "script on cpu")
+    jobs = [
+        (SFT, bench.job("O1", **BF16_O1)),
+        (SFT, bench.job("O2", **BF16_O2)),
+        (SFT, bench.job("sketch", **SKETCH, fp16=True, fp16_opt_level="O2", scale_loss=256.0)),
+        (SFT, bench.job("whitened", **BF16_O2, **WHITENED, loraga_gradient_offload=True)),
+        (SFT, bench.job("plain", **BF16_O2, use_flash_attention=False)),
+        *((SFT, bench.job(name, name, **BF16_O1)) for name in ("gpt-oss", "gemma2", "qwen3")),
+        (SFT, bench.job("fp16", **OVERFLOWING)),
+        (SFT, bench.job("resumed", **OVERFLOWING | {"max_steps": 2})),
+        (SFT, bench.job("resumed", **OVERFLOWING)),
+        ("refused", bench.job("diverged", fp16=True, scale_loss=2.0, learning_rate=1e6, max_steps=9, module=SFT)),
+        (GRPO, bench.job("grpo", **tiny.ROLLOUTS, **BF16_O2, dataset_name_or_path=prompts(bench), max_steps=2)),
+        ("script", script | {"output": str(bench.folder / "script"), "device": "sim", "bf16": True}),
+    ]
+    return bench.launch(1, jobs)
+
+
+def prompts(bench):
+    return str(tiny.write_jsonl(bench.folder / "prompts.jsonl", [{"src": f"say {n}", "tgt": "a"} for n in range(8)]))
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        *((name, {}) for name in ("O1", "O2", "plain", "fp16")),
+        ("sketch", SKETCH),
+        ("whitened", WHITENED),
+        *((name, {"model": name}) for name in ("gpt-oss", "gemma2", "qwen3")),
+    ],
+)
+def test_mixed_precision_in_one_process(bench, in_one_process, name, keys):
+    assert_near(bench.folder / name, bench.reference(**keys))
+
+
+def test_only_a_model_with_capped_scores_is_told_of_a_plain_form(in_one_process):
+    warnings = [line for line in in_one_process.splitlines() if "plain, slower form" in line]
+    assert len(warnings) == 2 and "attention, because it can't cap" in warnings[0] and "rotary" in warnings[1]
+
+
+def test_float16_skips_the_steps_that_overflow_and_resumes_with_its_scale(bench, in_one_process):
+    whole, resumed = bench.folder / "fp16", bench.folder / "resumed"
+    assert_skips_its_overflows(whole)
+    assert metrics(resumed, "loss_scale") == metrics(whole, "loss_scale")
+    assert worst_error(adapter_factors(resumed / "adapter"), adapter_factors(whole / "adapter")) < 1e-6
+    assert "float16 overflows even without loss scaling" in in_one_process
+
+
+def test_grpo(bench, in_one_process):
+    output = bench.folder / "grpo"
+    reference = bench.reference(module=GRPO, **tiny.ROLLOUTS, dataset_name_or_path=prompts(bench), max_steps=2)
+    assert metrics(output, "reward") == pytest.approx(metrics(reference, "reward"), rel=1e-2)
+    assert metrics(output, "loss")[2] == pytest.approx(metrics(reference, "loss")[2], rel=5e-2)
+    assert max(metrics(output, "gen_kl_error").values()) < 1e-3
+
+
+def test_a_users_script(bench, in_one_process):
+    base, rows = Path(bench.models["llama"]), tiny.read_jsonl(Path(bench.settings["dataset_name_or_path"]))
+    adapters = (str(bench.folder / name / "adapter") for name in ("script", "script on cpu"))
+    found, expected = (float(stock.loss(LoRAModel.from_pretrained(stock.load(base), x), rows)) for x in adapters)
+    assert found == pytest.approx(expected, rel=1e-2) and expected < 0.97 * float(stock.loss(stock.load(base), rows))
+
+
+def test_two_stages_of_two_shards_with_recompute_and_sequence_parallelism(bench):
+    layout = {"pipeline_parallel_degree": 2, "tensor_parallel_degree": 2, "sequence_parallel": True, "recompute": True}
+    jobs = {"PP bf16": BF16_O2 | WHITENED, "PP fp16": OVERFLOWING}
+    bench.launch(4, [(SFT, bench.job(name, **layout, **keys)) for name, keys in jobs.items()])
+    assert_near(bench.folder / "PP bf16", bench.reference(**WHITENED))
+    assert_near(bench.folder / "PP fp16", bench.reference())
+    assert_skips_its_overflows(bench.folder / "PP fp16")
+
+
+def test_sharding_stage_2(bench):
+    layout = {"sharding": "stage2", "sharding_parallel_degree": 2, "replicas": 2}
+    jobs = [
+        ("stage 2", BF16_O2 | WHITENED | {"max_steps": 2}),
+        ("stage 2", BF16_O2 | WHITENED),
+        ("stage 2 fp16", OVERFLOWING),
+        ("stage 2 short", BF16_O1 | {"per_device_train_batch_size": 7, "gradient_accumulation_steps": 5}),
+    ]
+    stage_1 = ("count", bench.job("stage 1", "wide", **layout | {"sharding": "stage1"}, **BF16_O1))
+    bench.launch(2, [*((SFT, bench.job(name, **layout, **keys)) for name, keys in jobs), stage_1])
+    assert 0 < bench.counts("stage 1")["bytes broadcast"] < 2**20  # The frozen weights have 9 MB.
+    assert_near(bench.folder / "stage 2", bench.reference(**WHITENED))
+    for name in ("stage 2 fp16", "stage 2 short"):  # In the second, some micro-batches have no row.
+        assert_near(bench.folder / name, bench.reference())
+    assert_skips_its_overflows(bench.folder / "stage 2 fp16")
+
+
+def test_expert_parallelism(bench):
+    layout = {"data_parallel_degree": 2, "use_expert_parallel": True, "replicas": 2}
+    jobs = [("count", bench.job(f"experts {model}", model, **layout, **BF16_O2)) for model in ("mixtral", "mixtral-4")]
+    jobs += [(SFT, bench.job(f"EP {n}", "mixtral", **layout, **keys)) for n, keys in enumerate((BF16_O1, OVERFLOWING))]
+    bench.launch(2, jobs)
+    for name in ("EP 0", "EP 1"):
+        assert_near(bench.folder / name, bench.reference("mixtral"))
+    assert_skips_its_overflows(bench.folder / "EP 1")
+    two, four = (bench.counts(f"experts {model}")["step"]["transfers"] for model in ("mixtral", "mixtral-4"))
+    assert four - two == 2  # Each routed layer reads its counts.
+
+
+def test_what_a_step_asks_of_the_device(bench):
+    """`pytest -m wide -s -k asks_of_the_device` prints the table of docs/accelerators.md."""
+    data = tiny.write_jsonl(bench.folder / "many.jsonl", tiny.token_rows(32, seed=2))
+    keys = {"tensor_parallel_degree": 2, "gradient_accumulation_steps": 1, "dataset_name_or_path": str(data)}
+    runs = {"2 layers, 2 rows": ("wide", 2), "2 layers, 16 rows": ("wide", 16), "4 layers, 16 rows": ("wide-4", 16)}
+    jobs = []
+    for name, (model, rows) in runs.items():
+        sizes = BF16_O1 | {"per_device_train_batch_size": rows}
+        jobs.append(("count", bench.job(name, model, **keys, **sizes)))
+        native = bench.folder / f"native {model}"
+        stock.load(Path(bench.models[model])).save_pretrained(str(native), safe_serialization=True)
+        places = {"model": str(native), "data": str(data), "output": str(bench.folder / f"stock {name}")}
+        jobs.append(("count_stock", places | sizes | {"device": "sim", "tensor_parallel_degree": 2}))
+    bench.launch(2, jobs)
+    for name in runs:
+        ours, theirs = (bench.counts(prefix + name)["step"] for prefix in ("", "stock "))
+        print(f"| {name} |", *(f"{ours[key]} ({theirs[key]}) |" for key in ("operators", "transfers", "collectives")))
+
+    few, many, deep = map(bench.counts, runs)
+    assert few["step"]["operators"] == many["step"]["operators"] < deep["step"]["operators"]
+    assert 0 < few["step"]["transfers"] == many["step"]["transfers"] == deep["step"]["transfers"]
+    assert 0 < few["step"]["collectives"] == many["step"]["collectives"]
+    assert many["step"]["widest float32 product"] <= THIN and many["estimate"]["widest float32 product"] <= THIN
+    assert many["svd"]["widest float32 product"] > 0
+    assert deep["svd"]["collectives"] < 28 * 6  # That many would be the least for 28 modules that are solved in turn.
+
+
+def test_the_check_command_on_a_device_without_fused_attention(bench):
+    keys = {
+        "model_name_or_path": bench.models["llama"],
+        "max_length": 32,
+        "device": "sim",
+        "pipeline_parallel_degree": 2,
+    }
+    variables = simulator.environment(bench.folder) | {"SIMULATOR_LACKS": "flashmask_attention"}
+    code, output = finish(spawn([sys.executable, "-m", "trainer.check", *flags(keys | BF16_O2)], env=variables))
+    results = output.partition("--- Results")[2]
+    assert code == 0, output[-4000:]
+    assert "attention  plain: it failed" in results and "norm       fused: it differs" in results
+    assert "tokens per second, in steps of 256 tokens" in results and "PP 2 differs from one process" in results

@@ -1,0 +1,99 @@
+"""Downloads, from a stand-in for the Hugging Face Hub on loopback."""
+
+import hashlib
+import json
+import re
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants, file_download, hf_api, hf_hub_download
+
+from loraga.base.hub import locate
+from loraga.errors import InputError
+from tests.support import tiny
+from tests.support.commands import SFT, export, run
+
+NAME, NEW, OLD = "someone/model", "a" * 40, "b" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def do_HEAD(self):
+        self.server.requests += 1
+        kind, revision, file = re.search(r"/(resolve|revision)/(\w+)/?([^?]*)", self.path).groups()
+        commit = self.server.refs.get(revision, revision)
+        files = self.server.commits.get(commit, {})
+        listing = json.dumps({"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in files]}).encode()
+        body = files.get(file, b"") if kind == "resolve" else listing
+        self.send_response(403 if self.server.is_down else 200 if files else 404)
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
+        for key, value in headers.items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        return body
+
+    def log_message(self, *unused):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.refs, server.commits, server.requests, server.is_down = {"main": NEW, "v1": OLD}, {}, 0, False
+    for seed, commit in enumerate((NEW, OLD)):
+        folder = tiny.write_model(tmp_path / commit, seed=seed, shards=2, num_hidden_layers=1)
+        server.commits[commit] = {path.name: path.read_bytes() for path in folder.iterdir()}
+    server.commits[NEW] |= {"chat_template.jinja": b"{{ messages }}", "onnx/config.json": b"{}"}
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
+    for module in (constants, file_download):
+        monkeypatch.setattr(
+            module, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("LORAGA_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def download_all_but_the_template(hub):
+    for file in hub.commits[NEW].keys() - {"chat_template.jinja", "onnx/config.json"}:
+        hf_hub_download(NAME, file)
+
+
+def test_a_partial_download_is_finished_at_its_own_commit_and_then_needs_no_hub(hub):
+    download_all_but_the_template(hub)
+    hub.refs["main"] = OLD
+    folder = locate(NAME)
+    assert {path.name for path in folder.iterdir()} == hub.commits[NEW].keys() - {"onnx/config.json"}
+    hub.requests = 0
+    assert locate(NAME) == folder and hub.requests == 0
+
+    (folder / "chat_template.jinja").unlink()
+    hub.is_down = True
+    with pytest.raises(InputError, match="did not provide the rest of it"):
+        locate(NAME)
+
+
+def test_a_copy_that_cannot_be_checked_is_used_with_a_warning(hub, capsys):
+    download_all_but_the_template(hub)
+    hub.is_down = True
+    assert locate(NAME).name == NEW and "may lack its chat template" in capsys.readouterr().err
+
+
+def test_an_adapter_finds_the_revision_that_it_was_trained_on(hub, settings, tmp_path):
+    output = run(SFT, settings, model_name_or_path=NAME, revision="v1", max_steps=1)
+    hub.refs["v1"] = NEW
+    shutil.rmtree(tmp_path / "hub")
+    config = export(output / "adapter", "peft", tmp_path / "peft") / "adapter_config.json"
+    assert json.loads(config.read_text())["revision"] == OLD
+    with pytest.raises(InputError, match="did not provide its revision v9"):
+        locate(NAME, revision="v9")

@@ -1,0 +1,5 @@
+import sys
+
+from trainer.check.command import main
+
+sys.exit(main())
