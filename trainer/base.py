@@ -5,6 +5,7 @@ normalized, what is logged and how checkpoints are stored.
 """
 
 import math
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
@@ -23,11 +24,13 @@ from paddlenlp.trainer import (
     TrainerState,
     TrainingArguments,
 )
+from paddlenlp.trainer import trainer as stock_trainer
 
 from loraga import console, seeding
 from loraga.adapter.live import factor_parameters, set_factors
 from loraga.adapter.optimizer import WhitenedOptimizer
 from loraga.compat.layers import KeepsFloat32, set_parameter
+from loraga.compat.patching import overridden
 from loraga.errors import JobFailedError, LoRAGAError
 from loraga.job.launcher import TERMINATED
 from loraga.job.preemption import DeferredSigterm
@@ -48,6 +51,7 @@ class AdapterTrainer(KeepsFloat32, Trainer):
 
     control: TrainerControl
     headline = "loss"  # the metric of the progress bar, the plot and the closing lines
+    steps_per_batch = 1  # So many steps train on one batch, and a checkpoint between them could not resume it.
 
     def __init__(
         self, run: Run, checkpoints: Checkpoints, tuning: Tuning, steps_per_epoch: int, *, eval_digest: str | None
@@ -110,7 +114,9 @@ class AdapterTrainer(KeepsFloat32, Trainer):
             return
         if self.state.global_step < last_step:
             try:
-                self.train(resume_from_checkpoint=str(resume.folder) if resume else None)
+                # The stock loop would send every rank a pickle of the checkpoint's state, which each has read itself.
+                with overridden(stock_trainer, distributed_file=str, distributed_isfile=os.path.isfile):
+                    self.train(resume_from_checkpoint=str(resume.folder) if resume else None)
                 # Only a checkpoint can be trained further. It comes first, since an evaluation may fail.
                 if self.config.save_strategy != "no" and self.saved_step != self.state.global_step:
                     self._save_checkpoint(self.model)
@@ -147,7 +153,8 @@ class AdapterTrainer(KeepsFloat32, Trainer):
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         super()._maybe_log_save_evaluate(*args, **kwargs)
-        if self.state.global_step % self._steps_per_epoch:  # An epoch's last step may have an evaluation to come.
+        step = self.state.global_step  # An epoch's last step may still have an evaluation to come.
+        if step % self._steps_per_epoch and not step % self.steps_per_batch:
             self.stop_if_preempted()
 
     # The loss

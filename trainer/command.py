@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from loraga import console
+from loraga.compat.distributed import on_several_hosts
 from loraga.compat.imports import import_frameworks
 from loraga.errors import InputError
 
@@ -27,7 +28,7 @@ def train(
     **arguments: object,
 ) -> None:
     """Train up to `last_step`. `prepared` starts the adapter and gives its trainer. `arguments` are the Trainer's."""
-    if checkpoints.is_finished:
+    if checkpoints.is_finished and not on_several_hosts():  # Hosts first compare what they see.
         _say_finished(checkpoints)
         return
     config, start = plan.config, time.perf_counter()

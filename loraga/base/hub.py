@@ -3,7 +3,6 @@
 import json
 import re
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 from loraga import console
@@ -11,8 +10,13 @@ from loraga.errors import InputError, LoRAGAError
 from loraga.storage import cache_root, read_json, write_lines
 
 _SMALL_FILES = ["*.json", "*.model", "*.txt", "*.jinja"]
-_WEIGHTS = ["model*.safetensors", "model_state*.pdparams"]
+_WEIGHTS = ["model*.safetensors", "model_state*.pdparams", "model*.index.json"]
+# A cached copy is complete without the other small files. The vocabulary's older forms count only without the newer.
+_NEEDED = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*chat_template*"]
+_OLDER_VOCABULARY = ["*.model", "vocab.json", "merges.txt", "added_tokens.json"]
 _TEMPLATE_FOLDER = "additional_chat_templates/"  # Other sub-folders hold other formats of the same model.
+
+_unchecked: set[Path] = set()  # The Hub didn't answer about these, so this process doesn't wait for it again.
 
 
 def is_hub_id(name: str) -> bool:
@@ -31,22 +35,20 @@ def locate(name: str, *, weights: bool = True, key: str = "model_name_or_path", 
     if not is_hub_id(name):
         raise InputError(f"{key}: the folder {name} does not exist")
 
-    from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, OfflineModeIsEnabled
+    from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, OfflineModeIsEnabled
     from requests import RequestException
 
     cached = None
     try:
         cached = _cached_folder(name, revision)
-        return _download(name, cached, revision, weights)
-    except (
-        HfHubHTTPError,
-        HFValidationError,
-        LocalEntryNotFoundError,
-        OfflineModeIsEnabled,
-        RequestException,
-    ) as error:
-        if cached and not _listing_path(cached).exists():
-            _warn_of_unchecked(name)
+        return cached if cached and cached in _unchecked else _download(name, cached, revision, weights)
+    except (HFValidationError, LocalEntryNotFoundError, OfflineModeIsEnabled, RequestException) as error:
+        if cached and _listed_files(cached) is None:
+            _unchecked.add(cached)
+            console.warn(
+                f"the Hugging Face Hub can't be asked whether the cached copy of {name} is complete. It is used as it "
+                "is, and may lack its chat template. Run python -m loraga.prepare once where the Hub is in reach."
+            )
             return cached
         reason, what = str(error).strip().splitlines()[0], f"its revision {revision}" if revision else "it"
         raise InputError(
@@ -76,18 +78,17 @@ def _download(name: str, cached: Path | None, revision: str | None, weights: boo
     from huggingface_hub.utils import filter_repo_objects
 
     folder = cached or Path(snapshot_download(name, revision=revision, allow_patterns="config.json"))
-    listing = _listing_path(folder)
-    try:
-        files = read_json(listing)["files"]
-    except InputError:
+    if (files := _listed_files(folder)) is None:
         files = [file.rfilename for file in model_info(name, revision=folder.name, timeout=10).siblings or []]
         with suppress(LoRAGAError):  # Without it, the Hub is asked again next time.
-            write_lines(listing, [json.dumps({"files": files})])
-    ours = (file for file in files if "/" not in file.removeprefix(_TEMPLATE_FOLDER))
-    wanted = list(filter_repo_objects(ours, allow_patterns=_SMALL_FILES + _WEIGHTS * weights))
-    if not all((folder / file).is_file() for file in wanted):
+            write_lines(_listing_path(folder), [json.dumps({"files": files})])
+    ours = [file for file in files if "/" not in file.removeprefix(_TEMPLATE_FOLDER)]
+    patterns = _NEEDED + _OLDER_VOCABULARY * ("tokenizer.json" not in ours) + _WEIGHTS * weights
+    needed = list(filter_repo_objects(ours, allow_patterns=patterns))
+    if not all((folder / file).is_file() for file in needed):
+        wanted = list(filter_repo_objects(ours, allow_patterns=_SMALL_FILES + _WEIGHTS * weights))
         snapshot_download(name, revision=folder.name, allow_patterns=wanted)
-    for file in wanted:
+    for file in needed:
         if not (folder / file).is_file():  # Where the Hub is out of reach, that call is content with what is cached.
             hf_hub_download(name, file, revision=folder.name)
     return folder
@@ -97,12 +98,11 @@ def _listing_path(snapshot: Path) -> Path:
     return cache_root() / "listings" / f"{snapshot.parents[1].name}--{snapshot.name}.json"
 
 
-@cache
-def _warn_of_unchecked(name: str) -> None:
-    console.warn(
-        f"the Hugging Face Hub can't be asked whether the cached copy of {name} is complete. It is used as it is, and "
-        "may lack its chat template. To check it once, run python -m loraga.prepare where the Hub is in reach."
-    )
+def _listed_files(snapshot: Path) -> list[str] | None:
+    try:
+        return read_json(_listing_path(snapshot))["files"]
+    except InputError:
+        return None
 
 
 def portable_name(name: str) -> str:

@@ -9,6 +9,10 @@ from loraga.errors import LoRAGAError
 LAUNCHER_VARIABLES = ("PADDLE_", "FLAGS_selected_")  # With these, a child process would take itself for a rank.
 
 
+def on_several_hosts() -> bool:
+    return int(os.environ.get("PADDLE_NNODES", "1")) > 1
+
+
 @functools.cache
 def setup_distributed() -> None:
     """Prepare this process for fleet. Call it before `TrainingArguments` is created.

@@ -55,7 +55,7 @@ def write_peft(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": adapter.spec.base_name,
-        "revision": adapter.spec.base_revision,
+        **({"revision": adapter.spec.base_revision} if adapter.spec.base_revision else {}),
         "r": rank,
         "lora_alpha": int(lora_alpha) if float(lora_alpha).is_integer() else lora_alpha,
         "use_rslora": False,

@@ -59,7 +59,8 @@ def _configured_base(folder: Path) -> str | None:
 
 def tokenizer_folder(adapter: Adapter, base: Checkpoint) -> Path:
     name = adapter.record.get("prompting", {}).get("tokenizer")
-    return locate(name, weights=False, key="the recorded tokenizer") if name else base.folder
+    is_the_bases = name in (None, adapter.spec.base_name)  # It is then at the base's revision.
+    return base.folder if is_the_bases else locate(name, weights=False, key="the recorded tokenizer")
 
 
 def open_adapter(folder: Path, init_path: Path | None, key: str = "--adapter") -> Adapter:

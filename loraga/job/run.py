@@ -1,6 +1,6 @@
 """Brings a plan to life in one process: fleet, the model and the init."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from loraga.model.build import add_lora, build_decoder, load_weights, share_weig
 from loraga.model.builder import Options
 from loraga.model.decoder import Decoder
 from loraga.model.fused import Kernel
-from loraga.model.fused_check import Verdict, check_kernels
+from loraga.model.fused_check import SHORT_ROWS, Verdict, check_kernels
 from loraga.parallel.batches import Packer
 from loraga.parallel.layout import Layout
 from loraga.storage import clear_leftovers, writing
@@ -99,16 +99,11 @@ def _training_arguments(plan: Plan, extra: dict[str, Any]) -> TrainingArguments:
     return TrainingArguments(**values | extra)
 
 
-def _checked_kernels(plan: ModelPlan) -> dict[Kernel, Verdict]:
+def kernel_verdicts(plan: ModelPlan, rows: Sequence[int] = SHORT_ROWS) -> dict[Kernel, Verdict]:
     if plan.amp_dtype is None:
         return {}
-    verdicts = check_kernels(plan.architecture, plan.amp_dtype, plan.weight_dtype)
-    if plan.config.use_flash_attention is False:
-        del verdicts["attention"], verdicts["rotary"]
-    for kernel, verdict in verdicts.items():
-        if not verdict.is_usable:
-            console.warn(f"this run has the plain, slower form of Paddle's fused {kernel}, because {verdict}")
-    return verdicts
+    attention = plan.config.use_flash_attention is not False
+    return check_kernels(plan.architecture, plan.amp_dtype, plan.weight_dtype, attention=attention, rows=rows)
 
 
 class Run:
@@ -120,7 +115,11 @@ class Run:
         self.packer = Packer(layout, args.sequence_parallel)
         config = plan.config
         with layout.all_or_raise():
-            self.verdicts = _checked_kernels(plan.model)
+            verdicts = kernel_verdicts(plan.model)
+        self._kernels = frozenset(kernel for kernel, verdict in verdicts.items() if verdict.is_usable)
+        for kernel, verdict in verdicts.items():
+            if not verdict.is_usable:
+                console.warn(f"this run has the plain, slower form of Paddle's fused {kernel}, because {verdict}")
         with self.phases.measure("load"):
             self.model, self.decoder = self.load(
                 plan.model.targets, config.lora_rank, config.alpha, lora_dropout=config.lora_dropout
@@ -145,7 +144,7 @@ class Run:
             spread_experts=plan.degrees.spread_experts,
             recompute=config.recompute,
             amp_dtype=plan.amp_dtype,
-            kernels=frozenset(kernel for kernel, verdict in self.verdicts.items() if verdict.is_usable),
+            kernels=self._kernels,
         )
         decoder = build_decoder(plan.architecture, self.layout, how)
         options |= {"rslora": config.rslora, "lora_plus_scale": config.lora_plus_scale}

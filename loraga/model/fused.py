@@ -17,6 +17,7 @@ from loraga.spec.architecture import Attention, Norm
 
 Kernel = Literal["attention", "rotary", "norm", "swiglu"]
 KERNELS: frozenset[Kernel] = frozenset(get_args(Kernel))
+_BLOCK = 128
 
 
 def rms_norm(x: paddle.Tensor, weight: paddle.Tensor, spec: Norm) -> paddle.Tensor:
@@ -72,7 +73,12 @@ def attend(
             q, k, v = map(needing_gradient, (q, k, v))
         if sinks is None:
             return F.flashmask_attention(q, k, v, ends, causal=True)
-        return _AttentionWithSinks.apply(q, k, v, {"ends": ends, "sinks": sinks})  # In a dict, they count as no inputs.
+        # The log-sums have room for a multiple of 128 tokens. Only if it is full is each head's place in them certain.
+        tokens, length = q.shape[1], q.shape[1] // _BLOCK * _BLOCK + _BLOCK
+        q, k, v = (paddle.concat([x, paddle.zeros([1, length - tokens, *x.shape[2:]], x.dtype)], 1) for x in (q, k, v))
+        own_rows = paddle.arange(tokens + 1, length + 1, dtype="int32").reshape([1, 1, -1, 1])
+        constants = {"ends": paddle.concat([ends, own_rows], 2), "sinks": sinks}  # In a dict, they count as no inputs.
+        return _AttentionWithSinks.apply(q, k, v, constants)[:, :tokens]
 
 
 class _AttentionWithSinks(PyLayer):
@@ -86,9 +92,9 @@ class _AttentionWithSinks(PyLayer):
         output, log_sums, seed = F.flashmask_attention(
             q, k, v, ends, causal=True, return_softmax_lse=True, return_seed_offset=True
         )
-        # The log-sums are float32 of [1, heads, tokens], with the tokens rounded up to a multiple of 128.
+        # The log-sums are float32 of [1, heads, tokens].
         enlarged = paddle.logaddexp(log_sums, sinks[None, :, None].expand(log_sums.shape))
-        share = (log_sums - enlarged)[..., : q.shape[1]].exp().transpose([0, 2, 1]).unsqueeze(-1)
+        share = (log_sums - enlarged).exp().transpose([0, 2, 1]).unsqueeze(-1)
         output = (output.astype("float32") * share).astype(q.dtype).contiguous()
         ctx.saved = (q.detach(), k.detach(), v.detach(), ends, output.detach(), enlarged, seed)
         return output

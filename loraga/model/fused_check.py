@@ -4,7 +4,7 @@ Whether a kernel exists depends on the device, its generation, the dtype and the
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -21,7 +21,7 @@ from loraga.spec.architecture import Architecture, Attention
 
 # Rounding to bfloat16 leaves about 0.5% in a result, and a wrong mask or pairing leaves tens of percent.
 _TOLERANCE = 0.03
-_POSITIONS = np.concatenate([np.arange(length) for length in (21, 1, 12)])
+SHORT_ROWS, LONG_ROWS = (21, 1, 12), (700, 1, 420)  # From 1,024 tokens on, the attention kernel skips masked blocks.
 _WINDOW = 9  # A model's own window would not show in so few tokens.
 
 Compute = Callable[..., paddle.Tensor]  # It takes the kernels to use, and then the inputs.
@@ -40,52 +40,72 @@ class Verdict:
         return self.lack or f"it differs from the plain form by {self.error:.1e}"
 
 
-def check_kernels(architecture: Architecture, dtype: str, weight_dtype: str) -> dict[Kernel, Verdict]:
-    """A verdict on each kernel whose work the model has. `dtype` is that of mixed precision."""
+def check_kernels(
+    architecture: Architecture,
+    dtype: str,
+    weight_dtype: str,
+    *,
+    attention: bool = True,
+    rows: Sequence[int] = SHORT_ROWS,
+) -> dict[Kernel, Verdict]:
+    """A verdict on each kernel whose work the model has. `dtype` is that of mixed precision.
+
+    Without `attention`, that kernel and the rotary one are never called. `rows` are the lengths of the trial's rows.
+    """
     verdicts: dict[Kernel, Verdict] = {}
     specs = dict.fromkeys(layer.attention for layer in architecture.layers)
     if any(spec.score_cap for spec in specs):
         verdicts["attention"] = Verdict(lack="it can't cap this model's scores")
     if not all(map(fused.fits_rotary, specs)):
         verdicts["rotary"] = Verdict(lack="it can't turn only a part of each head")
-    for kernel, compute, widths in _cases(architecture, weight_dtype):
-        if kernel not in verdicts or verdicts[kernel].is_usable:
-            verdicts[kernel] = _compare(kernel, compute, widths, dtype)
-    if not verdicts["attention"].is_usable:
-        verdicts["rotary"] = Verdict(lack="the plain attention turns its own queries and keys")
+    positions = np.concatenate([np.arange(length) for length in rows])
+    for kernel, compute, widths in _cases(architecture, weight_dtype, positions):
+        if kernel == "rotary" and not verdicts["attention"].is_usable:
+            verdicts[kernel] = Verdict(lack="the plain attention turns its own queries and keys")
+        elif kernel == "attention" and not attention:
+            verdicts[kernel] = Verdict(lack="use_flash_attention is false")
+        elif kernel not in verdicts or verdicts[kernel].is_usable:
+            verdicts[kernel] = _compare(kernel, compute, [(len(positions), width) for width in widths], dtype)
+    if not attention:
+        del verdicts["attention"], verdicts["rotary"]
     return verdicts
 
 
-def _cases(architecture: Architecture, weight_dtype: str) -> Iterator[tuple[Kernel, Compute, list[int]]]:
-    for spec in dict.fromkeys(layer.attention for layer in architecture.layers):
-        widths = [count * spec.head_dim for count in (spec.heads, spec.kv_heads, spec.kv_heads)]
-        attend = partial(_attend, replace(spec, window=spec.window and _WINDOW))
-        yield "attention", attend, widths
-        yield "rotary", attend, widths
-    weight = (1 + 0.1 * _drawn(architecture.hidden_size)[0]).astype(weight_dtype)
-    yield "norm", lambda kernels, x: rms_norm(x, weight, architecture.norm, kernels), [architecture.hidden_size]
+def _cases(
+    architecture: Architecture, weight_dtype: str, positions: np.ndarray
+) -> Iterator[tuple[Kernel, Compute, list[int]]]:
+    specs = dict.fromkeys(layer.attention for layer in architecture.layers)
+    for kernel in ("attention", "rotary"):
+        for spec in specs:
+            widths = [count * spec.head_dim for count in (spec.heads, spec.kv_heads, spec.kv_heads)]
+            yield kernel, partial(_attend, replace(spec, window=spec.window and _WINDOW), positions), widths
+    for width in {architecture.hidden_size, *(spec.head_dim for spec in specs if spec.head_norm)}:
+        weight = (1 + 0.1 * _drawn((1, width))[0]).astype(weight_dtype)
+        yield "norm", lambda kernels, x, weight=weight: rms_norm(x, weight, architecture.norm, kernels), [width]
     if mlp := next((mlp for layer in architecture.layers for mlp in layer.mlps if mlp.activation == "silu"), None):
         yield "swiglu", lambda kernels, gate, up: gated(gate, up, "silu", kernels), [mlp.size] * 2
 
 
-def _attend(spec: Attention, kernels: frozenset[Kernel], *inputs: paddle.Tensor) -> paddle.Tensor:
+def _attend(
+    spec: Attention, positions: np.ndarray, kernels: frozenset[Kernel], *inputs: paddle.Tensor
+) -> paddle.Tensor:
     q, k, v = inputs
-    sinks = _drawn(spec.heads)[0] if spec.sinks else None
-    return PackedRows(_POSITIONS, kernels).attend(Heads(0, spec, q, k, v, sinks, dtype_name(q)))
+    sinks = _drawn((1, spec.heads))[0] if spec.sinks else None
+    return PackedRows(positions, kernels).attend(Heads(0, spec, q, k, v, sinks, dtype_name(q)))
 
 
-def _drawn(width: int, number: int = 0) -> paddle.Tensor:
-    return paddle.to_tensor(seeding.gaussian((len(_POSITIONS), width), 0, "kernel check", number))
+def _drawn(shape: tuple[int, int], number: int = 0) -> paddle.Tensor:
+    return paddle.to_tensor(seeding.gaussian(shape, 0, "kernel check", number))
 
 
-def _compare(kernel: Kernel, compute: Compute, widths: list[int], dtype: str) -> Verdict:
+def _compare(kernel: Kernel, compute: Compute, shapes: list[tuple[int, int]], dtype: str) -> Verdict:
     def results(kernels: frozenset[Kernel], compute_dtype: str) -> list[np.ndarray]:
-        inputs = [_drawn(width, number).astype(dtype).astype(compute_dtype) for number, width in enumerate(widths)]
+        inputs = [_drawn(shape, number).astype(dtype).astype(compute_dtype) for number, shape in enumerate(shapes)]
         for tensor in inputs:
             tensor.stop_gradient = False
         with paddle.enable_grad(), full_precision():
             output = compute(kernels, *inputs).astype("float32")
-            (output * _drawn(output.shape[1], len(widths))).sum().backward()
+            (output * _drawn(shapes[0], len(shapes))).sum().backward()
         return [tensor.astype("float32").numpy() for tensor in (output, *(x.grad for x in inputs))]
 
     expected = results(frozenset(), "float32")

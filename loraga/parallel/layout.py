@@ -1,6 +1,5 @@
 """This process's place among the others. One process is the layout with every degree 1."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import paddle.distributed as dist
 from paddle.distributed import fleet
 from paddle.distributed.communication.group import Group
 
+from loraga.compat.distributed import on_several_hosts
 from loraga.errors import InputError, LoRAGAError
 from loraga.parallel.encoding import decode, encode
 from loraga.parallel.placement import Placement
@@ -134,8 +134,7 @@ class Layout:
 
     def sees(self, path: Path) -> bool:
         """Whether a file that another process has just written is here. On several hosts, it may take a while."""
-        on_several_hosts = self.world_size > 1 and int(os.environ.get("PADDLE_NNODES", "1")) > 1
-        return wait_until_visible(path, _LOOKUP_CACHE_SECONDS if on_several_hosts else 0)
+        return wait_until_visible(path, _LOOKUP_CACHE_SECONDS if on_several_hosts() else 0)
 
     def require_shared(self, folder: Path) -> None:
         """Check that every process sees the same `folder`."""

@@ -55,6 +55,14 @@ def test_a_mistake_on_one_host_is_shown_on_both(hosts, settings):
     assert "rank 1 on 10.77.0.2 has ended the job" in output and "/no/such.jsonl does not exist" in output
 
 
+def test_the_check_command(hosts, tmp_path):
+    keys = {"data_parallel_degree": 2, "output_dir": tmp_path / "out"}
+    launchers = [hosts.launch(n, ROOT / "tools" / "check_layout.py", flags(keys), {}) for n in range(2)]
+    (code, output), (other_code, _) = [finish(launcher, 240) for launcher in launchers]
+    assert code == other_code == 0 and "DP 2 differs from one process in the init" in output, output[-4000:]
+    assert not list((tmp_path / "out").iterdir())
+
+
 def test_a_job_outlives_a_killed_rank_a_cut_link_a_frozen_rank_and_sigterm(hosts, settings, tmp_path):
     """Each fault strikes in the step after a launch's first checkpoint, and the next launch resumes from that."""
     settings |= {"max_steps": 10, "save_steps": 2}

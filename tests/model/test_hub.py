@@ -47,7 +47,7 @@ def hub(tmp_path, monkeypatch):
     for seed, commit in enumerate((NEW, OLD)):
         folder = tiny.write_model(tmp_path / commit, seed=seed, shards=2, num_hidden_layers=1)
         server.commits[commit] = {path.name: path.read_bytes() for path in folder.iterdir()}
-    server.commits[NEW] |= {"chat_template.jinja": b"{{ messages }}", "onnx/config.json": b"{}"}
+    server.commits[NEW] |= {"chat_template.jinja": b"{{ messages }}", "onnx/config.json": b"{}", "LICENSE.txt": b"x"}
     endpoint = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
     monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
@@ -74,6 +74,7 @@ def test_a_partial_download_is_finished_at_its_own_commit_and_then_needs_no_hub(
     hub.refs["main"] = OLD
     folder = locate(NAME)
     assert {path.name for path in folder.iterdir()} == hub.commits[NEW].keys() - {"onnx/config.json"}
+    (folder / "LICENSE.txt").unlink()
     hub.requests = 0
     assert locate(NAME) == folder and hub.requests == 0
 
@@ -87,6 +88,8 @@ def test_a_copy_that_cannot_be_checked_is_used_with_a_warning(hub, capsys):
     download_all_but_the_template(hub)
     hub.is_down = True
     assert locate(NAME).name == NEW and "may lack its chat template" in capsys.readouterr().err
+    hub.requests = 0
+    assert locate(NAME).name == NEW and hub.requests == 0
 
 
 def test_an_adapter_finds_the_revision_that_it_was_trained_on(hub, settings, tmp_path):

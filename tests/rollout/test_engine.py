@@ -102,6 +102,8 @@ def test_a_refit_is_whole_or_not_at_all(llama, tmp_path, kind):
         engine.refit(new)
         assert engine.sample(REQUESTS, SAMPLING) == fitted(other).sample(REQUESTS, SAMPLING) != before
         if kind == "process":
-            engine.process.send_signal(signal.SIGTERM)
-            with pytest.raises(LoRAGAError, match="process was killed by SIGTERM"):
+            engine.process.send_signal(signal.SIGTERM)  # It outlives this, so that the trainer can finish its step.
+            engine.refit(new)
+            engine.process.send_signal(signal.SIGHUP)
+            with pytest.raises(LoRAGAError, match="process was killed by SIGHUP"):
                 engine.refit(new)

@@ -75,8 +75,14 @@ def fit_and_note(trainer, *args, fit=AdapterTrainer.fit):
         note_logits(trainer, output / "reference-logits.npy")
 
 
+def refuse_pickles(*args, **kwargs):
+    raise AssertionError("a command's ranks exchanged a pickle")
+
+
 if __name__ == "__main__":
     AdapterTrainer.fit = fit_and_note
+    for name in ("all_gather_object", "broadcast_object_list", "scatter_object_list"):
+        setattr(paddle.distributed, name, refuse_pickles)
     for module, argv in json.loads(Path(sys.argv[1]).read_text()):
         if status := import_module(module).main(argv):
             sys.exit(status)

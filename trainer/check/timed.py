@@ -23,6 +23,8 @@ class _TimedCommand(SFTCommand):
         from paddlenlp.trainer import TrainerCallback
 
         from loraga.estimate.measure import peak_memory
+        from loraga.job.run import kernel_verdicts
+        from loraga.model.fused_check import LONG_ROWS
 
         ends: list[float] = []
 
@@ -38,7 +40,7 @@ class _TimedCommand(SFTCommand):
                     "peak_bytes": trainer.layout.gather(peak_memory()),
                     "kernels": {
                         kernel: asdict(verdict) | {"is_usable": verdict.is_usable, "text": str(verdict)}
-                        for kernel, verdict in trainer.run.verdicts.items()
+                        for kernel, verdict in kernel_verdicts(trainer.run.plan.model, LONG_ROWS).items()
                     },
                 }
                 if trainer.layout.is_first:

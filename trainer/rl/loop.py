@@ -34,7 +34,7 @@ class RLTrainer(AdapterTrainer):
     def __init__(self, run: Run, checkpoints: Checkpoints, tuning: Tuning, plan: RLPlan, rollouts: Rollouts) -> None:
         eval_digest = plan.eval_prompts.rows.digest if plan.eval_prompts else None
         super().__init__(run, checkpoints, tuning, plan.steps.per_epoch, eval_digest=eval_digest)
-        self._plan, self.rollouts = plan, rollouts
+        self._plan, self.rollouts, self.steps_per_batch = plan, rollouts, plan.config.updates_per_rollout
         self.critic = None
         if isinstance(plan.config, PPOConfig) and plan.config.do_train:
             self.critic = Critic(run, plan.config, plan.critic_targets, self.autocast_smart_context_manager)

@@ -66,7 +66,7 @@ class RLPlan(TrainingPlan):
             origin = {key: getattr(config, key) for key in ("init_from", "num_generations", *_ROLLOUT_KEYS)}
             self.request = replace(self.request, origin=origin | {"answers_digest": _digest(repr(answers).encode())})
         if (config.rollout_device or "cpu") != "cpu" and model.device == "cpu":
-            raise InputError(f"rollout_device is {config.rollout_device}, but this run is on CPU")
+            raise InputError(f"rollout_device is {config.rollout_device}, but this run has no GPU or other accelerator")
         self.check_stored_init()
 
     @cached_property
@@ -125,7 +125,7 @@ class RLPlan(TrainingPlan):
         return RunSize(self.steps.batch_size, self.steps.total, on_policy=True)
 
     def facts(self) -> dict[str, Any]:
-        facts = super().facts()
+        facts = super().facts() | {"reward": Path(self.config.reward).name}  # A file may lie elsewhere on each host.
         for kind, prompts in (("training", self.prompts), ("held-out", self.eval_prompts)):
             if prompts:
                 answers = [prompts[index].answer for index in range(len(prompts))]

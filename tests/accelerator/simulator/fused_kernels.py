@@ -3,6 +3,7 @@
 Each is its formula in float32, rounded once. It refuses the dtypes and shapes that its kernel in Paddle's source does.
 """
 
+import math
 import os
 
 import paddle
@@ -21,8 +22,12 @@ def operators(attention_dtypes=HALF):
         with paddle.amp.auto_cast(False):
             scores = _scores(q, k, ends)
             output = (F.softmax(scores) @ _by_query_head(v, q)).transpose([0, 2, 1, 3]).astype(q.dtype)
-            unwritten = paddle.full([*scores.shape[:2], -q.shape[1] % 128 + 128], float("nan"))
-            log_sums = paddle.concat([paddle.logsumexp(scores.detach(), -1), unwritten], -1)[..., :-128]
+            # The log-sums' shape has a multiple of 128 tokens, but the kernel writes them end to end.
+            shape = [*scores.shape[:2], -(-q.shape[1] // 128) * 128]
+            written = paddle.logsumexp(scores.detach(), -1).flatten()
+            log_sums = paddle.concat([written, paddle.full([math.prod(shape)], math.nan)])[: math.prod(shape)].reshape(
+                shape
+            )
         return output, None, log_sums.contiguous(), paddle.zeros([2], "int64")
 
     present = [flashmask_attention, flashmask_attention_grad, fused_rotary_position_embedding, rms_norm, swiglu]
@@ -53,7 +58,9 @@ def flashmask_attention_grad(q, k, v, ends, output, log_sums, seed, gradient, dr
     """As in FlashAttention, the weights come from the given log-sums, and the softmax's term from the given output."""
     assert q.dtype == output.dtype == gradient.dtype and log_sums.dtype == paddle.float32 and seed.dtype == paddle.int64
     assert log_sums.shape == [1, q.shape[2], -(-q.shape[1] // 128) * 128]
-    weights = (_scores(q, k, ends) - log_sums[..., : q.shape[1]].unsqueeze(-1)).exp()
+    weights = (
+        _scores(q, k, ends) - log_sums.flatten()[: q.shape[1] * q.shape[2]].reshape([1, q.shape[2], -1, 1])
+    ).exp()
     queries, keys, values, outputs, dy = (_by_query_head(x, q) for x in (q, k, v, output, gradient))
     d_scores = weights * (paddle.matmul(dy, values, transpose_y=True) - (dy * outputs).sum(-1, keepdim=True))
     d_scores = d_scores * q.shape[3] ** -0.5

@@ -1,6 +1,7 @@
 """Whole GRPO and PPO runs in one process."""
 
 import shutil
+import signal
 
 import numpy as np
 import paddle
@@ -326,3 +327,13 @@ def test_prompts_need_no_answers_and_long_ones_are_dropped(settings, tmp_path, b
 def test_mistakes_are_refused_before_the_run_starts(settings, monkeypatch, capsys, module, keys, cause):
     monkeypatch.setattr("loraga.job.run.started", lambda *args, **kwargs: pytest.fail("the run started"))
     assert status(module, settings | keys) == 2 and cause in capsys.readouterr().err
+
+
+def test_sigterm_waits_for_the_last_update_on_a_batch_of_rollouts(settings, tmp_path, monkeypatch, capsys):
+    take_rollouts = RLTrainer._take_rollouts
+    with monkeypatch.context() as patches:
+        patches.setattr(
+            RLTrainer, "_take_rollouts", lambda self: (signal.raise_signal(signal.SIGTERM), take_rollouts(self))
+        )
+        assert status(GRPO, settings, save_strategy="no") == 143 and "Step 2 is saved" in capsys.readouterr().err
+    assert_same_run(run(GRPO, settings), run(GRPO, settings, output_dir=tmp_path / "whole"))
