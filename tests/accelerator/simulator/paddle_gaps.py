@@ -49,6 +49,7 @@ def in_place(operation):
     return operate
 
 
+@paddle.no_grad()
 def check_finite_and_unscale(gradients, scale, results, found_inf):
     paddle.assign(paddle.to_tensor([not all(bool(gradient.isfinite().all()) for gradient in gradients)]), found_inf)
     for gradient in gradients:
