@@ -66,7 +66,8 @@ class Command(ABC):
             console.say(describe_plan(config))
             return None
 
-        share = HostShare(starter_of_ranks(), repr(config)) if processes > 1 else None
+        settings = repr(config.model_copy(update={"device": None}))  # The ranks are told the device that was chosen.
+        share = HostShare(starter_of_ranks(), settings) if processes > 1 else None
         try:
             plan = self.plan(config, share)
             if self._peers:  # Paddle's own rendezvous gives up after 900 seconds, so all slow work comes before this.

@@ -2,6 +2,8 @@
 
 import pytest
 
+from loraga.errors import InputError
+from loraga.job.peers import Peers
 from tests.support import tiny
 from tests.support.commands import INIT, SFT, status
 
@@ -74,6 +76,12 @@ def test_a_model_that_the_hub_does_not_give(refusal, monkeypatch):
     assert "nobody/nothing is not a local folder" in refusal(model_name_or_path="nobody/nothing")
     monkeypatch.undo()
     reset_sessions()
+
+
+def test_a_host_that_gave_the_launcher_its_loopback_address(monkeypatch):
+    monkeypatch.setenv("PADDLE_TRAINER_ENDPOINTS", "10.77.0.1:4000,127.0.1.1:4000")
+    with pytest.raises(InputError, match="each host's own address with --host"):
+        Peers(timeout=1)
 
 
 def test_degrees_that_do_not_fit_the_launcher(refusal, monkeypatch):
