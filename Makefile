@@ -33,7 +33,7 @@ $(PEERS)/installed: tests/peers/requirements.txt
 	touch $@
 
 test-peers: install $(PEERS)/installed
-	$(BIN)/python -m pytest -m peers --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest -m peers --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .

@@ -48,7 +48,7 @@ setup(
             "hypothesis",
             "mypy",
             "pytest",
-            "pytest-xdist>=3.5",
+            "pytest-xdist>=3.8",
             "ruff",
             "types-openpyxl",
             "types-psutil",

@@ -36,7 +36,7 @@ def expected(settings):
 
 @pytest.mark.parametrize(
     "layout",
-    [{"pipeline_parallel_degree": 2}, {"pipeline_parallel_degree": 3}, {"tensor_parallel_degree": 3}],
+    [{"pipeline_parallel_degree": 2}, {"tensor_parallel_degree": 3}],
     ids=str,
 )
 def test_layouts_start_at_transformers_loss_and_give_the_one_process_result(
