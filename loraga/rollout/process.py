@@ -100,7 +100,6 @@ def serve(descriptor: int) -> None:
 
     threading.Thread(target=end_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The trainer needs rollouts to finish its step.
     reuse_freed_memory()
     silence_dependencies()
     import_frameworks(mute=True)
@@ -108,6 +107,8 @@ def serve(descriptor: int) -> None:
 
     from loraga.rollout.engine import LocalEngine
 
+    # The trainer needs rollouts to finish its step. Importing Paddle would have replaced this setting.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     connection = Connection(descriptor)
     held, device = connection.recv()
     paddle.set_device(device)
