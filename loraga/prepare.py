@@ -8,20 +8,15 @@ from loraga.base.cache import converted
 from loraga.base.checkpoint import Checkpoint
 from loraga.base.fingerprint import checkpoint_fingerprint
 from loraga.base.hub import locate
-from loraga.config.loading import help_text, load_training_keys
-from loraga.config.schema import RunConfig
+from loraga.config.loading import load_training_keys
 from loraga.data.chat import choose_template
-from loraga.job.exits import exit_status
+from loraga.job.exits import config_command
 
 _SUMMARY = "Download a run's model, tokenizer and chat template, and convert the model. It needs no device or data."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    if not words or "--help" in words or "-h" in words:
-        print(help_text("python -m loraga.prepare", _SUMMARY, RunConfig), file=sys.stdout if words else sys.stderr)
-        return 0 if words else 2
-    return exit_status(lambda: _prepare(words))
+    return config_command("loraga.prepare", _SUMMARY, argv, _prepare)
 
 
 def _prepare(argv: list[str]) -> None:

@@ -6,7 +6,7 @@ from statistics import median
 
 from loraga import console
 from loraga.base.hub import locate
-from loraga.config.loading import check_config, help_text, read_arguments
+from loraga.config.loading import check_config, read_arguments
 from loraga.config.rl import PPOConfig, RLConfig
 from loraga.config.schema import RunConfig
 from loraga.data.display import pieces_of
@@ -14,7 +14,7 @@ from loraga.data.prompts import Prompt
 from loraga.errors import InputError
 from loraga.families import open_architecture
 from loraga.job.data import RunData
-from loraga.job.exits import exit_status
+from loraga.job.exits import config_command
 
 _SUMMARY = "Show the first rows as the model will see them, with the learned tokens marked. --rows N sets how many."
 _OPEN, _CLOSE = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}", "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"
@@ -22,11 +22,7 @@ _CHECKED = 1000  # rows that are drawn for the lengths and the warnings
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    if not words or "--help" in words or "-h" in words:
-        print(help_text("python -m loraga.preview", _SUMMARY, RunConfig), file=sys.stdout if words else sys.stderr)
-        return 0 if words else 2
-    return exit_status(lambda: _preview(words))
+    return config_command("loraga.preview", _SUMMARY, argv, _preview)
 
 
 def _preview(argv: list[str]) -> None:

@@ -301,7 +301,7 @@ class AdapterTrainer(KeepsFloat32, Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if resume := self._checkpoints.resume:
-            stored = resume.optimizer_state()
+            stored = resume.optimizer_state
             self._adam_state().restore(stored)
             for placement, parameter in self.critic_parameters:
                 set_parameter(parameter, placement.take(stored[placement.name]))

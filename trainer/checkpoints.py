@@ -7,6 +7,7 @@ step count is the position in the data, so any layout can continue from it.
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -58,11 +59,12 @@ class Saved:
     def learning_rate(self) -> float:
         return self.training.get("learning_rate", self.training["settings"]["learning_rate"])
 
+    @cached_property
     def optimizer_state(self) -> TensorFiles:
         return TensorFiles(self.folder / OPTIMIZER).verified()
 
     def whitening(self) -> Tensors:
-        stored = self.optimizer_state()
+        stored = self.optimizer_state
         check_whitening(stored, module_shapes(self.adapter.factors), self.folder / OPTIMIZER)
         return stored
 
@@ -119,7 +121,7 @@ class Checkpoints:
         # A run that began at a named checkpoint goes on from its own later ones.
         if self._named and self._named != folder.resolve() and saved.training.get("origin") != str(self._named):
             raise InputError(f"resuming from {self._named} would replace {folder}. {remedy}.")
-        saved.optimizer_state()
+        saved.optimizer_state  # noqa: B018  (A damaged file is refused before any weights load.)
         read_json(folder / TRAINER_STATE)
         raise_problems(self._differences(saved), f"{folder} belongs to another run. {remedy}. What differs")
         if saved.step > self._training["last_step"]:

@@ -1,9 +1,16 @@
-"""Imports Paddle and PaddleNLP as quickly as they allow."""
+"""Imports Paddle and PaddleNLP as quickly as they allow, and this package in a child process."""
 
 import gc
 import sys
+from pathlib import Path
 
 from loraga.compat.quiet import muted
+
+
+def child_command(code: str) -> list[str]:
+    """The command of a Python process that runs `code`, and finds this copy of the package wherever it starts."""
+    root = str(Path(__file__).parents[2])
+    return [sys.executable, "-c", f"import sys; sys.path.insert(0, {root!r}); {code}"]
 
 
 def import_frameworks(*, mute: bool) -> None:

@@ -1,7 +1,6 @@
 """The outline of a command that takes `--config`."""
 
 import gc
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
@@ -9,10 +8,10 @@ from typing import TYPE_CHECKING, ClassVar
 from loraga import console
 from loraga.compat import cpu
 from loraga.compat.quiet import silence_dependencies
-from loraga.config.loading import help_text, load_config
+from loraga.config.loading import load_config
 from loraga.config.schema import RunConfig
 from loraga.job.degrees import Degrees, launched_processes
-from loraga.job.exits import exit_status
+from loraga.job.exits import config_command
 from loraga.job.launcher import Outcome, become_rank, is_supervised, launch, starter_of_ranks
 from loraga.job.peers import Peers
 from loraga.job.sharing import HostShare
@@ -30,14 +29,7 @@ class Command(ABC):
     _peers: Peers | None = None  # Ranks that a supervisor started share a host, and it watches them itself.
 
     def main(self, argv: Sequence[str] | None) -> int:
-        words = list(sys.argv[1:] if argv is None else argv)
-        if not words or "--help" in words or "-h" in words:
-            print(
-                help_text(f"python -m {self.module}", self.summary, self.schema),
-                file=sys.stdout if words else sys.stderr,
-            )
-            return 0 if words else 2
-        return exit_status(lambda: self._start(words), self._end)
+        return config_command(self.module, self.summary, argv, self._start, self.schema, self._end)
 
     def _end(self, status: int, message: str) -> None:
         if self._peers:

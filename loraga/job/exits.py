@@ -6,10 +6,12 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from loraga import console
+from loraga.config.loading import help_text
+from loraga.config.schema import RunConfig
 from loraga.errors import InputError, JobFailedError, LoRAGAError
 from loraga.job.degrees import launched_processes
 from loraga.job.launcher import TERMINATED, Outcome, report_to_supervisor
@@ -24,6 +26,22 @@ class _Terminated(BaseException):
 
 def _terminate(*unused: object) -> NoReturn:
     raise _Terminated
+
+
+def config_command(
+    module: str,
+    summary: str,
+    argv: Sequence[str] | None,
+    action: Callable[[list[str]], Outcome | None],
+    schema: type[RunConfig] = RunConfig,
+    on_end: Callable[[int, str], None] | None = None,
+) -> int:
+    """The `main` of a command that takes `--config`. It shows its help, or gives its arguments to `action`."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words or "--help" in words or "-h" in words:
+        print(help_text(f"python -m {module}", summary, schema), file=sys.stdout if words else sys.stderr)
+        return 0 if words else 2
+    return exit_status(lambda: action(words), on_end)
 
 
 def exit_status(action: Callable[[], Outcome | None], on_end: Callable[[int, str], None] | None = None) -> int:

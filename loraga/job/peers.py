@@ -5,15 +5,14 @@ import json
 import os
 import queue
 import subprocess
-import sys
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from loraga import console
+from loraga.compat.imports import child_command
 from loraga.errors import InputError, JobFailedError, raise_problems
 from loraga.job.watchdog import Message, Place
 from loraga.secret import shared_token
@@ -33,10 +32,9 @@ class Peers:
         job = f"watchdog {endpoints} {next(_commands)}"
         token = shared_token(job)
         self._place = Place(console.process_rank(), endpoints, token.hex() if token else job, timeout)
-        root = str(Path(__file__).parents[2])
-        script = f"import sys; sys.path.insert(0, {root!r}); from loraga.job.watchdog import main; main()"
+        command = child_command("from loraga.job.watchdog import main; main()")
         self._watchdog = subprocess.Popen(
-            [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
         self._answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._has_ended = threading.Event()

@@ -30,6 +30,10 @@ class Options:
     amp_dtype: str | None = None  # Under mixed precision, the large products are in this dtype.
     kernels: frozenset[Kernel] = frozenset()  # These fused kernels replace their plain forms.
 
+    @property
+    def product_dtype(self) -> str:
+        return self.amp_dtype or self.dtype
+
 
 class Builder:
     """Every layer is made as `cls(builder, name)`, where `name` is its single-model name."""

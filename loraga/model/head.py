@@ -40,7 +40,7 @@ class Head(nn.Layer):
         self.weight = builder.parameter(source)
         self._vocab_axis, self._cap = 0 if architecture.tied else 1, architecture.logit_cap
         self._shards = builder.layout.tp_group if builder.is_split(source) else None
-        self._product_dtype = builder.options.amp_dtype or builder.options.dtype
+        self._product_dtype = builder.options.product_dtype
 
     def logits(self, hidden: paddle.Tensor) -> paddle.Tensor:
         """This process's part of the logits, all at once and in float32."""

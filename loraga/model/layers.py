@@ -71,7 +71,7 @@ class SelfAttention(nn.Layer):
         spec, layout = builder.architecture.layers[index].attention, builder.layout
         self._index, self._whole, self._shards = index, spec, layout.tp_group
         self._is_fused, self._split_tokens = builder.options.fusion.qkv, builder.options.sequence_parallel
-        self._compute_dtype = builder.options.amp_dtype or builder.options.dtype
+        self._compute_dtype = builder.options.product_dtype
         for part in (*([QKV] if self._is_fused else PARTS[QKV]), "o_proj"):
             self.add_sublayer(part, builder.linear(f"{name}.{part}", split_tokens=self._split_tokens))
         if spec.head_norm:

@@ -3,16 +3,15 @@
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 from typing import Any
 
 from loraga.compat.distributed import LAUNCHER_VARIABLES
+from loraga.compat.imports import child_command, import_frameworks
 from loraga.errors import LoRAGAError
 from loraga.rollout.interface import Completion, EngineModel, Request, Sampling, WeightStream
 
@@ -23,10 +22,9 @@ class ProcessEngine:
     def __init__(self, held: EngineModel, device: str) -> None:
         self._connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        root = str(Path(__file__).parents[2])
-        script = f"import sys; sys.path.insert(0, {root!r}); from {__name__} import serve; serve({theirs.fileno()})"
+        command = child_command(f"from {__name__} import serve; serve({theirs.fileno()})")
         self.process = subprocess.Popen(
-            [sys.executable, "-c", script],
+            command,
             env={key: value for key, value in os.environ.items() if not key.startswith(LAUNCHER_VARIABLES)},
             stdin=subprocess.PIPE,  # it closes when this process ends, however that happens
             stdout=self._log,
@@ -91,7 +89,6 @@ class _Abandoned(Exception):
 def serve(descriptor: int) -> None:
     """The child's side."""
     from loraga.compat.cpu import reuse_freed_memory
-    from loraga.compat.imports import import_frameworks
     from loraga.compat.quiet import silence_dependencies
 
     def end_with_parent() -> None:

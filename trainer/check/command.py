@@ -3,7 +3,6 @@
 import math
 import os
 import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,11 +14,12 @@ from loraga import console
 from loraga.adapter.files import Init
 from loraga.base.random_model import write_random_model, write_random_rows
 from loraga.compat.distributed import LAUNCHER_VARIABLES
-from loraga.config.loading import help_text, load_training_keys
+from loraga.compat.imports import child_command
+from loraga.config.loading import load_training_keys
 from loraga.config.schema import RunConfig
 from loraga.errors import InputError, JobFailedError, LoRAGAError
 from loraga.job.degrees import Degrees, launched_processes
-from loraga.job.exits import exit_status
+from loraga.job.exits import config_command
 from loraga.storage import read_json, remove_folder, write_json
 from trainer.check import timed
 from trainer.metrics import read_metrics
@@ -47,14 +47,11 @@ _NO_MODEL = "none"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    if not words or "--help" in words or "-h" in words:
-        print(help_text("python -m trainer.check", _SUMMARY, RunConfig), file=sys.stdout if words else sys.stderr)
-        return 0 if words else 2
-    return exit_status(lambda: _check(load_training_keys(words, {"model_name_or_path": _NO_MODEL})))
+    return config_command("trainer.check", _SUMMARY, argv, _check)
 
 
-def _check(config: RunConfig) -> None:
+def _check(argv: list[str]) -> None:
+    config = load_training_keys(argv, {"model_name_or_path": _NO_MODEL})
     is_rank = (launched_processes() or 1) > 1
     if is_rank and not config.output_dir:
         raise InputError("output_dir is required under Paddle's launcher, as a folder that all ranks share")
@@ -62,13 +59,13 @@ def _check(config: RunConfig) -> None:
         scratch = Path(name)
         results = Path(str(config.output_dir)).expanduser() / ".check" if is_rank else scratch / "results"
         try:
-            _run_all(config, scratch, results)
+            _run_all(config, scratch, results, is_rank)
         finally:
             if console.process_rank() == 0:
                 remove_folder(results)
 
 
-def _run_all(config: RunConfig, scratch: Path, results: Path) -> None:
+def _run_all(config: RunConfig, scratch: Path, results: Path, is_rank: bool) -> None:
     degrees = Degrees.from_config(config)
     arithmetic, layout, sizes = (
         config.model_dump(include=set(keys), exclude_unset=True) for keys in (_ARITHMETIC, _LAYOUT, _SIZES)
@@ -90,7 +87,7 @@ def _run_all(config: RunConfig, scratch: Path, results: Path) -> None:
         tokens = rows * config.max_length
     for name, keys in runs.items():
         console.say(f"--- {'A small random model' if name == 'layout' else 'Your model, on rows of max_length'}")
-        _train(keys | {"output_dir": str(results / name)}, scratch, in_this_rank=(launched_processes() or 1) > 1)
+        _train(keys | {"output_dir": str(results / name)}, scratch, in_this_rank=is_rank)
     if console.process_rank() != 0:
         return
 
@@ -128,9 +125,8 @@ def _train(keys: dict[str, Any], scratch: Path, *, in_this_rank: bool) -> None:
         status = timed.main(argv)
     else:
         environment = {key: value for key, value in os.environ.items() if not key.startswith(LAUNCHER_VARIABLES)}
-        root = str(Path(__file__).parents[2])
-        script = f"import sys; sys.path.insert(0, {root!r}); from {timed.__name__} import main; sys.exit(main())"
-        status = subprocess.run([sys.executable, "-c", script, *argv], env=environment).returncode
+        command = child_command(f"from {timed.__name__} import main; sys.exit(main())")
+        status = subprocess.run([*command, *argv], env=environment).returncode
     if status:
         raise JobFailedError(status if status > 0 else 1, "the check failed, because that run did")
 
