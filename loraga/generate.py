@@ -3,9 +3,9 @@
 import argparse
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from loraga.base.hub import locate
 from loraga.compat import cpu
 from loraga.compat.imports import import_frameworks
 from loraga.compat.quiet import silence_dependencies
-from loraga.config.schema import text_encoding
+from loraga.config.schema import Quantization, text_encoding
 from loraga.data.chat import ChatTemplate, choose_template
 from loraga.data.columns import Fields
 from loraga.data.dataset import DataFile
@@ -49,6 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("--input and --output go together")
     if args.model and (args.base or args.init):
         parser.error("--base and --init go with --adapter, not with --model")
+    if args.weight_quantize_algo and not args.model:
+        parser.error("--weight_quantize_algo goes with --model. An adapter's base is quantized as it was in training.")
     if args.prompt_template is not None and "{src}" not in args.prompt_template:
         parser.error("--prompt_template must contain {src}")
     return exit_status(lambda: _generate(args))
@@ -59,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     weights = parser.add_mutually_exclusive_group(required=True)
     weights.add_argument("--model", metavar="NAME", help="a model without an adapter: a base, or a merged export")
     add_source_arguments(parser, weights)
+    parser.add_argument("--weight_quantize_algo", choices=get_args(Quantization), help="quantize --model on loading")
     asked = parser.add_mutually_exclusive_group(required=True)
     asked.add_argument("--prompt", help="one prompt, whose answer is printed")
     asked.add_argument("--input", nargs="+", metavar="FILE", help="rows in any format that training takes")
@@ -91,7 +94,10 @@ def _generate(args: argparse.Namespace) -> None:
     output = args.output and args.output.expanduser()
     if output and output.exists() and (output.is_dir() or not args.overwrite):
         raise InputError(f"--output: {output} already exists. Choose a new file, or add --overwrite.")
-    adapter, base = (None, Checkpoint(locate(args.model, key="--model"))) if args.model else open_source(args)
+    if args.model:
+        adapter, base = None, Checkpoint(locate(args.model, key="--model"), algorithm=args.weight_quantize_algo)
+    else:
+        adapter, base = open_source(args)
     prompting = adapter.record.get("prompting", {}) if adapter else {}
     encoder = _encoder(args, prompting, Tokenizer(tokenizer_folder(adapter, base) if adapter else base.folder))
     stop_ids = encoder.stop_ids(base.architecture.config)
@@ -153,13 +159,18 @@ def _engine(adapter: Adapter | None, base: Checkpoint) -> "LocalEngine":
 
     from loraga.rollout.engine import LocalEngine
 
-    engine, update = LocalEngine(EngineModel(base.architecture)), Update(adapter, base) if adapter else None
+    engine = LocalEngine(EngineModel(base.architecture, base=base))
+    pair_of = Update(adapter, base).pair if adapter else lambda name: None
 
-    def merged(name: str) -> paddle.Tensor:
-        blocks = merged_blocks(base.read(name), update.pair(name) if update else None, np.dtype("float32"), Rounding())
-        return paddle.to_tensor(np.concatenate(list(blocks)))
+    def tensors() -> Iterator[tuple[str, np.ndarray]]:
+        for name in engine.model.state_dict():
+            blocks = merged_blocks(base.read(name), pair_of(name), np.dtype("float32"), Rounding())
+            yield name, np.concatenate(list(blocks))
+        for name in base.schemes:  # The engine holds these packed, and adds the update's two factors itself.
+            if pair := pair_of(name):
+                yield from zip((f"{name.removesuffix('.weight')}.lora_{which}" for which in "AB"), pair, strict=True)
 
-    engine.refit((name, merged(name)) for name in engine.model.state_dict())
+    engine.refit((name, paddle.to_tensor(np.ascontiguousarray(array))) for name, array in tensors())
     return engine
 
 

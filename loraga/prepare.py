@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _prepare(argv: list[str]) -> None:
     config = load_training_keys(argv, {})
     name = config.model_name_or_path
-    source = Checkpoint(locate(name, revision=config.revision))
+    source = Checkpoint(locate(name, revision=config.revision), algorithm=config.weight_quantize_algo)
     tokenizer = source.folder
     if config.tokenizer_name_or_path not in (None, name):
         tokenizer = locate(str(config.tokenizer_name_or_path), weights=False, key="tokenizer_name_or_path")

@@ -38,6 +38,11 @@ _CODES: dict[str, np.dtype] = {
     "U8": np.dtype("uint8"),
 }
 
+READABLE_QUANTIZATIONS = (
+    "Of quantized checkpoints, only MXFP4 and bitsandbytes' NF4 can be read. "
+    "Use the float model, with weight_quantize_algo to quantize it."
+)
+
 _CHECKSUMS = "crc32"  # Its value has eight hexadecimal digits for each tensor, in the order of their names.
 _TILE = 256  # A transposed matrix is copied in squares of this side, which stay in the processor's cache.
 
@@ -107,7 +112,7 @@ class TensorFiles(Mapping[str, np.ndarray]):
         if code == "U16":  # how PaddleNLP stores bfloat16
             return BFLOAT16
         if code not in _CODES:
-            raise InputError(f"{self.path(name)}: {name} has dtype {code}. Quantized weights are not supported.")
+            raise InputError(f"{self.path(name)}: {name} has dtype {code}. {READABLE_QUANTIZATIONS}")
         return _CODES[code]
 
     def __getitem__(self, name: str) -> np.ndarray:

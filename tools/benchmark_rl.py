@@ -77,7 +77,7 @@ def refit(args: argparse.Namespace) -> None:
     from trainer import grpo
     from trainer.rl import rollouts
 
-    stream, growth = rollouts.merged_weights, []
+    stream, growth = rollouts.engine_weights, []
 
     def measured(model: Any) -> Iterator[Any]:
         before = peak = _Heap.in_use()
@@ -86,7 +86,7 @@ def refit(args: argparse.Namespace) -> None:
             yield item
         growth.append(peak - before)
 
-    rollouts.merged_weights = measured  # type: ignore[assignment]
+    rollouts.engine_weights = measured
     table = ["| Engine | Step, with its refit | Refit | Added memory during a refit |", "| --- " * 4 + "|"]
     with tempfile.TemporaryDirectory() as scratch:
         for engine in ("local", "process"):

@@ -4,27 +4,27 @@ from collections import deque
 from collections.abc import Sequence
 
 from loraga import console
-from loraga.adapter.merged import merged_weights
+from loraga.adapter.merged import engine_weights
 from loraga.data.prompts import Prompts
 from loraga.data.tokenizer import Tokenizer
 from loraga.job.run import Run
 from loraga.rollout.answers import Answer, Tally, answer_all, final_part
 from loraga.rollout.engine import LocalEngine
-from loraga.rollout.interface import Completion, EngineModel, Request, Sampling
+from loraga.rollout.interface import Completion, Request, Sampling
 
 
 def generate(run: Run, prompts: Prompts) -> tuple[list[Answer], dict[str, float]]:
     """The greedy answers and their scores. Call it on every rank.
 
-    The first process of each data replica holds the whole merged model meanwhile, and answers its share.
+    The first process of each data replica holds the whole model meanwhile, and answers its share.
     """
-    plan, layout, model = run.plan, run.layout, run.plan.model
+    plan, layout = run.plan, run.layout
     engine = None
     if layout.stage == 0 and layout.tp_rank == 0:
-        engine = LocalEngine(EngineModel(model.architecture, model.weight_dtype, model.fusion))
-        engine.refit(merged_weights(run.model))
+        engine = LocalEngine(plan.engine_model, run.model)
+        engine.refit(engine_weights(run.model))
     else:
-        deque(merged_weights(run.model), maxlen=0)  # Every rank takes part in the stream.
+        deque(engine_weights(run.model), maxlen=0)  # Every rank takes part in the stream.
 
     def sample(requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         places = range(layout.replica, len(requests), layout.replicas) if engine else range(0)

@@ -38,16 +38,18 @@ class Spec:
     lora_alpha: float
     rslora: bool
     base_revision: str | None = None  # If the run named a Hub revision, this is its commit.
+    base_quantization: str | None = None  # The fingerprint is that of the weights as they are stored.
 
     @property
     def scaling(self) -> float:
         return lora_scaling(self.lora_alpha, self.lora_rank, self.rslora)
 
     def record(self) -> dict[str, Any]:
-        revision = {"revision": self.base_revision} if self.base_revision else {}
+        optional = {"revision": self.base_revision, "quantization": self.base_quantization}
+        given = {key: value for key, value in optional.items() if value}
         return {
             "format_version": FORMAT_VERSION,
-            "base": {"name": self.base_name, "fingerprint": self.base_fingerprint} | revision,
+            "base": {"name": self.base_name, "fingerprint": self.base_fingerprint} | given,
             "settings": {
                 "lora_init": self.method,
                 "lora_rank": self.lora_rank,
@@ -68,7 +70,8 @@ class Spec:
         try:
             base, settings = record["base"], record["settings"]
             scale = (settings[key] for key in ("lora_init", "lora_rank", "lora_alpha", "rslora"))
-            return replace(cls(base["name"], base["fingerprint"], *scale), base_revision=base.get("revision")), record
+            spec = cls(base["name"], base["fingerprint"], *scale)
+            return replace(spec, base_revision=base.get("revision"), base_quantization=base.get("quantization")), record
         except (KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged: it lacks {error}. Restore or remove it.") from error
 

@@ -57,7 +57,7 @@ def _check_supported(model: nn.Layer, layout: Layout) -> None:
         if getattr(lora_model.lora_config, key, False)
     ]
     if lora_model.quantized:
-        problems.append("a quantized base has no float weights to take a gradient of")
+        problems.append("PaddleNLP's quantized layers are not supported. Use the commands, with weight_quantize_algo.")
     if any(vars(layer).get("merged") for layer in lora_model.sublayers()):
         problems.append("the adapter is merged into the base weights. Call unmerge() first.")
     if any(hasattr(parameter, "fw_storage") for parameter in lora_model.parameters()):

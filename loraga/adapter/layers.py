@@ -41,7 +41,8 @@ def cancel_start(layer: nn.Layer, *, keep_base: bool) -> None:
     start = layer._loraga_start = _Start(layer.lora_A.detach().clone(), layer.lora_B.detach().clone(), keep_base)
     if keep_base:
         for method in ("forward", "merge", "unmerge"):
-            setattr(layer, method, partial(_with_difference, layer, getattr(type(layer), method)))
+            if hasattr(layer, method):  # Nothing can be merged into a quantized weight.
+                setattr(layer, method, partial(_with_difference, layer, getattr(type(layer), method)))
     else:
         with full_precision():
             offset = start.a.astype("float32") @ start.b.astype("float32") * layer.scaling

@@ -1,7 +1,9 @@
 """A live model's weights with its adapter merged in, and its outputs with the adapter off."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -15,7 +17,7 @@ from loraga.compat.layers import dtype_name, full_precision
 from loraga.compat.patching import overridden
 from loraga.errors import InputError
 from loraga.parallel.layout import Layout
-from loraga.parallel.placement import Placement, base_tensors, find_targets, unwrap
+from loraga.parallel.placement import FACTORS, Placement, base_tensors, find_targets, quantized_layers, unwrap
 from loraga.spec.fusion import fused_parts
 from loraga.spec.names import HEAD, hugging_face_name, is_transposed
 from loraga.tensor_file import FLOAT_DTYPES
@@ -49,8 +51,25 @@ def merged_weights(
         raise InputError(f"naming is {naming!r}, but must be 'paddlenlp' or 'huggingface'")
     if dtype is not None and dtype not in FLOAT_DTYPES:
         raise InputError(f"dtype is {dtype!r}, but must be one of {', '.join(FLOAT_DTYPES)}")
-    stream = _whole_tensors(model, dtype)
+    stream = _whole_tensors(_all_merged(model, dtype))
     return stream if naming == "paddlenlp" else _renamed(stream, unwrap(model).config)
+
+
+def engine_weights(model: nn.Layer) -> Iterator[tuple[str, paddle.Tensor]]:
+    """What refits a rollout engine that holds the same quantized weights as `model`, if that has any.
+
+    It is `merged_weights`, but in place of a quantized weight come `lora_A` and `lora_B`, whose product is the whole
+    update. A tensor without an adapter may be the model's own memory.
+    """
+    return _whole_tensors(_for_an_engine(model))
+
+
+class _Part(NamedTuple):
+    """This process's part of a tensor of the stream."""
+
+    placement: Placement
+    dtype: str
+    make: Callable[[], paddle.Tensor]
 
 
 class _Home(NamedTuple):
@@ -59,14 +78,39 @@ class _Home(NamedTuple):
     dtype: str
 
 
-def _whole_tensors(model: nn.Layer, dtype: str | None) -> Iterator[tuple[str, paddle.Tensor]]:
-    layout = Layout.current()
-    held = {placement.name: (placement, tensor) for placement, tensor in base_tensors(model)}
+def _all_merged(model: nn.Layer, dtype: str | None) -> Iterator[_Part]:
     layers = {target.weight.name: target.layer for target in find_targets(model)}
+    for placement, tensor in base_tensors(model):
+        own = dtype or dtype_name(tensor)
+        yield _Part(placement, own, partial(_merged, tensor.detach, layers.get(placement.name), own))
+    for placement, layer in quantized_layers(model):
+        own = dtype or unwrap(model).config.dtype
+        yield _Part(placement, own, partial(_merged, layer.quantized_weight.values, layers.get(placement.name), own))
+
+
+def _for_an_engine(model: nn.Layer) -> Iterator[_Part]:
+    targets = {target.weight.name: target for target in find_targets(model)}
+    for placement, tensor in base_tensors(model):
+        dtype, target = dtype_name(tensor), targets.pop(placement.name, None)
+        make = partial(_merged, tensor.detach, target.layer, dtype) if target else tensor.detach
+        yield _Part(placement, dtype, make)
+    for target in targets.values():  # Those that are left have a quantized weight.
+        dtype = unwrap(model).config.dtype
+        with paddle.no_grad(), full_precision():
+            left, right = update_factors(target.layer, "float32")
+            pair = (left * target.layer.scaling).astype(dtype), right.astype(dtype).detach()
+        (inputs, outputs), lora_rank = target.weight.shape, len(right)
+        for which, shape, factor in zip(FACTORS, [(inputs, lora_rank), (lora_rank, outputs)], pair, strict=True):
+            yield _Part(replace(target.factor(which), shape=shape), dtype, factor.clone)
+
+
+def _whole_tensors(parts: Iterable[_Part]) -> Iterator[tuple[str, paddle.Tensor]]:
+    layout = Layout.current()
+    held = {part.placement.name: part for part in parts}
     own = [
-        (placement, _Home(layout.stage, layout.dp_rank, dtype or dtype_name(tensor)))
-        for placement, tensor in held.values()
-        if layout.has_first_copy(placement)
+        (part.placement, _Home(layout.stage, layout.dp_rank, part.dtype))
+        for part in held.values()
+        if layout.has_first_copy(part.placement)
     ]
     catalog: dict[str, tuple[_Home, list[Placement]]] = {}  # with the placement on each tensor shard
     for entries in layout.gather(own, Placement, _Home):
@@ -76,7 +120,7 @@ def _whole_tensors(model: nn.Layer, dtype: str | None) -> Iterator[tuple[str, pa
     for name, (home, placements) in catalog.items():
         with paddle.no_grad(), full_precision():  # not around the yield, where the caller's code runs
             if home.stage == layout.stage and name in held:
-                tensor = _joined(_merged(held[name][1], layers.get(name), home.dtype), placements, layout)
+                tensor = _joined(held[name].make(), placements, layout)
             else:
                 tensor = paddle.empty(placements[0].shape, home.dtype)
             if home.stage == layout.stage and placements[0].expert_local and layout.dp_group is not None:
@@ -87,8 +131,8 @@ def _whole_tensors(model: nn.Layer, dtype: str | None) -> Iterator[tuple[str, pa
         del tensor
 
 
-def _merged(weight: paddle.Tensor, layer: nn.Layer | None, dtype: str) -> paddle.Tensor:
-    weight = weight.detach()
+def _merged(read_weight: Callable[[], paddle.Tensor], layer: nn.Layer | None, dtype: str) -> paddle.Tensor:
+    weight = read_weight()
     if layer is None or layer.merged:
         return weight.clone().astype(dtype)
     left, right = update_factors(layer, "float32")

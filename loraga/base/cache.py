@@ -9,18 +9,23 @@ from filelock import FileLock
 
 from loraga import console
 from loraga.base.checkpoint import Checkpoint
+from loraga.base.stored import CachedWeight
 from loraga.errors import InputError
 from loraga.storage import cache_root, look_again, staged_folder, writing
-from loraga.tensor_file import TensorFiles, stream_tensors
+from loraga.tensor_file import Shape, TensorFiles, stream_tensors
 
 
 def converted(source: Checkpoint, fingerprint: str, *, hide_progress: bool = False) -> Checkpoint:
-    """`source` as PaddleNLP safetensors, from which each rank maps just its own slices."""
-    if not source.is_hugging_face and isinstance(source.in_files, TensorFiles):
+    """`source` as PaddleNLP safetensors, from which each rank maps just its own slices.
+
+    Its quantized weights are stored packed, so that only the first run spends time on quantizing them.
+    """
+    if not source.is_hugging_face and not source.schemes and isinstance(source.in_files, TensorFiles):
         return source
     # The fingerprint only samples the weights, so the files' sizes and times are part of the key.
     stamps = [(path.stat().st_size, path.stat().st_mtime_ns) for path in source.files]
-    key = hashlib.sha256(json.dumps([fingerprint, stamps]).encode()).hexdigest()[:24]
+    schemes = sorted({scheme.name for scheme in source.schemes.values()})
+    key = hashlib.sha256(json.dumps([fingerprint, stamps, *schemes]).encode()).hexdigest()[:24]
     folder = cache_root() / "models" / key
     with writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -34,7 +39,16 @@ def converted(source: Checkpoint, fingerprint: str, *, hide_progress: bool = Fal
 
 
 def _convert(source: Checkpoint, folder: Path, hide_progress: bool) -> None:
-    contents = {name: (entry.shape, source.dtype(name)) for name, entry in source.table.items()}
+    contents: dict[str, tuple[Shape, np.dtype]] = {}
+    packed = {}
+    for name, entry in source.table.items():
+        if scheme := source.schemes.get(name):
+            inputs, outputs = entry.shape
+            stored_name = CachedWeight.stored_name(name, scheme, inputs)
+            packed[stored_name] = name
+            contents[stored_name] = ((outputs, scheme.row_bytes(inputs, inputs)), np.dtype("uint8"))
+        else:
+            contents[name] = (entry.shape, source.dtype(name))
     with (
         staged_folder(folder) as staging,
         console.progress("Converting the model", len(contents), "tensor", hidden=hide_progress) as bar,
@@ -42,7 +56,7 @@ def _convert(source: Checkpoint, folder: Path, hide_progress: bool) -> None:
 
         def produce(name: str) -> np.ndarray:
             bar.update()
-            source.verify(name)
-            return source.read(name)
+            source.verify(packed.get(name, name))
+            return CachedWeight.stored_bytes(source.read_packed(packed[name])) if name in packed else source.read(name)
 
         stream_tensors(staging / "model.safetensors", contents, produce)

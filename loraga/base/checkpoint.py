@@ -7,27 +7,32 @@ from pathlib import Path
 
 import numpy as np
 
-from loraga.base.mxfp4 import PackedExperts, Unpacked
+from loraga.base.packed import Packed, quantize, side_by_side
+from loraga.base.stored import StoredTensors
 from loraga.errors import InputError, abbreviate, raise_problems
 from loraga.families import families, open_architecture
 from loraga.spec.architecture import Architecture
 from loraga.spec.fusion import FUSED, GATE_UP, QKV, Fusion, fused_parts
 from loraga.spec.names import HEAD
-from loraga.spec.storage import Place, Storage, paddlenlp_storage
+from loraga.spec.quantization import choose_schemes, quantization_of
+from loraga.spec.storage import Columns, Place, Storage, paddlenlp_storage
 from loraga.spec.tensors import tensor_table
 from loraga.storage import read_json
-from loraga.tensor_file import BFLOAT16, TensorFiles
+from loraga.tensor_file import BFLOAT16, READABLE_QUANTIZATIONS, TensorFiles
 
 
 class Checkpoint:
     """A Hugging Face or PaddleNLP model folder whose tensors match its config."""
 
-    def __init__(self, folder: Path, architecture: Architecture | None = None) -> None:
-        """The architecture is read from the folder's config.json, unless it is given."""
+    def __init__(self, folder: Path, architecture: Architecture | None = None, algorithm: str | None = None) -> None:
+        """The architecture is read from the folder's config.json, unless it is given.
+
+        With an `algorithm`, this is the model whose float linear weights have been quantized by it.
+        """
         self.folder = folder
         self.architecture = architecture = architecture or open_architecture(folder)
         self.files, self.in_files = _open(folder)
-        self.stored = Unpacked(self.in_files)
+        self.stored = StoredTensors(self.in_files)
         self.is_hugging_face = not any(name.startswith(f"{architecture.prefix}.") for name in self.stored)
         self.table = tensor_table(architecture)
         self._fused_table = tensor_table(architecture, FUSED)
@@ -35,6 +40,14 @@ class Checkpoint:
         candidates = ((storage, self._places(storage)) for storage in self._storages())
         self.storage, self.places = min(candidates, key=lambda candidate: len(self._missing(candidate[1])))
         raise_problems(self._mismatches(), f"the weights in {folder} don't match its config.json")
+        packed = self.stored.packed
+        self._stored_schemes = {name: packed[at.name].scheme for name, at in self.places.items() if at.name in packed}
+        self.quantization = quantization_of(architecture, algorithm)
+        self.schemes = choose_schemes(architecture, self.quantization, self._stored_schemes)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A child process opens the folder for itself."""
+        return Checkpoint, (self.folder, self.architecture, self.quantization)
 
     def _storages(self) -> tuple[Storage, ...]:
         if self.is_hugging_face:
@@ -59,7 +72,7 @@ class Checkpoint:
         unused = [name for name in self.stored if name not in shapes and not harmless.fullmatch(name)]
         if self.architecture.tied and self.storage.head in unused:
             unused.remove(self.storage.head)
-            embedding, head = self.read(self.architecture.embedding), self.in_files[self.storage.head]
+            embedding, head = self._read_stored(self.architecture.embedding), self.in_files[self.storage.head]
             step = max(1, len(head) // 16)
             if head.shape != embedding.shape or not np.array_equal(head[::step], embedding[::step]):
                 problems.append("tie_word_embeddings is true, but lm_head.weight differs from the embeddings")
@@ -68,7 +81,7 @@ class Checkpoint:
         if wrong := [name for name, shape in shapes.items() if self.stored[name].shape != shape]:
             problems.append(f"wrong shapes: {abbreviate(wrong)}")
         if integers := [name for name in shapes if self.stored[name].dtype.kind in "iu"]:
-            problems.append(f"integer tensors: {abbreviate(integers)}. Of quantized weights, only MXFP4 is supported.")
+            problems.append(f"integer tensors: {abbreviate(integers)}. {READABLE_QUANTIZATIONS}")
         return problems
 
     def parts(self, name: str) -> dict[str, np.ndarray]:
@@ -77,20 +90,37 @@ class Checkpoint:
         return fused_parts(name, width, self.architecture.heads, self.architecture.kv_heads)
 
     def dtype(self, name: str) -> np.dtype:
-        """The stored dtype of an unfused tensor."""
-        return self.stored[self.places[name].name].dtype
+        """The dtype in which `read` gives an unfused tensor."""
+        is_quantized = name in self.schemes or name in self._stored_schemes
+        return np.dtype("float32") if is_quantized else self.stored[self.places[name].name].dtype
 
     def read(self, name: str) -> np.ndarray:
-        """The tensor `name`, fused or not, in its stored dtype. Where possible it is a lazy view."""
+        """The tensor `name`, fused or not, in its stored dtype or dequantized. Where possible it is a lazy view."""
         if name == HEAD and self.architecture.tied:
             name = self.architecture.embedding
         if parts := self.parts(name):
             joined = np.concatenate([self.read(part) for part in parts], axis=-1)
             return joined[..., np.argsort(np.concatenate(list(parts.values())))]
+        return self.read_packed(name).values() if name in self.schemes else self._read_stored(name)
+
+    def read_packed(self, name: str) -> Packed:
+        """A quantized weight, fused or not."""
+        if parts := self.parts(name):
+            joined = side_by_side([self.read_packed(part) for part in parts])
+            return joined.take_outputs(np.argsort(np.concatenate(list(parts.values()))))
+        if name in self._stored_schemes:
+            return self._stored_packed(name)
+        return quantize(self._read_stored(name), self.schemes[name])
+
+    def _stored_packed(self, name: str, outputs: Columns = slice(None)) -> Packed:
+        place = self.places[name]
+        return self.stored.packed[place.name].matrix(place.expert or 0, np.arange(place.width)[place.columns][outputs])
+
+    def _read_stored(self, name: str) -> np.ndarray:
         place = self.places[name]
         tensor = self.stored[place.name]
-        if isinstance(tensor, PackedExperts):
-            return tensor.unpack(place.expert or 0, place.columns)
+        if not isinstance(tensor, np.ndarray):
+            return self._stored_packed(name).values()
         tensor = tensor if place.expert is None else tensor[place.expert]
         return (tensor.T if place.transposed else tensor)[..., place.columns]
 
@@ -100,15 +130,15 @@ class Checkpoint:
             name = self.architecture.embedding
         if isinstance(self.in_files, TensorFiles):
             for part in self.parts(name) or [name]:
-                self.in_files.verify(self.places[part].name)
+                for stored_name in self.stored.parts(self.places[part].name):
+                    self.in_files.verify(stored_name)
 
     def sample(self, name: str, positions: list[np.ndarray]) -> np.ndarray:
-        """The grid of an unfused tensor's entries at these positions along each axis. It reads little else."""
-        place = self.places[name]
-        if isinstance(tensor := self.stored[place.name], PackedExperts):
+        """The grid of an unfused tensor's stored entries at these positions along each axis. It reads little else."""
+        if name in self._stored_schemes:
             rows, columns = positions
-            return tensor.unpack(place.expert or 0, np.arange(place.width)[place.columns][columns])[rows]
-        return self.read(name)[np.ix_(*positions)]
+            return self._stored_packed(name, columns).values()[rows]
+        return self._read_stored(name)[np.ix_(*positions)]
 
 
 def _open(folder: Path) -> tuple[list[Path], Mapping[str, np.ndarray]]:

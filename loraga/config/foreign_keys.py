@@ -9,6 +9,7 @@ _OURS = {
     "rslora": "use_rslora",
     "lora_plus_scale": "loraplus_lr_ratio",
     "lora_init": "init_lora_weights pissa_init",
+    "weight_quantize_algo": "load_in_4bit load_in_8bit quantization_bit quantization_method bnb_4bit_quant_type",
     "recompute": "gradient_checkpointing gradient_checkpointing_kwargs",
     "eval_split": "val_size test_size val_set_size",
     "dataset_name_or_path": "dataset dataset_name datasets dataset_dir data_files train_file",

@@ -35,7 +35,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
         minimum_eval_times neftune no_cuda offload_optim offload_recompute_inputs pissa prefix_path
         prefix_tuning reft save_on_each_node save_to_aistudio skip_data_intervals
         task_name to_static use_long_sequence_strategies use_mora use_pose_convert
-        use_ssa vera weight_double_quant weight_quantize_algo decay_steps greedy_zero_padding
+        use_ssa vera weight_double_quant decay_steps greedy_zero_padding
         quant_type rollout_quant_type
         """.split(),  # noqa: SIM905
         _OFF,
@@ -53,7 +53,7 @@ _REMEDIES = {
     "quant_type": "A quantized rollout engine would sample from another policy than the one being trained.",
     "rollout_quant_type": "A quantized rollout engine would sample from another policy than the one being trained.",
     "use_mora": "MoRA has no A and B to initialize.",
-    "weight_quantize_algo": "A quantized base has no float weights to take a gradient of.",
+    "weight_double_quant": "Remove the key. Each block keeps its scale in float32.",
 }
 _RENAMED = {"gradient_offload": "loraga_gradient_offload", "sharding_degree": "sharding_parallel_degree"}
 SWITCHES = ("lora", "loraga")
@@ -88,6 +88,10 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     for key in [key for key in values if key.endswith("_degree")]:
         if type(values[key]) is int and values[key] == -1:  # PaddleNLP's "not set"
             del values[key]
+    if values.get("weight_quantize_algo") is False:
+        del values["weight_quantize_algo"]
+    if values.get("weight_quantize_algo") == "nf4" and given.get("weight_blocksize") not in (None, 64):
+        problems.append(f"weight_blocksize: {given['weight_blocksize']!r} is not supported. NF4 has blocks of 64.")
     if "sharding" in values and (isinstance(values["sharding"], bool) or values["sharding"] == ""):
         values["sharding"] = "stage1" if values["sharding"] else None
     for key in ("evaluation_strategy", "save_strategy", "logging_strategy"):

@@ -14,6 +14,7 @@ from loraga.base.checkpoint import Checkpoint
 from loraga.errors import InputError
 from loraga.export.peft import write_peft
 from loraga.export.prompting import add_prompting_to_adapter, write_prompting
+from loraga.export.quantized import trained_values
 from loraga.export.update import Rounding, Update, joined_pair, merged_blocks, unfused
 from loraga.families import stock_config
 from loraga.spec.architecture import Architecture
@@ -62,7 +63,7 @@ def _stock_config(architecture: Architecture, format_name: str) -> dict[str, Any
 
 
 def write_merged(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> None:
-    """The base's own names, shards and dtypes. Pickles become safetensors, and MXFP4 becomes bfloat16."""
+    """The base's own names, shards and dtypes. Pickles become safetensors, and quantized weights become floats."""
     update, rounding, stored = Update(adapter, base), Rounding(), base.stored
     contents = {}
     for name, tensor in stored.items():
@@ -71,8 +72,9 @@ def write_merged(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dty
     for name, place in base.places.items():
         parts.setdefault((place.name, place.expert), []).append(name)
 
-    def merged(matrix: np.ndarray, stored_name: str, expert: int | None) -> Iterator[np.ndarray]:
+    def merged(stored_name: str, expert: int | None) -> Iterator[np.ndarray]:
         names = parts.get((stored_name, expert), [])
+        matrix = trained_values(base, stored_name, expert, names)
         pairs = [(base.places[name], pair) for name in names if (pair := update.pair(name))]
         pair = joined_pair(pairs) if pairs else None
         if pair and pairs[0][0].transposed:
@@ -80,13 +82,8 @@ def write_merged(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dty
         return merged_blocks(matrix, pair, contents[stored_name][1], rounding)
 
     def produce(stored_name: str) -> Iterator[np.ndarray]:
-        tensor = stored[stored_name]
-        if isinstance(tensor, np.ndarray) and (stored_name, 0) not in parts:
-            yield from merged(tensor, stored_name, None)
-            return
-        for expert in range(tensor.shape[0]):
-            matrix = tensor[expert] if isinstance(tensor, np.ndarray) else tensor.unpack(expert)
-            yield from merged(matrix, stored_name, expert)
+        for expert in range(stored[stored_name].shape[0]) if (stored_name, 0) in parts else [None]:
+            yield from merged(stored_name, expert)
 
     files = _shards(contents)
     if isinstance(base.in_files, TensorFiles) and not stored.packed:
@@ -96,8 +93,9 @@ def write_merged(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dty
     if dtype or stored.packed:
         config = {key: value for key, value in base.architecture.config.items() if key != "quantization_config"}
         write_json(folder / "config.json", _with_dtype(config, dtype) if dtype else config)
-    if stored.packed:
-        console.say(f"The base's MXFP4 experts are written as {contents[min(stored.packed)][1].name}.")
+    if names := " and ".join(sorted({scheme.name.upper() for scheme in base.schemes.values()})):
+        written = contents[base.places[min(base.schemes)].name][1]
+        console.say(f"The base's {names} weights are written dequantized, as {written.name}.")
     _report(rounding, contents, "update")
 
 

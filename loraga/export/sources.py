@@ -12,6 +12,7 @@ from loraga.base.hub import locate, portable_name
 from loraga.errors import InputError, abbreviate
 from loraga.export.stock import read_stock_adapter
 from loraga.spec.fusion import FUSED
+from loraga.spec.quantization import SCHEMES, STORED_NF4
 from loraga.spec.tensors import linear_modules
 from loraga.storage import read_json
 
@@ -27,7 +28,8 @@ def add_source_arguments(parser: argparse.ArgumentParser, choice: argparse._Acti
     )
 
 
-def open_source(args: argparse.Namespace) -> tuple[Adapter, Checkpoint]:
+def open_source(args: argparse.Namespace, *, float_base: bool = False) -> tuple[Adapter, Checkpoint]:
+    """The base is quantized as it was in training, unless the `float_base` is asked for."""
     adapter = open_adapter(args.adapter.expanduser(), args.init)
     spec = adapter.spec
     name = args.base or spec.base_name or _configured_base(args.adapter.expanduser())
@@ -35,7 +37,16 @@ def open_source(args: argparse.Namespace) -> tuple[Adapter, Checkpoint]:
         raise InputError(f"{args.adapter} doesn't record where its base model is. Name it with --base.")
     key = "--base" if args.base else "the recorded base (name another place with --base)"
     revision = spec.base_revision if name == spec.base_name else None
-    base = Checkpoint(locate(name, key=key, revision=revision))
+    algorithm = spec.base_quantization if spec.base_quantization in SCHEMES and not float_base else None
+    base = Checkpoint(locate(name, key=key, revision=revision), algorithm=algorithm)
+    if float_base and spec.base_quantization is None:
+        raise InputError(
+            f"--float_base is for an adapter of a quantized base, and {args.adapter} isn't one. Remove it."
+        )
+    if float_base and base.quantization:
+        raise InputError(
+            f"--float_base: {name} is stored in NF4. Name the float model that it was made from in --base."
+        )
 
     shapes = linear_modules(base.architecture) | linear_modules(base.architecture, FUSED)
     if foreign := [module for module, shape in module_shapes(adapter.factors).items() if shapes.get(module) != shape]:
@@ -43,6 +54,8 @@ def open_source(args: argparse.Namespace) -> tuple[Adapter, Checkpoint]:
     fingerprint = checkpoint_fingerprint(base)
     if spec.base_fingerprint is None:
         console.warn(f"{args.adapter} has no fingerprint of its base, so only the shapes of {name} were checked")
+    elif float_base and spec.base_quantization == STORED_NF4:
+        console.warn(f"{args.adapter} has the fingerprint of an NF4 model, so only the shapes of {name} were checked")
     elif fingerprint != spec.base_fingerprint:
         raise InputError(
             f"{name} is not this adapter's base: its weights have another fingerprint. Give --base the model "

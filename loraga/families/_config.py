@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loraga.spec.architecture import Architecture
+from loraga.spec.quantization import MXFP4, STORED_NF4, stored_format
 from loraga.spec.storage import Storage
+from loraga.tensor_file import READABLE_QUANTIZATIONS
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 # These settings change the function of some model. Unless a family reads one, it must have this value or be null.
@@ -97,10 +99,8 @@ class Config:
         for key, neutral in _NEUTRAL.items():
             if key not in self._read and self._values.get(key) not in (None, neutral):
                 self.refuse(key, self._values[key])
-        quantization = self.stored.get("quantization_config") or {}
-        keys = ("quant_method", "weight_quantize_algo", "quant_type", "bits")
-        if any(map(quantization.get, keys)) and quantization.get("quant_method") != "mxfp4":
-            self.complain("quantization_config: a quantized base is not supported, except MXFP4. Use the float model.")
+        if (quantized := stored_format(self.stored)) not in (None, MXFP4.name, STORED_NF4):
+            self.complain(f"quantization_config: {quantized} is not supported. {READABLE_QUANTIZATIONS}")
         return list(dict.fromkeys(self._problems))
 
 

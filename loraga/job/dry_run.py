@@ -8,7 +8,8 @@ from loraga.console import byte_size
 from loraga.estimate.sizes import Block, state_bytes, whitening_bytes
 from loraga.job.plan import ModelPlan
 from loraga.spec.names import expert_index
-from loraga.spec.tensors import stage_layers, stage_table, tensor_table
+from loraga.spec.quantization import table_schemes
+from loraga.spec.tensors import Entry, stage_layers, stage_table, tensor_table
 from loraga.tensor_file import FLOAT_DTYPES
 
 
@@ -29,11 +30,18 @@ def stage_memory(plan: ModelPlan) -> list[StageMemory]:
     table = tensor_table(model, plan.fusion, degrees.tp)
     sketch_width = config.loraga_config().sketch_columns(config.lora_rank)
     held_experts = model.experts.count // (degrees.dp if degrees.spread_experts else 1) if model.experts else 1
-    width = FLOAT_DTYPES[plan.weight_dtype].itemsize
+    width, schemes = FLOAT_DTYPES[plan.weight_dtype].itemsize, table_schemes(model, table, plan.quantized)
+
+    def held_bytes(name: str, entry: Entry) -> int:
+        held = entry.held_shape(degrees.tp)
+        if name in schemes:
+            return schemes[name].held_bytes(entry.shape, held)
+        return math.prod(held) * (4 if entry.role == "router" else width)
+
     stages = []
     for layers in stage_layers(model, degrees.pp, degrees.virtual):
         own = {n: e for n, e in stage_table(model, table, layers).items() if (expert_index(n) or 0) < held_experts}
-        weights = sum(math.prod(e.held_shape(degrees.tp)) * (4 if e.role == "router" else width) for e in own.values())
+        weights = sum(held_bytes(name, entry) for name, entry in own.items())
         modules = {name: own[f"{name}.weight"] for name in plan.targets if f"{name}.weight" in own}
         blocks = [Block(*entry.shape, *entry.held_shape(degrees.tp)) for entry in modules.values()]
         exact, sketch = (state_bytes(blocks, w, whitened=config.lora_init == "whitened") for w in (None, sketch_width))
@@ -48,7 +56,7 @@ def describe_plan(config: RunConfig) -> str:
     degrees = plan.degrees
     lines = [
         f"Dry run of {config.model_name_or_path}, {degrees}: {len(plan.targets)} modules, r = {config.lora_rank}, "
-        f"s = {config.scaling:.4g}, weights in {plan.weight_dtype}",
+        f"s = {config.scaling:.4g}, weights in {plan.weight_dtype}{plan.quantized_text}",
     ]
     for index, stage in enumerate(stage_memory(plan)):
         kinds = ", ".join(dict.fromkeys(name.rsplit(".", 1)[1] for name in stage.modules))

@@ -27,8 +27,10 @@ from loraga.job.data import RunData
 from loraga.job.degrees import Degrees
 from loraga.job.devices import choose_device
 from loraga.job.sharing import HostShare
+from loraga.rollout.interface import EngineModel
 from loraga.spec.architecture import Architecture
 from loraga.spec.fusion import GATE_UP, PARTS, Fusion
+from loraga.spec.quantization import Schemes, choose_schemes, quantization_of
 from loraga.spec.targets import match_targets
 from loraga.spec.tensors import linear_modules
 from loraga.tensor_file import Shape
@@ -55,6 +57,11 @@ class ModelPlan:
     device: str
     fusion: Fusion
     targets: dict[str, Shape]
+    quantized: Schemes  # The weights' files have the last word on this.
+
+    def __post_init__(self) -> None:
+        if self.quantized and self.config.loraga_keep_base is False:
+            raise InputError("loraga_keep_base is false, but a quantized base can't take an offset. Remove the key.")
 
     @classmethod
     def make(cls, config: RunConfig, device: str) -> "ModelPlan":
@@ -72,8 +79,9 @@ class ModelPlan:
             problems.append(str(error))
         if config.estimates:
             problems += config.loraga_config().shape_problems(targets, config.lora_rank)
+        quantized = choose_schemes(architecture, quantization_of(architecture, config.weight_quantize_algo))
         raise_problems(problems)
-        return cls(config, architecture, degrees, device, fusion, targets)
+        return cls(config, architecture, degrees, device, fusion, targets, quantized)
 
     @property
     def amp_dtype(self) -> str | None:
@@ -83,6 +91,12 @@ class ModelPlan:
     @property
     def weight_dtype(self) -> str:
         return self.amp_dtype if self.amp_dtype and self.config.fp16_opt_level == "O2" else "float32"
+
+    @property
+    def quantized_text(self) -> str:
+        """For the end of a message. It is empty for a float model."""
+        names = " and ".join(sorted({scheme.name for scheme in self.quantized.values()}))
+        return names and f", with {len(self.quantized)} weights quantized to {names}"
 
 
 class Plan:
@@ -114,9 +128,14 @@ class Plan:
         self._drawn: Sample | None
         self._drawn, self.sample_notes = self._sample(self.train_data) if config.estimates or tunes else (None, [])
         sample = self._drawn if config.estimates else None
-        self._source = Checkpoint(locate(config.model_name_or_path, revision=config.revision))
+        folder = locate(config.model_name_or_path, revision=config.revision)
+        self._source = Checkpoint(folder, algorithm=config.weight_quantize_algo)
+        self.model = replace(self.model, quantized=self._source.schemes)
+        if self.model.quantized:
+            loraga_config = replace(loraga_config, keep_base=True)
         base = (portable_name(config.model_name_or_path), checkpoint_fingerprint(self._source))
         spec = Spec(*base, config.lora_init, config.lora_rank, config.alpha, config.rslora)
+        spec = replace(spec, base_quantization=self._source.quantization)
         if config.revision:  # The Hub's cache names a model's folder after its commit.
             spec = replace(spec, base_revision=self._source.folder.name)
         architecture = self.model.architecture
@@ -190,6 +209,13 @@ class Plan:
         del self._source
         return checkpoint
 
+    @property
+    def engine_model(self) -> EngineModel:
+        model = self.model
+        return EngineModel(
+            model.architecture, model.weight_dtype, model.fusion, self.checkpoint if model.quantized else None
+        )
+
     def facts(self) -> dict[str, Any]:
         """What all hosts of a job must have in common, each under the name that a message gives it."""
         facts = {"the version of loraga": __version__} | self.config.model_dump(mode="json", exclude=_KEYS_OF_A_HOST)
@@ -216,6 +242,6 @@ class Plan:
         console.say(
             f"{config.model_name_or_path} on {model.device}, {model.degrees}: {self.request.spec.method} on "
             f"{len(model.targets)} modules, r = {config.lora_rank}, alpha = {config.alpha:g}, "
-            f"s = {config.scaling:.4g}"
+            f"s = {config.scaling:.4g}{model.quantized_text}"
         )
         console.hint(*self.hints)

@@ -145,6 +145,7 @@ class Run:
             recompute=config.recompute,
             amp_dtype=plan.amp_dtype,
             kernels=self._kernels,
+            quantized=plan.quantized,
         )
         decoder = build_decoder(plan.architecture, self.layout, how)
         options |= {"rslora": config.rslora, "lora_plus_scale": config.lora_plus_scale}

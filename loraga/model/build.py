@@ -15,8 +15,9 @@ from loraga.base.checkpoint import Checkpoint
 from loraga.compat.layers import set_parameter
 from loraga.model.builder import Builder, Options
 from loraga.model.decoder import Decoder, StageDecoder, WholeDecoder
+from loraga.model.quantized import QuantizedLinear
 from loraga.parallel.layout import Layout
-from loraga.parallel.placement import base_tensors, find_targets
+from loraga.parallel.placement import Placement, base_tensors, find_targets, quantized_layers
 from loraga.spec.architecture import Architecture
 
 
@@ -39,6 +40,9 @@ def add_lora(decoder: Decoder, targets: Collection[str], **options: Any) -> LoRA
     config = LoRAConfig(target_modules=pattern, dtype="float32", tensor_parallel_degree=degree, **options)
     with paddle.LazyGuard():
         lora_model = LoRAModel(decoder, config)
+        for placement, layer in quantized_layers(decoder):
+            if placement.name.removesuffix(".weight") in targets:
+                layer.add_factors(config)
     for target in find_targets(lora_model):
         for factor in (target.layer.lora_A, target.layer.lora_B):
             factor.no_sync = target.weight.expert_local
@@ -58,16 +62,33 @@ def _any_of(names: Collection[str]) -> str:
 
 
 def load_weights(model: nn.Layer, checkpoint: Checkpoint, *, hide_progress: bool = False) -> None:
-    tensors = base_tensors(model)
-    with console.progress("Loading weights", len(tensors), "tensor", hidden=hide_progress) as bar:
+    tensors, layers = base_tensors(model), quantized_layers(model)
+    with console.progress("Loading weights", len(tensors) + len(layers), "tensor", hidden=hide_progress) as bar:
         for placement, tensor in tensors:
             if not tensor._is_initialized():  # A tied head has been filled as the embedding.
                 checkpoint.verify(placement.name)
                 set_parameter(tensor, placement.take(checkpoint.read(placement.name)))
             bar.update()
+        for placement, layer in layers:
+            load_quantized(layer, placement, checkpoint)
+            bar.update()
+
+
+def load_quantized(layer: QuantizedLinear, placement: Placement, checkpoint: Checkpoint) -> None:
+    """The weight is quantized as a whole and then cut, so its values are the same in every layout."""
+    checkpoint.verify(placement.name)
+    packed = checkpoint.read_packed(placement.name)
+    if placement.axis == 0:
+        inputs = placement.held(0)
+        packed = packed.take_inputs(int(inputs[0]), len(inputs))
+    elif placement.axis == 1:
+        packed = packed.take_outputs(placement.held(1))
+    layer.quantized_weight.fill(packed)
 
 
 def share_weights(model: nn.Layer, twin: nn.Layer) -> None:
     """Give `model` the base weights of `twin`, in the same memory."""
     for (_, tensor), (_, source) in zip(base_tensors(model), base_tensors(twin), strict=True):
         source._share_underline_tensor_to(tensor)
+    for (_, layer), (_, other) in zip(quantized_layers(model), quantized_layers(twin), strict=True):
+        layer.quantized_weight = other.quantized_weight

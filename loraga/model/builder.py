@@ -1,6 +1,6 @@
 """Makes each layer's parameters and linear layers from the tensor table, for this process's place in the layout."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import paddle
 from paddle import nn
@@ -11,9 +11,12 @@ from paddle.distributed.fleet.utils.sequence_parallel_utils import (
 )
 
 from loraga.model.fused import Kernel
+from loraga.model.quantized import QuantizedLinear, QuantizedWeight, Split
 from loraga.parallel.layout import Layout
 from loraga.spec.architecture import Architecture
 from loraga.spec.fusion import UNFUSED, Fusion
+from loraga.spec.names import expert_index
+from loraga.spec.quantization import Schemes, table_schemes
 from loraga.spec.tensors import tensor_table
 
 
@@ -29,6 +32,7 @@ class Options:
     recompute: bool = False
     amp_dtype: str | None = None  # Under mixed precision, the large products are in this dtype.
     kernels: frozenset[Kernel] = frozenset()  # These fused kernels replace their plain forms.
+    quantized: Schemes = field(default_factory=dict)  # The checkpoint gives these weights packed, and they stay so.
 
     @property
     def product_dtype(self) -> str:
@@ -41,6 +45,7 @@ class Builder:
     def __init__(self, architecture: Architecture, layout: Layout, options: Options) -> None:
         self.architecture, self.layout, self.options = architecture, layout, options
         self.table = tensor_table(architecture, options.fusion, layout.tp_degree)
+        self._schemes = table_schemes(architecture, self.table, options.quantized)
 
     def is_split(self, name: str) -> bool:
         """Whether the tensor shards hold different parts of the tensor `name`."""
@@ -55,10 +60,12 @@ class Builder:
         return parameter
 
     def linear(self, name: str, *, split_tokens: bool) -> nn.Layer:
-        """A plain, column-parallel or row-parallel layer, as the table says.
+        """A plain, column-parallel or row-parallel layer, as the table says, with a float or a quantized weight.
 
         With `split_tokens`, a column layer gathers the shards' tokens and a row layer scatters them again.
         """
+        if f"{name}.weight" in self._schemes:
+            return self._quantized_linear(name, split_tokens)
         weight, has_bias = self.table[f"{name}.weight"], f"{name}.bias" in self.table
         if not self.is_split(f"{name}.weight"):
             return nn.Linear(*weight.shape, bias_attr=None if has_bias else False)
@@ -67,3 +74,13 @@ class Builder:
             return column(*weight.shape, has_bias=has_bias, gather_output=False)
         row = RowSequenceParallelLinear if split_tokens else RowParallelLinear
         return row(*weight.shape, has_bias=has_bias, input_is_parallel=True)
+
+    def _quantized_linear(self, module: str, split_tokens: bool) -> QuantizedLinear:
+        name, layout = f"{module}.weight", self.layout
+        entry, expert_local = self.table[name], self.options.spread_experts and expert_index(name) is not None
+        weight = QuantizedWeight(
+            name, self._schemes[name], entry.held_shape(layout.tp_degree), expert_local=expert_local
+        )
+        bias = self.parameter(f"{module}.bias") if f"{module}.bias" in self.table else None
+        axis = entry.axis if self.is_split(name) else None
+        return QuantizedLinear(weight, bias, self.options.product_dtype, Split(axis, layout.tp_group, split_tokens))

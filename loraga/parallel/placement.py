@@ -1,6 +1,8 @@
 """Describes each tensor once: its single-model name, its whole shape, and the part held here."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import paddle
@@ -65,38 +67,49 @@ def lora_model_of(model: nn.Layer) -> nn.Layer:
 
 
 def base_tensors(model: nn.Layer) -> list[tuple[Placement, paddle.Tensor]]:
-    """This process's base-model tensors.
+    """This process's float base-model tensors.
 
-    A Pipe model's `state_dict` gives single-model names through its pp-to-single mapping. The held indices
-    come from running the tensor's own split action on an array of indices.
+    A Pipe model's `state_dict` gives single-model names through its pp-to-single mapping.
     """
+    place, tensors = _placer(model), unwrap(model).state_dict()
+    return [(place(name, tensor), tensor) for name, tensor in tensors.items() if ".lora_" not in name]
+
+
+def quantized_layers(model: nn.Layer) -> list[tuple[Placement, nn.Layer]]:
+    """This process's layers whose weight is quantized, each with that weight's placement."""
+    place = _placer(model)
+    layers = [layer for layer in unwrap(model).sublayers() if "quantized_weight" in vars(layer)]
+    return [(place(layer.quantized_weight.name, layer.quantized_weight), layer) for layer in layers]
+
+
+def _placer(model: nn.Layer) -> Callable[[str, Any], Placement]:
+    """The held indices come from running the tensor's own split action on an array of indices."""
     model = unwrap(model)
     degree = max(model.config.tensor_parallel_degree, 1)
     actions = model._get_tensor_parallel_mappings(model.config, is_split=True) if degree > 1 else {}
-    tensors = []
-    for name, tensor in model.state_dict().items():
-        if ".lora_" in name:
-            continue
-        shape, expert_local = list(tensor.shape), is_expert_local(tensor)
+
+    def place(name: str, held: Any) -> Placement:
+        shape, expert_local = list(held.shape), is_expert_local(held)
         action = actions.get(name) or actions.get(name.partition(".")[2])
         if action is None:
-            if degree > 1 and getattr(tensor, "is_distributed", False):
+            if degree > 1 and getattr(held, "is_distributed", False):
                 raise InputError(f"{name} is split, but {type(model).__name__} has no tensor-parallel mapping for it")
-            tensors.append((Placement(name, tuple(shape), expert_local=expert_local), tensor))
-            continue
+            return Placement(name, tuple(shape), expert_local=expert_local)
         axis = len(shape) - 1 if action.keywords.get("is_column", True) else 0
         shape[axis] *= degree
-        tensors.append((Placement(name, tuple(shape), axis, action(np.arange(shape[axis])), expert_local), tensor))
-    return tensors
+        return Placement(name, tuple(shape), axis, action(np.arange(shape[axis])), expert_local)
+
+    return place
 
 
 def find_targets(model: nn.Layer) -> list[Target]:
     """This process's LoRA layers, in the model's order. A stage may have none."""
     weights = {id(tensor): placement for placement, tensor in base_tensors(model)}
+    quantized = {id(layer): placement for placement, layer in quantized_layers(model)}
     targets = []
     for local_name, layer in unwrap(model).named_sublayers():
         if "lora_A" in layer._parameters:
-            weight = weights.get(id(layer._parameters.get("weight")))
+            weight = quantized.get(id(layer)) or weights.get(id(layer._parameters.get("weight")))
             if weight is None or len(weight.shape) != 2:
                 raise InputError(f"{local_name} is a {type(layer).__name__}. Only float linear layers are supported.")
             targets.append(Target(weight.name.removesuffix(".weight"), layer, weight))

@@ -5,11 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 import paddle
 import paddle.nn.functional as F
+from paddle import nn
 
+from loraga.base.checkpoint import Checkpoint
 from loraga.errors import InputError, LoRAGAError, abbreviate
-from loraga.model.build import build_decoder
+from loraga.model.build import build_decoder, load_quantized
 from loraga.model.builder import Options
+from loraga.model.quantized import QuantizedLinear
 from loraga.parallel.layout import Layout
+from loraga.parallel.placement import FACTORS, quantized_layers
 from loraga.rollout.cache import KVCache
 from loraga.rollout.interface import Completion, EngineModel, Request, Sampling, WeightStream
 from loraga.spec.names import HEAD
@@ -17,14 +21,17 @@ from loraga.tensor_file import FLOAT_DTYPES
 
 
 class LocalEngine:
-    """It has no weights until its first refit."""
+    """It has no float weights until its first refit."""
 
-    def __init__(self, held: EngineModel) -> None:
+    def __init__(self, held: EngineModel, twin: nn.Layer | None = None) -> None:
+        """The engine shares the memory of each quantized weight that `twin` holds whole."""
         if held.dtype not in FLOAT_DTYPES:
-            raise InputError(f"a quantized rollout engine ({held.dtype}) is not supported")
+            raise InputError(f"a quantized rollout engine ({held.dtype}) is not supported, unless the policy is so too")
         self._architecture = held.architecture
-        self.model = build_decoder(held.architecture, Layout(), Options(held.dtype, held.fusion))
+        options = Options(held.dtype, held.fusion, quantized=held.base.schemes if held.base else {})
+        self.model = build_decoder(held.architecture, Layout(), options)
         self.model.eval()
+        self._quantized = _load_quantized(self.model, held.base, twin) if held.base else {}
         # A row that grows past one of these lengths is rotated differently from its start, so it is read again.
         self._rotary_changes = {layer.attention.rotary.long_after for layer in held.architecture.layers}
         self._is_fitted = False
@@ -33,7 +40,12 @@ class LocalEngine:
         """The new tensors wait beside the old ones until all have arrived."""
         parameters = self.model.state_dict()
         arrived: dict[str, paddle.Tensor | None] = {}
+        updates: dict[str, dict[str, paddle.Tensor]] = {}
         for name, tensor in weights:
+            module, _, kind = name.rpartition(".")
+            if module in self._quantized and kind in FACTORS:
+                updates.setdefault(module, {})[kind] = tensor
+                continue
             if name not in parameters or name in arrived:
                 raise LoRAGAError(
                     f"a refit brought {name}{' twice' if name in arrived else ', which the engine lacks'}"
@@ -44,11 +56,14 @@ class LocalEngine:
                     f"a refit brought {name} as {tensor.dtype} {tensor.shape}, but it is {own.dtype} {own.shape}"
                 )
             arrived[name] = None if name == HEAD and self._architecture.tied else tensor.contiguous()
-        if missing := [name for name in parameters if name not in arrived]:
+        missing = [f"{module}.{kind}" for module, pair in updates.items() for kind in FACTORS if kind not in pair]
+        if missing := missing + [name for name in parameters if name not in arrived]:
             raise LoRAGAError(f"a refit lacked {abbreviate(missing)}")
         for name, tensor in arrived.items():
             if tensor is not None:
                 tensor._share_underline_tensor_to(parameters[name])
+        for module, layer in self._quantized.items():
+            layer.set_update(updates.get(module))
         self._is_fitted = True
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
@@ -104,6 +119,18 @@ class LocalEngine:
         if not np.isfinite(log_probs).all():
             raise LoRAGAError("the rollout engine's logits are NaN or infinite. Lower learning_rate.")
         return tokens.numpy().ravel(), log_probs
+
+
+def _load_quantized(model: nn.Layer, source: Checkpoint, twin: nn.Layer | None) -> dict[str, QuantizedLinear]:
+    """Fill the quantized layers, and return them by name."""
+    whole = {place.name: layer for place, layer in (quantized_layers(twin) if twin else []) if place.axis is None}
+    layers = quantized_layers(model)
+    for placement, layer in layers:
+        if placement.name in whole:
+            layer.quantized_weight = whole[placement.name].quantized_weight
+        else:
+            load_quantized(layer, placement, source)
+    return {placement.name.removesuffix(".weight"): layer for placement, layer in layers}
 
 
 def _likeliest(probs: paddle.Tensor, top_k: int, top_p: float) -> paddle.Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+from loraga.base.checkpoint import Checkpoint
 from loraga.spec.architecture import Architecture
 from loraga.spec.fusion import UNFUSED, Fusion
 
@@ -20,6 +21,8 @@ class EngineModel:
     architecture: Architecture
     dtype: str = "float32"
     fusion: Fusion = UNFUSED
+    # The engine reads any quantized weights from here. They never change, so no refit brings them.
+    base: Checkpoint | None = None
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,9 @@ class Completion:
 
 class Engine(Protocol):
     def refit(self, weights: WeightStream) -> None:
-        """Take every tensor of the model, under PaddleNLP's names. After an error, the earlier weights stand.
+        """Take every float tensor of the model, under PaddleNLP's names. After an error, the earlier weights stand.
 
+        A quantized module may get `lora_A` and `lora_B`, whose product is then added to its weight.
         The engine may keep the tensors themselves, so nobody else may write to them.
         """
 

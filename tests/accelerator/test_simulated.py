@@ -11,7 +11,7 @@ import pytest
 from paddlenlp.peft import LoRAModel
 
 from tests.accelerator import simulator
-from tests.support import families, stock, tiny, user_script
+from tests.support import families, quantized, stock, tiny, user_script
 from tests.support.commands import GRPO, SFT, adapter_factors, finish, flags, manifest, metrics, run, spawn, worst_error
 
 pytestmark = [pytest.mark.wide, pytest.mark.skipif(not shutil.which("g++"), reason="the device is built with g++")]
@@ -21,6 +21,7 @@ BF16_O1, BF16_O2 = {"bf16": True}, {"bf16": True, "fp16_opt_level": "O2"}
 OVERFLOWING = {"fp16": True, "scale_loss": 2.0**21, "max_steps": 12}
 WHITENED = {"lora_init": "whitened", "learning_rate": 3e-3}
 SKETCH = {"loraga_estimator": "sketch", "loraga_sketch_width": 24}
+NF4, INT8 = {"weight_quantize_algo": "nf4"}, {"weight_quantize_algo": "weight_only_int8"}
 THIN = 64  # Products up to this width are the factors', the probes' and the curvature's, and may be float32.
 
 
@@ -35,7 +36,15 @@ class Bench(NamedTuple):
         return self.settings | place | {"gradient_accumulation_steps": 2 // replicas, "device": "sim"} | keys
 
     def reference(self, model="llama", module=SFT, **keys):
-        return run(module, self.job(f"reference {model} {module} {sorted(keys)}", model, device="cpu", **keys))
+        return run(
+            module,
+            self.job(
+                f"reference {model} {module} {sorted(keys)} {keys.get('weight_quantize_algo')}",
+                model,
+                device="cpu",
+                **keys,
+            ),
+        )
 
     def launch(self, processes, jobs, **variables):
         (self.folder / "jobs.json").write_text(json.dumps(jobs))
@@ -62,6 +71,7 @@ def bench(tmp_path_factory):
         "wide-4": tiny.write_model(folder / "wide-4", **wide),
     }
     models |= {name: families.write(folder / name, name) for name in ("gpt-oss", "gemma2", "qwen3")}
+    models["mxfp4"] = quantized.pack_experts_at_random(families.write(folder / "mxfp4", "gpt-oss"))
     data = tiny.write_jsonl(folder / "train.jsonl", tiny.token_rows(8, seed=1))
     settings = tiny.settings("", data, "") | {"per_device_train_batch_size": 4, "loraga_init_samples": 8}
     settings |= {"learning_rate": 2e-3, "lr_scheduler_type": "constant", "max_steps": STEPS}
@@ -99,6 +109,10 @@ def in_one_process(bench):
         (SFT, bench.job("whitened", **BF16_O2, **WHITENED, loraga_gradient_offload=True)),
         (SFT, bench.job("plain", **BF16_O2, use_flash_attention=False)),
         *((SFT, bench.job(name, name, **BF16_O1)) for name in ("gpt-oss", "gemma2", "qwen3")),
+        (SFT, bench.job("nf4", **NF4, **BF16_O2)),
+        (SFT, bench.job("int8", **INT8, **BF16_O1)),
+        (SFT, bench.job("mxfp4", "mxfp4", **BF16_O2)),
+        (GRPO, bench.job("nf4 grpo", **NF4, **tiny.ROLLOUTS, **BF16_O2, dataset_name_or_path=prompts(bench))),
         (SFT, bench.job("fp16", **OVERFLOWING)),
         (SFT, bench.job("resumed", **OVERFLOWING | {"max_steps": 2})),
         (SFT, bench.job("resumed", **OVERFLOWING)),
@@ -119,7 +133,9 @@ def prompts(bench):
         *((name, {}) for name in ("O1", "O2", "plain", "fp16")),
         ("sketch", SKETCH),
         ("whitened", WHITENED),
-        *((name, {"model": name}) for name in ("gpt-oss", "gemma2", "qwen3")),
+        ("nf4", NF4),
+        ("int8", INT8),
+        *((name, {"model": name}) for name in ("gpt-oss", "gemma2", "qwen3", "mxfp4")),
     ],
 )
 def test_mixed_precision_in_one_process(bench, in_one_process, name, keys):
@@ -147,6 +163,11 @@ def test_grpo(bench, in_one_process):
     assert max(metrics(output, "gen_kl_error").values()) < 1e-3
 
 
+def test_the_engine_of_a_quantized_policy_follows_it(bench, in_one_process):
+    output = bench.folder / "nf4 grpo"
+    assert max(metrics(output, "gen_kl_error").values()) < 1e-3 < 0.2 * max(metrics(output, "kl").values())
+
+
 def test_a_users_script(bench, in_one_process):
     base, rows = Path(bench.models["llama"]), tiny.read_jsonl(Path(bench.settings["dataset_name_or_path"]))
     adapters = (str(bench.folder / name / "adapter") for name in ("script", "script on cpu"))
@@ -156,9 +177,10 @@ def test_a_users_script(bench, in_one_process):
 
 def test_two_stages_of_two_shards_with_recompute_and_sequence_parallelism(bench):
     layout = {"pipeline_parallel_degree": 2, "tensor_parallel_degree": 2, "sequence_parallel": True, "recompute": True}
-    jobs = {"PP bf16": BF16_O2 | WHITENED, "PP fp16": OVERFLOWING}
+    jobs = {"PP bf16": BF16_O2 | WHITENED, "PP fp16": OVERFLOWING, "PP nf4": BF16_O2 | NF4}
     bench.launch(4, [(SFT, bench.job(name, **layout, **keys)) for name, keys in jobs.items()])
     assert_near(bench.folder / "PP bf16", bench.reference(**WHITENED))
+    assert_near(bench.folder / "PP nf4", bench.reference(**NF4))
     assert_near(bench.folder / "PP fp16", bench.reference())
     assert_skips_its_overflows(bench.folder / "PP fp16")
 
@@ -169,12 +191,14 @@ def test_sharding_stage_2(bench):
         ("stage 2", BF16_O2 | WHITENED | {"max_steps": 2}),
         ("stage 2", BF16_O2 | WHITENED),
         ("stage 2 fp16", OVERFLOWING),
+        ("stage 2 nf4", BF16_O2 | NF4),
         ("stage 2 short", BF16_O1 | {"per_device_train_batch_size": 7, "gradient_accumulation_steps": 5}),
     ]
     stage_1 = ("count", bench.job("stage 1", "wide", **layout | {"sharding": "stage1"}, **BF16_O1))
     bench.launch(2, [*((SFT, bench.job(name, **layout, **keys)) for name, keys in jobs), stage_1])
     assert 0 < bench.counts("stage 1")["bytes broadcast"] < 2**20  # The frozen weights have 9 MB.
     assert_near(bench.folder / "stage 2", bench.reference(**WHITENED))
+    assert_near(bench.folder / "stage 2 nf4", bench.reference(**NF4))
     for name in ("stage 2 fp16", "stage 2 short"):  # In the second, some micro-batches have no row.
         assert_near(bench.folder / name, bench.reference())
     assert_skips_its_overflows(bench.folder / "stage 2 fp16")
@@ -205,7 +229,7 @@ def test_what_a_step_asks_of_the_device(bench):
         stock.load(Path(bench.models[model])).save_pretrained(str(native), safe_serialization=True)
         places = {"model": str(native), "data": str(data), "output": str(bench.folder / f"stock {name}")}
         jobs.append(("count_stock", places | sizes | {"device": "sim", "tensor_parallel_degree": 2}))
-    bench.launch(2, jobs)
+    bench.launch(2, [*jobs, ("count", bench.job("counted nf4", "wide", **keys, **sizes, **NF4))])
     for name in runs:
         ours, theirs = (bench.counts(prefix + name)["step"] for prefix in ("", "stock "))
         print(f"| {name} |", *(f"{ours[key]} ({theirs[key]}) |" for key in ("operators", "transfers", "collectives")))
@@ -215,6 +239,8 @@ def test_what_a_step_asks_of_the_device(bench):
     assert 0 < few["step"]["transfers"] == many["step"]["transfers"] == deep["step"]["transfers"]
     assert 0 < few["step"]["collectives"] == many["step"]["collectives"]
     assert many["step"]["widest float32 product"] <= THIN and many["estimate"]["widest float32 product"] <= THIN
+    packed = bench.counts("counted nf4")["step"]
+    assert packed["widest float32 product"] <= THIN and packed["transfers"] == many["step"]["transfers"]
     assert many["svd"]["widest float32 product"] > 0
     assert deep["svd"]["collectives"] < 28 * 6  # That many would be the least for 28 modules that are solved in turn.
 

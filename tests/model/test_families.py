@@ -7,7 +7,7 @@ import paddle
 import pytest
 
 from loraga.base.checkpoint import Checkpoint
-from loraga.base.mxfp4 import PackedExperts
+from loraga.base.stored import StoredTensors
 from loraga.families import families as known_families
 from tests.support import families, ours, tiny
 from tests.support.commands import INIT, ROOT, export, export_status, run, status
@@ -67,7 +67,8 @@ def test_the_gradient_is_the_slope_of_the_loss(tmp_path, name):
 def test_mxfp4_has_the_values_of_the_standard():
     blocks = np.zeros((1, 1, 2, 16), "uint8")
     blocks[0, 0, :, :4] = [0x10, 0x53, 0xF7, 0x9A]  # The low four bits come first, and bit 3 is the sign.
-    column = PackedExperts(blocks, np.array([[[127, 124]]], "uint8")).unpack(0)[:, 0].astype("float32")
+    stored = StoredTensors({"w_blocks": blocks, "w_scales": np.array([[[127, 124]]], "uint8")})
+    column = stored["w"].matrix(0).values()[:, 0]
     assert column[:8].tolist() == [0, 0.5, 1.5, 3, 6, -6, -1, -0.5] == (8 * column[32:40]).tolist()
 
 

@@ -15,7 +15,7 @@ from loraga.job.degrees import Degrees
 from loraga.job.dry_run import stage_memory
 from loraga.job.plan import ModelPlan
 from loraga.spec.names import hugging_face_name, is_transposed
-from tests.support import families, ours, tiny
+from tests.support import families, ours, quantized, tiny
 from tests.support.commands import (
     GRPO,
     PPO,
@@ -48,10 +48,12 @@ MODELS = {
     "deep-moe": {"model_type": "qwen2_moe", "num_hidden_layers": 6, "num_experts": 3},
     "mixtral": {"model_type": "mixtral"},
     "one-kv-head": {"model_type": "qwen2", "num_key_value_heads": 1, "num_hidden_layers": 2},
+    "odd-shards": {"intermediate_size": 86, "num_hidden_layers": 2},  # The second shard starts within a byte.
     # On three shards, the second one's two query heads belong to different KV heads.
     "six-heads": {"num_attention_heads": 6, "head_dim": 16, "intermediate_size": 96, "num_hidden_layers": 2},
 }
 WHITENED = {"lora_init": "whitened", "learning_rate": "auto"}
+NF4 = {"weight_quantize_algo": quantized.NF4}
 SEQUENCE, SHORT = {"sequence_parallel": True}, {"max_steps": 2}
 # name: (model, settings that change the result, settings that must not)
 CASES = {
@@ -102,6 +104,15 @@ CASES = {
     "whitened-sequence": ("one-kv-head", WHITENED | FUSED | {"loraga_estimator": "sketch"}, SEQUENCE),
     "whitened-step": ("one-kv-head", {"optim": "whitened", "learning_rate": "auto"}, {}),
     "spread-whitened": ("qwen2-moe", WHITENED, SPREAD),
+    # Rows of 176 end within blocks, and each shard's 32 or 88 inputs cut them.
+    "nf4": ("llama", NF4, {}),
+    "nf4-sequence": ("qwen2", NF4 | FUSED | WHITENED, SEQUENCE | {"recompute": True}),
+    "nf4-ppo": ("one-kv-head", NF4 | RL | CRITIC, SEQUENCE),
+    "nf4-odd": ("odd-shards", NF4 | {"loraga_estimator": "sketch", "target_modules": ["k_proj", "down_proj"]}, {}),
+    "int8-grpo": ("llama", RL | {"weight_quantize_algo": quantized.INT8}, {}),
+    "spread-nf4": ("qwen2-moe", NF4, SPREAD),
+    "mxfp4": ("family-mxfp4", SHORT, SEQUENCE),
+    "spread-mxfp4-grpo": ("family-mxfp4", RL, SPREAD),
     "whitened-ppo": ("llama", RL | CRITIC | WHITENED, {}),
 }
 CASES |= {f"family-{name}": (f"family-{name}", SHORT, {}) for name in families.FAMILIES}
@@ -136,10 +147,13 @@ LAYOUTS = {
             "whitened-step",
         ],
     ),
-    "dp2": ({DP: 2}, [*COMMON, "mistral", "one-row", "grpo", "ppo", "idle-moe", "mixtral", "whitened"]),
+    "dp2": ({DP: 2}, [*COMMON, "mistral", "one-row", "grpo", "ppo", "idle-moe", "mixtral", "whitened", "nf4"]),
     "experts2": (
         {DP: 2} | SPREAD,
-        ["spread-whitened", "spread", "spread-mixtral", "spread-idle", "spread-one", "spread-ppo"],
+        [
+            *("spread-whitened", "spread", "spread-mixtral", "spread-idle", "spread-one", "spread-ppo"),
+            *("spread-nf4", "spread-mxfp4-grpo"),
+        ],
     ),
     "sharding2": (
         {"sharding": "stage1", "sharding_parallel_degree": 2},
@@ -147,7 +161,10 @@ LAYOUTS = {
     ),
     "pp2-tp2": (
         {PP: 2, TP: 2},
-        ["whitened", "tied", "fused", "sketch", "lora-one", "kept-sequence", "qwen2-fused-sequence", "gemma", "ppo"],
+        [
+            *("whitened", "tied", "fused", "sketch", "lora-one", "kept-sequence", "qwen2-fused-sequence", "gemma"),
+            *("ppo", "nf4", "nf4-sequence"),
+        ],
     ),
     "pp2-dp2": ({PP: 2, DP: 2}, ["plain", "top-only", "sketch", "one-row", "idle-moe", "spread"]),
     "pp2-sharding2": ({PP: 2, "sharding": "stage1", "sharding_parallel_degree": 2}, ["plain", "top-only"]),
@@ -156,7 +173,8 @@ LAYOUTS = {
     "tp4": ({TP: 4}, ["plain"]),
     "families-pp2-tp2": (
         {PP: 2, TP: 2},
-        ["one-kv-head-sequence", "one-kv-head-fused", "moe-sequence", "capped-grpo"]
+        ["nf4-odd", "nf4-ppo", "int8-grpo", "mxfp4"]
+        + ["one-kv-head-sequence", "one-kv-head-fused", "moe-sequence", "capped-grpo"]
         + [f"family-{name}" for name in families.FAMILIES],
     ),
     "families-experts2": ({DP: 2} | SPREAD, ["spread", *(f"spread-family-{name}" for name in families.MIXTURES)]),
@@ -189,6 +207,7 @@ class Runs:
         self.folder, self.data = folder, data
         self.models = {name: tiny.write_model(folder / name, **options) for name, options in MODELS.items()}
         self.models |= {f"family-{name}": families.write(folder / f"family-{name}", name) for name in families.FAMILIES}
+        self.models["family-mxfp4"] = quantized.pack_experts_at_random(families.write(folder / "mxfp4", "gpt-oss"))
         self.launched = {}
 
     def settings(self, case, output):
@@ -320,7 +339,7 @@ def test_a_rank_holds_only_its_stage_and_shard(runs, layout, case, stages):
 @every_case()
 def test_the_ranks_stream_their_policy_and_can_switch_it_off(runs, layout, case, tmp_path):
     output, base = runs.result(layout, case), runs.models[CASES[case][0]]
-    merged = export(output / "adapter", "merged", tmp_path / "merged")
+    merged = export(output / "adapter", "merged", tmp_path / "merged", "--dtype", "float32")
     expected, streamed = load_file(merged / "model.safetensors"), load_file(output / "stream.safetensors")
     if CASES[case][0].startswith("family-"):  # The stream has a tensor for each module, however the files join them.
         checkpoint = Checkpoint(merged)
@@ -328,6 +347,8 @@ def test_the_ranks_stream_their_policy_and_can_switch_it_off(runs, layout, case,
         expected = {hugging_face_name(n): t.T if is_transposed(n, t.shape) else t for n, t in tensors.items()}
     expected.setdefault("lm_head.weight", expected["model.embed_tokens.weight"])
     assert worst_error(streamed, expected) < 1e-6
+    if algorithm := CASES[case][1].get("weight_quantize_algo"):
+        base = quantized.write_dequantized(base, tmp_path / "dequantized", algorithm)
     for folder, file in ((merged, "logits.npy"), (base, "reference-logits.npy")):
         np.testing.assert_allclose(np.load(output / file), ours.logits(ours.load(folder), [PROBE]), atol=1e-4)
 

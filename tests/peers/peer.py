@@ -38,6 +38,44 @@ def load(folder, adapter=None):
     return model.eval()
 
 
+def load_in_nf4(folder, **options):
+    settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", **options)
+    return AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings, device_map="cpu", dtype="auto")
+
+
+def save_in_nf4(folder, output, values, options):
+    """Saves the quantized model, and what bitsandbytes dequantizes each of its weights to, in float32."""
+    import bitsandbytes
+
+    model, weights = load_in_nf4(folder, **options), {}
+    model.save_pretrained(output)
+    for name, weight in model.named_parameters():
+        if isinstance(weight, bitsandbytes.nn.Params4bit):
+            weight.quant_state.dtype = torch.float32
+            weights[name] = bitsandbytes.functional.dequantize_4bit(weight.data, weight.quant_state).numpy()
+    np.savez(values, **weights)
+
+
+def round_to_nf4(source, output):
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    packed = {name: quantize_4bit(torch.from_numpy(x), quant_type="nf4") for name, x in np.load(source).items()}
+    np.savez(output, **{name: dequantize_4bit(*pair).numpy() for name, pair in packed.items()})
+
+
+@torch.no_grad()
+def logits_in_nf4(folder, row, adapter):
+    from peft import PeftModel
+
+    # In evaluation mode, bitsandbytes computes in bfloat16 on processors that have it.
+    model = PeftModel.from_pretrained(load_in_nf4(folder), adapter).train()
+    return model(torch.tensor([row["input_ids"]])).logits[0].tolist()
+
+
+def save_experts(folder, output):
+    np.savez(output, **{name: x.numpy() for name, x in load(folder).state_dict().items() if name.endswith("_proj")})
+
+
 @torch.no_grad()
 def logits(folder, rows, output, adapter=None):
     model = load(folder, adapter)

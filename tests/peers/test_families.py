@@ -4,11 +4,11 @@ import json
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 from loraga.base.checkpoint import Checkpoint
 from loraga.spec.fusion import FUSED
-from tests.support import families, ours, tiny
+from tests.support import families, ours, quantized, tiny
 from tests.support.commands import INIT, SFT, export, init_factors, manifest, on_ranks, run
 from tests.support.rank_jobs import PROBE
 
@@ -106,26 +106,11 @@ def test_the_exports_give_the_trainers_logits(request, trained, tmp_path, case, 
         np.testing.assert_allclose(peer.logits(base, [PROBE], peft), expected, atol=1e-4)
 
 
-def pack_experts_at_random(folder):
-    """Gives the checkpoint the published form, with values large enough to reach the activation's limit."""
-    rng, tensors = np.random.default_rng(0), load_file(folder / "model.safetensors")
-    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
-        experts, inputs, outputs = tensors.pop(name).shape
-        tensors[f"{name}_blocks"] = rng.integers(0, 256, (experts, outputs, inputs // 32, 16), "uint8")
-        largest = 126 if name.endswith("gate_up_proj") else 120
-        tensors[f"{name}_scales"] = rng.integers(largest - 3, largest, (experts, outputs, inputs // 32), "uint8")
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    config = json.loads((folder / "config.json").read_text())
-    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
-    config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": kept}
-    (folder / "config.json").write_text(json.dumps(config))
-
-
 @pytest.mark.parametrize("loader", PEERS)
 def test_gpt_oss_in_mxfp4(request, transformers5, settings, tmp_path, loader):
     peer = request.getfixturevalue(loader)
     base = create(peer, tmp_path / "base", "gpt-oss")
-    pack_experts_at_random(base)
+    quantized.pack_experts_at_random(base)
     before = peer.logits(base, ROWS)
     np.testing.assert_allclose(ours.logits(ours.load(base), ROWS), before, atol=2e-4)
 

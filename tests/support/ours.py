@@ -13,9 +13,9 @@ from loraga.parallel.batches import Packer
 from loraga.parallel.layout import Layout
 
 
-def load(folder, **options):
-    source = Checkpoint(folder)
-    decoder = build_decoder(source.architecture, Layout(), Options(**options))
+def load(folder, algorithm=None, **options):
+    source = Checkpoint(folder, algorithm=algorithm)
+    decoder = build_decoder(source.architecture, Layout(), Options(quantized=source.schemes, **options))
     load_weights(decoder, converted(source, checkpoint_fingerprint(source)))
     return decoder
 

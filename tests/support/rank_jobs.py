@@ -16,6 +16,7 @@ import_frameworks(mute=False)  # as the commands do: it saves each rank seconds
 
 import paddle  # noqa: E402
 
+from loraga.parallel.placement import quantized_layers  # noqa: E402
 from tests.support import ours  # noqa: E402
 from trainer.base import AdapterTrainer  # noqa: E402
 
@@ -33,6 +34,8 @@ def note_what_is_held(trainer, output):
     }
     (output / f"held-{trainer.layout.process_rank}.json").write_text(json.dumps(held))
     size = sum(p.numpy().nbytes for p in trainer.run.decoder.parameters() if p.stop_gradient)
+    tiles = [tile for _, layer in quantized_layers(trainer.model) for tile in layer.quantized_weight.tiles]
+    size += sum(part.numpy().nbytes for tile in tiles for part in tile)
     weights = {"bytes": size, "replica": trainer.layout.replica}
     (output / f"weights-{trainer.layout.process_rank}.json").write_text(json.dumps(weights))
 

@@ -33,7 +33,7 @@ _STEPS, _SMALL_LENGTH = 3, 24
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 3e-2
 _ARITHMETIC = """
     device bf16 fp16 fp16_opt_level amp_custom_black_list amp_custom_white_list use_flash_attention recompute optim
-    lora_init loraga_estimator loraga_gradient_offload loraga_keep_base verbose disable_tqdm
+    lora_init loraga_estimator loraga_gradient_offload loraga_keep_base weight_quantize_algo verbose disable_tqdm
 """.split()  # noqa: SIM905
 _LAYOUT = """
     pipeline_parallel_degree virtual_pp_degree tensor_parallel_degree sequence_parallel data_parallel_degree

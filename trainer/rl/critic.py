@@ -31,7 +31,7 @@ class Critic:
         autocast: Callable[[], AbstractContextManager[Any]],
     ) -> None:
         self._config, self._layout = config, run.layout
-        twin = run.model if config.loraga_config().keep_base else None  # otherwise the policy's base is offset
+        twin = run.model if run.plan.request.config.keep_base else None  # otherwise the policy's base is offset
         self.model, decoder = run.load(targets, config.critic_lora_rank, config.critic_alpha, twin=twin)
         set_factors(self.model, standard_factors(targets, config.critic_lora_rank, config.seed))
         self._passes = Passes(decoder, autocast)

@@ -17,7 +17,7 @@ from loraga.data.sample import Sample, draw_order
 from loraga.errors import InputError, raise_problems
 from loraga.export.sources import open_adapter
 from loraga.job.sharing import HostShare
-from loraga.rollout.interface import EngineModel, Sampling
+from loraga.rollout.interface import Sampling
 from loraga.spec.targets import match_targets
 from loraga.spec.tensors import linear_modules
 from loraga.tensor_file import Shape
@@ -53,7 +53,6 @@ class RLPlan(TrainingPlan):
             prompts = self.eval_prompts = self._checked_prompts(data)
             if any(prompts[index].answer for index in range(len(prompts))):
                 self.eval_rows, _ = data.tokenize(hide_progress=config.disable_tqdm)
-        self.engine_model = EngineModel(model.architecture, model.weight_dtype, model.fusion)
         self.sampling = Sampling(config.max_new_tokens, config.temperature, self.stop_ids, config.rollout_batch_size)
         self.critic_targets: dict[str, Shape] = {}
         if isinstance(config, PPOConfig):

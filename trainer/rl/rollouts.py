@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 
 from loraga import seeding
-from loraga.adapter.merged import merged_weights
+from loraga.adapter.merged import engine_weights
 from loraga.data.prompts import Prompt
 from loraga.job.run import Run
 from loraga.rollout.engine import LocalEngine
@@ -42,7 +42,7 @@ class Rollouts:
         with self._layout.all_or_raise():
             if self._layout.stage == 0 and self._layout.tp_rank == 0:
                 if self._config.rollout_engine == "local":
-                    self.engine = LocalEngine(plan.engine_model)
+                    self.engine = LocalEngine(plan.engine_model, run.model)
                 else:
                     self.engine = ProcessEngine(plan.engine_model, self._config.rollout_device or paddle.get_device())
 
@@ -85,7 +85,7 @@ class Rollouts:
             wait([self._ahead.completions])
         if self._fitted_step == step:
             return
-        start, weights = time.perf_counter(), merged_weights(self._run.model)
+        start, weights = time.perf_counter(), engine_weights(self._run.model)
         if self.engine:
             self.engine.refit(weights)
         else:

@@ -1,0 +1,166 @@
+"""A linear layer whose frozen weight stays quantized, with its own adapter.
+
+The weight is turned into floats in the forward pass and again in the backward pass, a tile at a time, with
+operations that every device has. No float copy outlives its product.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+from paddle import nn
+from paddle.autograd import PyLayer, PyLayerContext
+from paddle.distributed.communication.group import Group
+from paddle.distributed.fleet.layers.mpu import mp_ops
+from paddle.distributed.fleet.utils.sequence_parallel_utils import (
+    AllGatherOp,
+    ReduceScatterOp,
+    mark_as_sequence_parallel_parameter,
+)
+from paddlenlp.peft import LoRAConfig
+
+from loraga.base.packed import Packed, byte_levels, powers_of_two
+from loraga.compat.layers import full_precision
+from loraga.config.method import lora_scaling
+from loraga.spec.quantization import Scheme
+from loraga.tensor_file import Shape
+
+# The most entries in a tile. On CPU, larger ones would get fresh pages each time, which costs more than filling them.
+_CPU_TILE, _DEVICE_TILE = 2**22, 2**26
+
+
+class QuantizedWeight:
+    """This process's part of a weight. It is no parameter, so fleet, AMP and the optimizer never touch it."""
+
+    def __init__(self, name: str, scheme: Scheme, shape: Shape, *, expert_local: bool) -> None:
+        """`shape` is the [in, out] that is held here."""
+        self.name, self.scheme, self.shape = name, scheme, shape
+        self.no_sync = expert_local  # This is fleet's mark for what the replicas don't share.
+        self.tiles: list[tuple[paddle.Tensor, paddle.Tensor]] = []  # The codes and scales of consecutive outputs.
+
+    def fill(self, packed: Packed) -> None:
+        inputs, outputs = self.shape
+        if (packed.scheme, packed.inputs, len(packed.codes)) != (self.scheme, inputs, outputs):
+            raise ValueError(f"{self.name} can't hold {packed.scheme.name} of {packed.inputs} x {len(packed.codes)}")
+        limit = _CPU_TILE if paddle.get_device() == "cpu" else _DEVICE_TILE
+        step = max(1, limit // inputs // 64) * 64
+        parts = (packed.take_outputs(slice(start, start + step)) for start in range(0, outputs, step))
+        self.tiles = [(_uploaded(part.codes), _uploaded(part.scales)) for part in parts]
+
+    def float_tiles(self, dtype: str) -> Iterator[paddle.Tensor]:
+        """Each tile's values as [outputs, in]. They are formed in float32 and rounded once."""
+        for codes, scales in self.tiles:
+            yield self._dequantized(codes, scales, dtype)
+
+    def _dequantized(self, codes: paddle.Tensor, scales: paddle.Tensor, dtype: str) -> paddle.Tensor:
+        outputs, inputs = len(codes), self.shape[0]
+        with full_precision():
+            if self.scheme.levels:
+                levels = _looked_up(_byte_table(self.scheme, paddle.get_device()), codes).reshape([outputs, -1])
+                levels = levels[:, :inputs] if inputs % 2 else levels
+            else:
+                levels = codes.astype("float32")
+            if scales.dtype == paddle.uint8:
+                scales = _looked_up(_power_table(paddle.get_device()), scales)
+            scales = scales.reshape([-1, 1])
+            return (levels.reshape([len(scales), -1]) * scales).reshape([outputs, inputs]).astype(dtype)
+
+    def values(self) -> paddle.Tensor:
+        """The float32 weight [in, out]."""
+        return paddle.concat(list(self.float_tiles("float32"))).T.contiguous()
+
+
+def _uploaded(array: np.ndarray) -> paddle.Tensor:
+    return paddle.to_tensor(np.ascontiguousarray(array))
+
+
+def _looked_up(table: paddle.Tensor, codes: paddle.Tensor) -> paddle.Tensor:
+    return paddle.gather(table, codes.astype("int32").flatten())
+
+
+@cache
+def _byte_table(scheme: Scheme, device: str) -> paddle.Tensor:
+    return paddle.to_tensor(byte_levels(scheme), place=device)
+
+
+@cache
+def _power_table(device: str) -> paddle.Tensor:
+    return paddle.to_tensor(powers_of_two(), place=device)
+
+
+class _Product(PyLayer):
+    """`x @ W` in `dtype`. The weight is frozen, so the backward pass needs nothing but its codes."""
+
+    @staticmethod
+    def forward(ctx: PyLayerContext, x: paddle.Tensor, weight: QuantizedWeight, dtype: str) -> paddle.Tensor:
+        ctx.saved = (weight, dtype, x.dtype)
+        x = x.astype(dtype)
+        parts = [paddle.matmul(x, tile, transpose_y=True) for tile in weight.float_tiles(dtype)]
+        return paddle.concat(parts, axis=-1) if len(parts) > 1 else parts[0]
+
+    @staticmethod
+    def backward(ctx: PyLayerContext, gradient: paddle.Tensor) -> paddle.Tensor:
+        weight, dtype, input_dtype = ctx.saved
+        gradient, widths = gradient.astype(dtype), [len(codes) for codes, _ in weight.tiles]
+        parts = paddle.split(gradient, widths, axis=-1) if len(widths) > 1 else [gradient]
+        terms = ((part @ tile).astype("float32") for part, tile in zip(parts, weight.float_tiles(dtype), strict=True))
+        return sum(terms, next(terms)).astype(input_dtype)
+
+
+class Split(NamedTuple):
+    """How a layer is split over the tensor shards, which decides what it exchanges around its product."""
+
+    axis: int | None  # This is 1 for the column form, 0 for the row form and None for the plain one.
+    shards: Group | None
+    split_tokens: bool
+
+    def before(self, x: paddle.Tensor) -> paddle.Tensor:
+        if self.axis != 1:
+            return x
+        return AllGatherOp.apply(x) if self.split_tokens else mp_ops._c_identity(x, group=self.shards)
+
+    def after(self, y: paddle.Tensor) -> paddle.Tensor:
+        if self.axis != 0:
+            return y
+        return ReduceScatterOp.apply(y) if self.split_tokens else mp_ops._mp_allreduce(y, group=self.shards)
+
+
+class QuantizedLinear(nn.Layer):
+    """PaddleNLP's `LoRAModel` can't wrap this layer, so it holds its adapter itself, as a stock LoRA layer does."""
+
+    def __init__(self, weight: QuantizedWeight, bias: paddle.Tensor | None, dtype: str, split: Split) -> None:
+        """The product is in `dtype`."""
+        super().__init__()
+        self.quantized_weight, self.bias = weight, bias
+        self._product_dtype, self._split = dtype, split
+        self.scaling, self.disable_lora, self.merged = 1.0, True, False
+        self.lora_dropout = nn.Identity()
+
+    def add_factors(self, config: LoRAConfig) -> None:
+        """Give the layer float32 factors to train. They still need their values."""
+        (inputs, outputs), zeros = self.quantized_weight.shape, nn.initializer.Constant(0)
+        self.r, self.scaling = config.r, lora_scaling(config.lora_alpha, config.r, config.rslora)
+        self.lora_A = self.create_parameter([inputs, self.r], dtype="float32", default_initializer=zeros)
+        faster = paddle.ParamAttr(initializer=zeros, learning_rate=config.lora_plus_scale)
+        self.lora_B = self.create_parameter([self.r, outputs], faster, "float32")
+        for axis, factor in enumerate((self.lora_A, self.lora_B)):
+            factor.is_distributed = axis == self._split.axis
+            if self._split.split_tokens and not factor.is_distributed:
+                mark_as_sequence_parallel_parameter(factor)  # Each shard's copy sees other tokens.
+        if config.lora_dropout:
+            self.lora_dropout = nn.Dropout(config.lora_dropout)
+        self.disable_lora = False
+
+    def set_update(self, factors: dict[str, paddle.Tensor] | None) -> None:
+        """For a layer that only infers: from now on, it adds the product of this `lora_A` and `lora_B`."""
+        self.__dict__.update(factors or {}, disable_lora=factors is None)
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        split = self._split
+        y = split.after(_Product.apply(split.before(x), self.quantized_weight, self._product_dtype))
+        if not self.disable_lora:
+            thin = split.after(split.before(self.lora_dropout(x) @ self.lora_A))
+            y = y + thin @ self.lora_B * self.scaling
+        return y if self.bias is None else y + self.bias.astype(y.dtype)
