@@ -31,6 +31,12 @@ ABLATIONS = [
         "PEFT-style defaults": None,
     }.items()
 ]
+# Each is run on every base. Standard LoRA has the rate and β₁ that were best in float32.
+ON_EVERY_BASE = [
+    Run("banking77", "135M", 16, 40, "standard", rate=4e-3, beta1=0.6),
+    Run("banking77", "135M", 16, 40, "lora_ga", beta1=0.6),
+    Run("banking77", "135M", 16, 40, "whitened"),
+]
 RATE_CHECKS = [
     Run("banking77", model, 16, 20, variant, lora_rank)
     for model in ("135M", "360M")

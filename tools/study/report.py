@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from tools.study import questions
-from tools.study.runs import PendingError, Results, Run
+from tools.study.runs import BASES, PendingError, Results, Run
 
 Row = Callable[[Results, Run], list[str]]
 
@@ -86,6 +86,13 @@ def rates_table(results: Results) -> str:
 
     headings = ["Auto rate", "Loss at ¼ of it", "At ½", "At 1", "At 2", "At 4", "Best multiple"]
     return _table(results, headings, questions.RATE_CHECKS, name, _rate_row)
+
+
+def bases_table(results: Results) -> str:
+    def row(results: Results, run: Run) -> list[str]:
+        return [_spread(questions.over_seeds(results, replace(run, base=base))) for base in BASES]
+
+    return _table(results, list(BASES), questions.ON_EVERY_BASE, lambda run: f"`{run.variant}`", row)
 
 
 def plot_curves(results: Results, path: Path) -> None:

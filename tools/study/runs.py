@@ -45,6 +45,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     # PEFT's scale of 1 on all linear layers, with the rate that its examples use.
     "PEFT-style defaults": {"lora_init": "standard", "rslora": False, "lora_alpha": 8, "learning_rate": 2e-4},
 }
+BASES = {"float32": None, "int8": "weight_only_int8", "NF4": "nf4"}
 STORED = Path(__file__).with_name("results.jsonl")  # These are the results that the docs report.
 CHOOSING_SEED = 0  # Runs with this seed are scored on the choosing rows, and all others on the reported rows.
 
@@ -60,6 +61,7 @@ class Run:
     rate: float | None = None  # None is `auto`, unless the variant has a rate.
     beta1: float | None = None
     seed: int = CHOOSING_SEED
+    base: str = "float32"
 
     def keys(self, data: Path) -> dict[str, Any]:
         """The config, but for `output_dir`."""
@@ -70,6 +72,7 @@ class Run:
             "per_device_train_batch_size": self.rows,
             "max_steps": self.steps,
             "lora_rank": self.lora_rank,
+            "weight_quantize_algo": BASES[self.base],
             "seed": self.seed,
             "learning_rate": "auto",
             "save_strategy": "no",
@@ -110,7 +113,7 @@ class Results:
         return self[run]["loss"] or math.inf
 
     def _stored(self, run: Run) -> dict[str, Any] | None:
-        return next((line for line in read_metrics(self._path) if line["run"] == asdict(run)), None)
+        return next((line for line in read_metrics(self._path) if Run(**line["run"]) == run), None)
 
     def _make(self, run: Run, data: Path, folder: Path) -> dict[str, Any]:
         print(run, flush=True)
