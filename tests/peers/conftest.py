@@ -23,6 +23,7 @@ class Peer:
         self.scratch = scratch
         command = [PEERS / "bin" / "python", Path(__file__).with_name("peer.py")]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        environment["HF_HUB_OFFLINE"] = "1"  # On some processors, bitsandbytes would fetch a kernel from the Hub.
         self.process = subprocess.Popen(command, text=True, env=os.environ | environment, **pipes)
 
     def call(self, name, *arguments):
