@@ -16,7 +16,7 @@ from loraga.base.hub import locate
 from loraga.compat import cpu
 from loraga.compat.imports import import_frameworks
 from loraga.compat.quiet import silence_dependencies
-from loraga.config.schema import Quantization, text_encoding
+from loraga.config.schema import QuantizeAlgo, text_encoding
 from loraga.data.chat import ChatTemplate, choose_template
 from loraga.data.columns import Fields
 from loraga.data.dataset import DataFile
@@ -61,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     weights = parser.add_mutually_exclusive_group(required=True)
     weights.add_argument("--model", metavar="NAME", help="a model without an adapter: a base, or a merged export")
     add_source_arguments(parser, weights)
-    parser.add_argument("--weight_quantize_algo", choices=get_args(Quantization), help="quantize --model on loading")
+    parser.add_argument("--weight_quantize_algo", choices=get_args(QuantizeAlgo), help="quantize --model on loading")
     asked = parser.add_mutually_exclusive_group(required=True)
     asked.add_argument("--prompt", help="one prompt, whose answer is printed")
     asked.add_argument("--input", nargs="+", metavar="FILE", help="rows in any format that training takes")

@@ -14,6 +14,7 @@ import numpy.typing as npt
 from loraga.config.method import lora_scaling
 from loraga.errors import InputError
 from loraga.spec.fusion import other_forms
+from loraga.spec.quantization import Quantization
 from loraga.storage import read_json, staged_folder, write_json, write_text
 from loraga.tensor_file import Shape, TensorFiles, write_tensors
 
@@ -38,7 +39,9 @@ class Spec:
     lora_alpha: float
     rslora: bool
     base_revision: str | None = None  # If the run named a Hub revision, this is its commit.
-    base_quantization: str | None = None  # The fingerprint is that of the weights as they are stored.
+    base_quantization: Quantization = field(
+        default_factory=Quantization
+    )  # The fingerprint is that of the weights as they are stored.
 
     @property
     def scaling(self) -> float:
@@ -46,7 +49,7 @@ class Spec:
 
     def record(self) -> dict[str, Any]:
         optional = {"revision": self.base_revision, "quantization": self.base_quantization}
-        given = {key: value for key, value in optional.items() if value}
+        given = {key: str(value) for key, value in optional.items() if value}
         return {
             "format_version": FORMAT_VERSION,
             "base": {"name": self.base_name, "fingerprint": self.base_fingerprint} | given,
@@ -71,7 +74,8 @@ class Spec:
             base, settings = record["base"], record["settings"]
             scale = (settings[key] for key in ("lora_init", "lora_rank", "lora_alpha", "rslora"))
             spec = cls(base["name"], base["fingerprint"], *scale)
-            return replace(spec, base_revision=base.get("revision"), base_quantization=base.get("quantization")), record
+            quantization = Quantization.parse(base.get("quantization", "none"))
+            return replace(spec, base_revision=base.get("revision"), base_quantization=quantization), record
         except (KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged: it lacks {error}. Restore or remove it.") from error
 

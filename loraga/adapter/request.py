@@ -12,7 +12,6 @@ from loraga.data.sample import Sample
 from loraga.errors import InputError, abbreviate, raise_problems
 from loraga.families import config_changes
 from loraga.spec.architecture import Architecture
-from loraga.spec.quantization import describe_quantization
 from loraga.tensor_file import Shape
 
 
@@ -103,7 +102,7 @@ def misfits(init: Init, spec: Spec, modules: dict[str, Shape]) -> list[str]:
             f"the base model has other weights (another fingerprint) than the one it was made for, {stored.base_name}"
         )
     if stored.base_quantization != spec.base_quantization:
-        before, now = (describe_quantization(one.base_quantization) for one in (stored, spec))
+        before, now = stored.base_quantization, spec.base_quantization
         problems.append(f"the base's quantization (weight_quantize_algo) was {before} and is now {now}")
     if stored.lora_rank != spec.lora_rank:
         problems.append(f"lora_rank was {stored.lora_rank} and is now {spec.lora_rank}")

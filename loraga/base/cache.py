@@ -24,8 +24,8 @@ def converted(source: Checkpoint, fingerprint: str, *, hide_progress: bool = Fal
         return source
     # The fingerprint only samples the weights, so the files' sizes and times are part of the key.
     stamps = [(path.stat().st_size, path.stat().st_mtime_ns) for path in source.files]
-    schemes = sorted({scheme.name for scheme in source.schemes.values()})
-    key = hashlib.sha256(json.dumps([fingerprint, stamps, *schemes]).encode()).hexdigest()[:24]
+    quantization = [str(source.quantization)] if source.schemes else []
+    key = hashlib.sha256(json.dumps([fingerprint, stamps, *quantization]).encode()).hexdigest()[:24]
     folder = cache_root() / "models" / key
     with writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,7 @@ from loraga.families import families, open_architecture
 from loraga.spec.architecture import Architecture
 from loraga.spec.fusion import FUSED, GATE_UP, QKV, Fusion, fused_parts
 from loraga.spec.names import HEAD
-from loraga.spec.quantization import choose_schemes, quantization_of
+from loraga.spec.quantization import NF4, STORED_NF4, Quantization, choose_schemes, stored_format
 from loraga.spec.storage import Columns, Place, Storage, paddlenlp_storage
 from loraga.spec.tensors import tensor_table
 from loraga.storage import read_json
@@ -42,12 +42,13 @@ class Checkpoint:
         raise_problems(self._mismatches(), f"the weights in {folder} don't match its config.json")
         packed = self.stored.packed
         self._stored_schemes = {name: packed[at.name].scheme for name, at in self.places.items() if at.name in packed}
-        self.quantization = quantization_of(architecture, algorithm)
-        self.schemes = choose_schemes(architecture, self.quantization, self._stored_schemes)
+        self.schemes = choose_schemes(architecture, self._stored_schemes, algorithm)
+        quantizes = any(name not in self._stored_schemes for name in self.schemes)
+        self.quantization = Quantization(NF4 in self._stored_schemes.values(), algorithm if quantizes else None)
 
     def __reduce__(self) -> tuple[object, ...]:
         """A child process opens the folder for itself."""
-        return Checkpoint, (self.folder, self.architecture, self.quantization)
+        return Checkpoint, (self.folder, self.architecture, self.quantization.algorithm)
 
     def _storages(self) -> tuple[Storage, ...]:
         if self.is_hugging_face:
@@ -82,6 +83,8 @@ class Checkpoint:
             problems.append(f"wrong shapes: {abbreviate(wrong)}")
         if integers := [name for name in shapes if self.stored[name].dtype.kind in "iu"]:
             problems.append(f"integer tensors: {abbreviate(integers)}. {READABLE_QUANTIZATIONS}")
+        if stored_format(self.architecture.config) == STORED_NF4 and not self.stored.packed:
+            problems.append("quantization_config says NF4, but every tensor is a float. Remove that key.")
         return problems
 
     def parts(self, name: str) -> dict[str, np.ndarray]:

@@ -60,6 +60,7 @@ class PackedTensor(Protocol):
     scheme: Scheme
     shape: Shape
     dtype: np.dtype
+    is_transposed: bool  # Its shape ends in [out, in].
 
     def matrix(self, expert: int, outputs: Columns = ...) -> Packed:
         """These outputs of one of the stacked matrices, or of the only one. It reads little else."""

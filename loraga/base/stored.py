@@ -21,6 +21,7 @@ class MXFP4Experts:
 
     marker = re.compile(r"(.+)_blocks")
     scheme, dtype = MXFP4, BFLOAT16  # Bfloat16 holds each of its values exactly.
+    is_transposed = False
 
     def __init__(self, files: Files, name: str, marked: str) -> None:
         """The blocks are [experts, out, in / 32, 16] bytes, and the scales have each block's exponent plus 127."""
@@ -40,7 +41,7 @@ class BitsAndBytesWeight:
     """A weight [out, in] that bitsandbytes saved in NF4. Its codes and scales run through the flattened matrix."""
 
     marker = re.compile(r"(.+)\.quant_state\.bitsandbytes__\w+")
-    scheme = NF4
+    scheme, is_transposed = NF4, True
 
     def __init__(self, files: Files, name: str, marked: str) -> None:
         self._files, self._name = files, name
@@ -83,7 +84,7 @@ class CachedWeight:
     """A weight [in, out] in the model cache. It is one tensor of bytes, with each output's codes and then scales."""
 
     marker = re.compile(r"(.+)\.packed\.\w+\.\d+")
-    dtype = FLOAT_DTYPES["float32"]
+    dtype, is_transposed = FLOAT_DTYPES["float32"], False
 
     def __init__(self, files: Files, name: str, marked: str) -> None:
         self._files, self.parts = files, [marked]

@@ -15,7 +15,7 @@ Text = Annotated[str, Field(min_length=1)]
 Targets = Text | Annotated[list[Text], Field(min_length=1)]
 Interval = Literal["no", "steps", "epoch"]
 Files = Targets
-Quantization = Literal["nf4", "weight_only_int8"]
+QuantizeAlgo = Literal["nf4", "weight_only_int8"]
 
 
 def text_encoding(name: str) -> str:
@@ -87,7 +87,7 @@ class RunConfig(TrainerKeys):
     tokenizer_name_or_path: Text | None = key(None, "where the tokenizer is, if not with the model")
     fuse_attention_qkv: bool | None = key(None, "one layer for q, k and v; as in the model's config by default")
     fuse_attention_ffn: bool | None = key(None, "one layer for gate and up; as in the model's config by default")
-    weight_quantize_algo: Quantization | None = key(None, "nf4 or weight_only_int8: quantize the frozen base")
+    weight_quantize_algo: QuantizeAlgo | None = key(None, "nf4 or weight_only_int8: quantize the frozen base")
 
     dataset_name_or_path: Files | None = key(None, "training data: a file, a glob, a list of them, or a folder")
     eval_dataset_name_or_path: Files | None = key(None, "held-out data: a file, a glob or a list of them")

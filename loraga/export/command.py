@@ -54,5 +54,5 @@ def _export(args: argparse.Namespace) -> None:
         if args.format in _WHOLE_MODELS:
             quantized.describe_merge(adapter.spec, base)
         else:
-            quantized.describe_expected_base(adapter.spec, staging)
+            quantized.describe_expected_base(adapter.spec, base, args.format, staging)
     console.say(f"Wrote the {args.format} export to {output}")

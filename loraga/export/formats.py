@@ -93,9 +93,9 @@ def write_merged(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dty
     if dtype or stored.packed:
         config = {key: value for key, value in base.architecture.config.items() if key != "quantization_config"}
         write_json(folder / "config.json", _with_dtype(config, dtype) if dtype else config)
-    if names := " and ".join(sorted({scheme.name.upper() for scheme in base.schemes.values()})):
-        written = contents[base.places[min(base.schemes)].name][1]
-        console.say(f"The base's {names} weights are written dequantized, as {written.name}.")
+    written = {scheme.name: contents[base.places[name].name][1] for name, scheme in base.schemes.items()}
+    for scheme_name, float_dtype in written.items():
+        console.say(f"The base's {scheme_name} weights are written dequantized, as {float_dtype.name}.")
     _report(rounding, contents, "update")
 
 

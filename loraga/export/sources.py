@@ -12,7 +12,6 @@ from loraga.base.hub import locate, portable_name
 from loraga.errors import InputError, abbreviate
 from loraga.export.stock import read_stock_adapter
 from loraga.spec.fusion import FUSED
-from loraga.spec.quantization import SCHEMES, STORED_NF4
 from loraga.spec.tensors import linear_modules
 from loraga.storage import read_json
 
@@ -37,9 +36,9 @@ def open_source(args: argparse.Namespace, *, float_base: bool = False) -> tuple[
         raise InputError(f"{args.adapter} doesn't record where its base model is. Name it with --base.")
     key = "--base" if args.base else "the recorded base (name another place with --base)"
     revision = spec.base_revision if name == spec.base_name else None
-    algorithm = spec.base_quantization if spec.base_quantization in SCHEMES and not float_base else None
+    algorithm = None if float_base else spec.base_quantization.algorithm
     base = Checkpoint(locate(name, key=key, revision=revision), algorithm=algorithm)
-    if float_base and spec.base_quantization is None:
+    if float_base and not spec.base_quantization:
         raise InputError(
             f"--float_base is for an adapter of a quantized base, and {args.adapter} isn't one. Remove it."
         )
@@ -54,7 +53,7 @@ def open_source(args: argparse.Namespace, *, float_base: bool = False) -> tuple[
     fingerprint = checkpoint_fingerprint(base)
     if spec.base_fingerprint is None:
         console.warn(f"{args.adapter} has no fingerprint of its base, so only the shapes of {name} were checked")
-    elif float_base and spec.base_quantization == STORED_NF4:
+    elif float_base and spec.base_quantization.is_stored_in_nf4:
         console.warn(f"{args.adapter} has the fingerprint of an NF4 model, so only the shapes of {name} were checked")
     elif fingerprint != spec.base_fingerprint:
         raise InputError(

@@ -30,7 +30,7 @@ from loraga.job.sharing import HostShare
 from loraga.rollout.interface import EngineModel
 from loraga.spec.architecture import Architecture
 from loraga.spec.fusion import GATE_UP, PARTS, Fusion
-from loraga.spec.quantization import Schemes, choose_schemes, quantization_of
+from loraga.spec.quantization import Schemes, choose_schemes, stated_schemes
 from loraga.spec.targets import match_targets
 from loraga.spec.tensors import linear_modules
 from loraga.tensor_file import Shape
@@ -79,7 +79,7 @@ class ModelPlan:
             problems.append(str(error))
         if config.estimates:
             problems += config.loraga_config().shape_problems(targets, config.lora_rank)
-        quantized = choose_schemes(architecture, quantization_of(architecture, config.weight_quantize_algo))
+        quantized = choose_schemes(architecture, stated_schemes(architecture), config.weight_quantize_algo)
         raise_problems(problems)
         return cls(config, architecture, degrees, device, fusion, targets, quantized)
 
@@ -133,6 +133,8 @@ class Plan:
         self.model = replace(self.model, quantized=self._source.schemes)
         if self.model.quantized:
             loraga_config = replace(loraga_config, keep_base=True)
+            if self._source.files[0].suffix == ".pdparams":
+                self.notes.append("a .pdparams model is read whole, in floats. Save it as safetensors to avoid that.")
         base = (portable_name(config.model_name_or_path), checkpoint_fingerprint(self._source))
         spec = Spec(*base, config.lora_init, config.lora_rank, config.alpha, config.rslora)
         spec = replace(spec, base_quantization=self._source.quantization)

@@ -155,6 +155,7 @@ class QuantizedLinear(nn.Layer):
 
     def set_update(self, factors: dict[str, paddle.Tensor] | None) -> None:
         """For a layer that only infers: from now on, it adds the product of this `lora_A` and `lora_B`."""
+        # A plain assignment would register the tensors as buffers of the layer.
         self.__dict__.update(factors or {}, disable_lora=factors is None)
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:

@@ -111,6 +111,6 @@ def find_targets(model: nn.Layer) -> list[Target]:
         if "lora_A" in layer._parameters:
             weight = quantized.get(id(layer)) or weights.get(id(layer._parameters.get("weight")))
             if weight is None or len(weight.shape) != 2:
-                raise InputError(f"{local_name} is a {type(layer).__name__}. Only float linear layers are supported.")
+                raise InputError(f"{local_name} is a {type(layer).__name__}. Only linear layers are supported.")
             targets.append(Target(weight.name.removesuffix(".weight"), layer, weight))
     return targets

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from loraga.errors import InputError
 from loraga.spec.architecture import Architecture
@@ -56,9 +56,29 @@ NF4 = Scheme("nf4", _NORMAL_FLOATS, 64)
 INT8 = Scheme("weight_only_int8", None, None)
 MXFP4 = Scheme("mxfp4", (*_FP4_MAGNITUDES, *(-level for level in _FP4_MAGNITUDES)), 32, "uint8")
 SCHEMES = {scheme.name: scheme for scheme in (NF4, INT8, MXFP4)}
-STORED_NF4 = "bitsandbytes_nf4"  # A record has this for a base whose files were already in NF4.
+STORED_NF4 = "bitsandbytes_nf4"
 
 Schemes = Mapping[str, Scheme]  # The keys are the names of the quantized weights, unfused.
+
+
+class Quantization(NamedTuple):
+    """What an init or adapter records of its base. MXFP4 needs no record, since it has no float original."""
+
+    is_stored_in_nf4: bool = False
+    algorithm: str | None = None  # It quantized the float linear weights as they were loaded.
+
+    def __bool__(self) -> bool:
+        return any(self)
+
+    def __str__(self) -> str:
+        return "+".join(filter(None, [STORED_NF4 * self.is_stored_in_nf4, self.algorithm])) or "none"
+
+    @classmethod
+    def parse(cls, text: str) -> "Quantization":
+        known = [cls(is_stored, name) for is_stored in (False, True) for name in (None, NF4.name, INT8.name)]
+        if found := [quantization for quantization in known if str(quantization) == text]:
+            return found[0]
+        raise InputError(f"the recorded quantization {text} is unknown to this release. Upgrade loraga.")
 
 
 def stored_format(config: dict[str, Any]) -> str | None:
@@ -76,37 +96,32 @@ def stored_format(config: dict[str, Any]) -> str | None:
     return f"{stated['bits']} bits" if stated.get("bits") else None
 
 
-def quantization_of(architecture: Architecture, algorithm: str | None) -> str | None:
-    """What inits and adapters record, for this value of `weight_quantize_algo`."""
-    if stored_format(architecture.config) != STORED_NF4:
-        return algorithm
-    if algorithm not in (None, NF4.name, STORED_NF4):
+def stated_schemes(architecture: Architecture) -> Schemes:
+    """How config.json says the weights are stored. It serves where the files aren't at hand, as in a dry run."""
+    stated = stored_format(architecture.config)
+    if stated == MXFP4.name:
+        return {name: MXFP4 for name in _linear_weights(architecture) if expert_index(name) is not None}
+    if stated != STORED_NF4:
+        return {}
+    skipped = list(architecture.config["quantization_config"].get("llm_int8_skip_modules") or [])
+    if not str(architecture.config.get("transformers_version", "4.")).startswith("4."):
+        skipped.append("experts")  # Later versions stack the experts, which bitsandbytes then passes over.
+    weights = _linear_weights(architecture)
+    return {name: NF4 for name in weights if not any(f".{x}." in f".{hugging_face_name(name)}" for x in skipped)}
+
+
+def choose_schemes(architecture: Architecture, stored: Schemes, algorithm: str | None) -> Schemes:
+    """A weight keeps the scheme that it is `stored` in, and `algorithm` quantizes the other linear ones."""
+    if algorithm == INT8.name and NF4 in stored.values():
         raise InputError(
             f"weight_quantize_algo is {algorithm}, but this model is stored in NF4. Remove it, or use the float model."
         )
-    return STORED_NF4
+    rest = SCHEMES[algorithm] if algorithm else None
+    return {name: scheme for name in _linear_weights(architecture) if (scheme := stored.get(name, rest))}
 
 
-def describe_quantization(quantization: str | None) -> str:
-    return {None: "none", STORED_NF4: "nf4 as bitsandbytes stored it"}.get(quantization, str(quantization))
-
-
-def choose_schemes(architecture: Architecture, quantization: str | None, stored: Schemes | None = None) -> Schemes:
-    """A weight keeps the scheme that it is `stored` in. Without the files at hand, config.json tells that."""
-    stored = _stated_schemes(architecture) if stored is None else stored
-    weights, rest = (f"{module}.weight" for module in linear_modules(architecture)), SCHEMES.get(quantization or "")
-    return {name: scheme for name in weights if (scheme := stored.get(name, rest))}
-
-
-def _stated_schemes(architecture: Architecture) -> Schemes:
-    weights = [f"{module}.weight" for module in linear_modules(architecture)]
-    stated = stored_format(architecture.config)
-    if stated == MXFP4.name:
-        return {name: MXFP4 for name in weights if expert_index(name) is not None}
-    if stated == STORED_NF4:
-        skipped = architecture.config["quantization_config"].get("llm_int8_skip_modules") or []
-        return {name: NF4 for name in weights if not any(f".{x}." in f".{hugging_face_name(name)}" for x in skipped)}
-    return {}
+def _linear_weights(architecture: Architecture) -> list[str]:
+    return [f"{module}.weight" for module in linear_modules(architecture)]
 
 
 def table_schemes(architecture: Architecture, table: Table, schemes: Schemes) -> Schemes:

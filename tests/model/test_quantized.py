@@ -180,7 +180,8 @@ def test_the_exports(trained, llama, twins, data, tmp_path, capsys):
 
     for kind in ("peft", "paddlenlp"):
         card = (export(output, kind, tmp_path / kind) / "README.md").read_text()
-        assert f"expects {llama} quantized to NF4" in card and card in capsys.readouterr().out
+        assert f"expects {llama} with its linear layers quantized to NF4" in card and card in capsys.readouterr().out
+        assert ("BitsAndBytesConfig" in card) == (kind == "peft")
 
 
 def test_float_base_is_refused_where_it_means_nothing(settings, tmp_path, capsys):
@@ -238,6 +239,22 @@ def test_a_checkpoint_in_nf4_trains_as_its_float_model_does(tmp_path, settings, 
     floats = export(output / "init", "merged", tmp_path / "floats", "--float_base", "--base", base)
     assert "only the shapes" in capsys.readouterr().err
     assert worst_error(*(load_file(folder / "model.safetensors") for folder in (floats, base))) == 0
+
+
+def test_the_files_decide_what_is_quantized_and_the_key_quantizes_the_rest(llama, twins, settings, tmp_path, capsys):
+    saved = quantized.write_as_bitsandbytes(llama, tmp_path / "saved", skipped=["down_proj"])
+    stated = (saved / "config.json").read_text()
+    shutil.copy(llama / "config.json", saved)
+    for algorithm, count, recorded in ((None, 24, "bitsandbytes_nf4"), (NF4, 28, "bitsandbytes_nf4+nf4")):
+        output = run(INIT, settings | {KEY: algorithm}, model_name_or_path=saved, output_dir=tmp_path / recorded)
+        assert f"with {count} weights quantized" in capsys.readouterr().out
+        assert manifest(output)["base"]["quantization"] == recorded
+    merged = export(output / "init", "merged", tmp_path / "merged")
+    assert worst_error(*(load_file(folder / "model.safetensors") for folder in (merged, twins[NF4]))) < 1e-6
+
+    (merged / "config.json").write_text(stated)
+    assert status(INIT, settings, model_name_or_path=merged) == 2
+    assert "quantization_config says NF4, but every tensor is a float" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

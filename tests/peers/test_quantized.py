@@ -6,7 +6,7 @@ import pytest
 from loraga.base.checkpoint import Checkpoint
 from loraga.base.packed import quantize
 from loraga.parallel.placement import quantized_layers
-from loraga.spec.quantization import NF4
+from loraga.spec.quantization import NF4, stated_schemes
 from tests.peers.test_families import PEERS, create
 from tests.support import ours, quantized
 from tests.support.commands import SFT, export, run
@@ -40,6 +40,7 @@ def test_nf4_has_the_values_of_bitsandbytes_bit_for_bit(transformers5, tmp_path)
         ("transformers5", "llama", "float32", {}),
         ("transformers5", "qwen3", "bfloat16", {"bnb_4bit_use_double_quant": True}),
         ("transformers5", "phi3", "bfloat16", {"bnb_4bit_quant_storage": "bfloat16"}),
+        ("transformers5", "qwen3-moe", "bfloat16", {}),
         ("transformers4", "qwen2-moe", "float16", {"bnb_4bit_use_double_quant": True}),
         ("transformers4", "llama", "float32", {"llm_int8_skip_modules": ["lm_head", "down_proj"]}),
     ],
@@ -50,6 +51,8 @@ def test_a_checkpoint_of_bitsandbytes_loads_as_it_is(request, settings, tmp_path
     peer.call("save_in_nf4", base, saved, tmp_path / "values.npz", options)
     expected, held = np.load(tmp_path / "values.npz"), held_weights(saved)
     assert {place.name for place, _ in held} == {key for key in expected if quantized.LINEAR.fullmatch(key)}
+    source = Checkpoint(saved)
+    assert stated_schemes(source.architecture) == source.schemes  # So the dry run is right.
     if "bnb_4bit_use_double_quant" not in options:  # Quantizing the float model gives the same.
         held += [(place, values) for place, values in held_weights(base, "nf4") if place.name in expected]
     for place, values in held:
