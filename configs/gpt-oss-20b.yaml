@@ -1,6 +1,6 @@
 # python -m trainer.sft --config configs/gpt-oss-20b.yaml --dataset_name_or_path DATA
 #
-# GPT-OSS-20B on the eight GPUs of one host. Each replica holds 8 of a layer's 32 experts, unpacked from MXFP4.
+# GPT-OSS-20B on the eight GPUs of one host. Each replica holds 8 of a layer's 32 experts, packed in MXFP4.
 # This recipe has not been run on real weights: see docs/families.md.
 defaults: llama3-8b.yaml
 model_name_or_path: openai/gpt-oss-20b

@@ -1,6 +1,6 @@
-"""What a quantized base costs and saves. Run `step` and `large` on an otherwise idle machine.
+"""What a quantized base costs and saves. Run all but `losses` on an otherwise idle machine.
 
-    python -m tools.benchmark_quantized step large
+    python -m tools.benchmark_quantized step generate large
     python -m tools.benchmark_quantized losses [--data DATA]
 
 `losses` prints stored results of tools.compare_inits, and with DATA first makes the runs that those lack.
@@ -27,6 +27,8 @@ from loraga.job.plan import ModelPlan
 from tools.bench import common
 from tools.study import report
 from tools.study.runs import BASES, STORED, Results
+
+_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
 def step(args: argparse.Namespace, folder: Path) -> None:
@@ -56,7 +58,7 @@ def step(args: argparse.Namespace, folder: Path) -> None:
     rows = [{"input_ids": [*range(n, n + 257)], "labels": [-100] * 225 + [*range(n + 225, n + 257)]} for n in range(20)]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     shared = {
-        "model_name_or_path": "HuggingFaceTB/SmolLM2-135M",
+        "model_name_or_path": _MODEL,
         "dataset_name_or_path": str(folder / "rows.jsonl"),
         "per_device_train_batch_size": args.rows,
         "lora_init": args.lora_init,
@@ -71,6 +73,18 @@ def step(args: argparse.Namespace, folder: Path) -> None:
         (stage,) = stage_memory(ModelPlan.make(check_config(keys, RunConfig), "cpu"))
         own, ratio = median(one[base] for one in rounds), median(one[base] / one["float32"] for one in rounds)
         print(f"| {base} | {byte_size(stage.weights)} | {own:.2f} s | {ratio:.2f} |", flush=True)
+
+
+def generate(args: argparse.Namespace, folder: Path) -> None:
+    """Whole commands that continue 32 prompts by 64 tokens."""
+    prompts = folder / "prompts.jsonl"
+    prompts.write_text("".join(json.dumps({"src": f"Counting on: {n}, {n + 1},"}) + "\n" for n in range(32)))
+    print("| Base | Time | Peak memory |\n| --- | --- | --- |")
+    for base, algorithm in BASES.items():
+        keys = {"model": _MODEL, "input": str(prompts), "output": str(folder / base), "max_new_tokens": 64}
+        keys |= {"weight_quantize_algo": algorithm} if algorithm else {}
+        cost = common.measure(common.command("loraga.generate", keys), threads=1)
+        print(f"| {base} | {cost.seconds:.0f} s | {byte_size(cost.peak_bytes)} |", flush=True)
 
 
 def large(args: argparse.Namespace, folder: Path) -> None:
@@ -98,7 +112,7 @@ def losses(args: argparse.Namespace, folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (step, large, losses)}
+    parts = {part.__name__: part for part in (step, generate, large, losses)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--rows", type=int, default=4, help="for step")
