@@ -26,7 +26,7 @@ class LocalEngine:
     def __init__(self, held: EngineModel, twin: nn.Layer | None = None) -> None:
         """The engine shares the memory of each quantized weight that `twin` holds whole."""
         if held.dtype not in FLOAT_DTYPES:
-            raise InputError(f"a quantized rollout engine ({held.dtype}) is not supported, unless the policy is so too")
+            raise InputError(f"a quantized rollout engine ({held.dtype}) is not supported")
         self._architecture = held.architecture
         options = Options(held.dtype, held.fusion, quantized=held.base.schemes if held.base else {})
         self.model = build_decoder(held.architecture, Layout(), options)
@@ -44,7 +44,8 @@ class LocalEngine:
         for name, tensor in weights:
             module, _, kind = name.rpartition(".")
             if module in self._quantized and kind in FACTORS:
-                updates.setdefault(module, {})[kind] = tensor
+                if updates.setdefault(module, {}).setdefault(kind, tensor) is not tensor:
+                    raise LoRAGAError(f"a refit brought {name} twice")
                 continue
             if name not in parameters or name in arrived:
                 raise LoRAGAError(
@@ -56,9 +57,10 @@ class LocalEngine:
                     f"a refit brought {name} as {tensor.dtype} {tensor.shape}, but it is {own.dtype} {own.shape}"
                 )
             arrived[name] = None if name == HEAD and self._architecture.tied else tensor.contiguous()
-        missing = [f"{module}.{kind}" for module, pair in updates.items() for kind in FACTORS if kind not in pair]
-        if missing := missing + [name for name in parameters if name not in arrived]:
+        if missing := [name for name in parameters if name not in arrived]:
             raise LoRAGAError(f"a refit lacked {abbreviate(missing)}")
+        if unfit := [module for module, factors in updates.items() if not self._quantized[module].fits(factors)]:
+            raise LoRAGAError(f"a refit brought no fitting pair of factors for {abbreviate(unfit)}")
         for name, tensor in arrived.items():
             if tensor is not None:
                 tensor._share_underline_tensor_to(parameters[name])

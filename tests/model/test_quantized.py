@@ -11,9 +11,11 @@ from safetensors.numpy import load_file, save_file
 from loraga import generate, prepare
 from loraga.base import cache, checkpoint
 from loraga.base.packed import quantize
+from loraga.errors import LoRAGAError
 from loraga.model import quantized as layers
 from loraga.parallel.placement import quantized_layers
 from loraga.rollout.engine import LocalEngine
+from loraga.rollout.interface import EngineModel
 from loraga.spec.quantization import SCHEMES
 from tests.support import families, ours, quantized, stock, tiny
 from tests.support.commands import (
@@ -134,6 +136,34 @@ def test_the_engine_and_the_critic_share_the_policys_weights(settings, monkeypat
     monkeypatch.setattr(layers.QuantizedWeight, "fill", lambda self, x: filled.append(self.name) or fill(self, x))
     run(PPO, settings | tiny.ROLLOUTS | {KEY: NF4, "max_steps": 2})
     assert len(filled) == len(set(filled)) == 28
+
+
+def test_a_refit_with_unfit_factors_leaves_the_earlier_ones(llama):
+    base, module = checkpoint.Checkpoint(llama, algorithm=NF4), "llama.layers.0.self_attn.k_proj"
+    engine, floats = LocalEngine(EngineModel(base.architecture, base=base)), ours.load(llama, NF4).state_dict()
+    a, b = (f"{module}.lora_A", paddle.full([64, 3], 0.1)), (f"{module}.lora_B", paddle.eye(3, 32))
+    engine.refit([*floats.items(), a, b])
+    fitted = ours.logits(engine.model, [PROBE])
+    for factors in ([a], [a, (b[0], paddle.ones([3, 64]))], [a, b, (b[0], 2 * b[1])]):
+        with pytest.raises(LoRAGAError, match=module):
+            engine.refit([*floats.items(), *factors])
+        np.testing.assert_array_equal(ours.logits(engine.model, [PROBE]), fitted)
+    engine.refit(floats.items())
+    np.testing.assert_array_equal(ours.logits(engine.model, [PROBE]), ours.logits(ours.load(llama, NF4), [PROBE]))
+    assert np.abs(ours.logits(engine.model, [PROBE]) - fitted).max() > 1e-3
+
+
+def test_a_model_in_paddlenlps_format_is_quantized_alike(llama, twins, settings, tmp_path, capsys):
+    expected = ours.logits(ours.load(twins[NF4]), [PROBE])
+    for is_safe in (True, False):
+        native = tmp_path / f"native-{is_safe}"
+        stock.load(llama).save_pretrained(str(native), safe_serialization=is_safe)
+        np.testing.assert_allclose(ours.logits(ours.load(native, NF4), [PROBE]), expected, atol=1e-5)
+        keys = {KEY: NF4, "model_name_or_path": native, "tokenizer_name_or_path": llama}
+        init = run(INIT, settings | keys, output_dir=tmp_path / f"out-{is_safe}") / "init"
+        assert ("is read whole" in capsys.readouterr().err) != is_safe
+        merged = export(init, "merged", tmp_path / f"merged-{is_safe}")
+        np.testing.assert_allclose(ours.logits(ours.load(merged), [PROBE]), expected, atol=1e-5)
 
 
 def test_mxfp4_experts_stay_packed_and_the_rest_can_be_quantized(settings, tmp_path, capsys):
