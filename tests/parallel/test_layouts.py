@@ -109,6 +109,7 @@ CASES = {
     "nf4-sequence": ("qwen2", NF4 | FUSED | WHITENED, SEQUENCE | {"recompute": True}),
     "nf4-ppo": ("one-kv-head", NF4 | RL | CRITIC, SEQUENCE),
     "nf4-odd": ("odd-shards", NF4 | {"loraga_estimator": "sketch", "target_modules": ["k_proj", "down_proj"]}, {}),
+    "deep-nf4": ("deep-moe", NF4 | SHORT | {"target_modules": "o_proj"}, {}),
     "int8-grpo": ("llama", RL | {"weight_quantize_algo": quantized.INT8}, {}),
     "spread-nf4": ("qwen2-moe", NF4, SPREAD),
     "mxfp4": ("family-mxfp4", SHORT, SEQUENCE),
@@ -117,12 +118,13 @@ CASES = {
 }
 CASES |= {f"family-{name}": (f"family-{name}", SHORT, {}) for name in families.FAMILIES}
 CASES |= {f"spread-family-{name}": (f"family-{name}", SHORT, SPREAD) for name in families.MIXTURES}
-COMMON = ["plain", "kept", "sketch", "lora-one", "standard", "top-only", "recompute", "qwen2", "gemma"]
+METHODS = ["plain", "kept", "sketch", "lora-one", "standard", "top-only", "recompute"]
+COMMON = [*METHODS, "qwen2", "gemma"]  # Families differ in how they are split, which data replicas don't do.
 PP, TP, DP = "pipeline_parallel_degree", "tensor_parallel_degree", "data_parallel_degree"
 LAYOUTS = {
     "pp2": ({PP: 2}, [*COMMON, "tied", "odd", "bottom-only", "qwen2-fused", "grpo", "ppo", "moe", "idle-moe"]),
     "pp4": ({PP: 4}, ["plain", "odd", "top-only"]),
-    "pp3-virtual2": ({PP: 3, "virtual_pp_degree": 2}, ["tied", "tied-sketch", "tied-ppo", "deep-moe"]),
+    "pp3-virtual2": ({PP: 3, "virtual_pp_degree": 2}, ["tied", "tied-sketch", "tied-ppo", "deep-moe", "deep-nf4"]),
     "tp2": (
         {TP: 2},
         [
@@ -147,7 +149,7 @@ LAYOUTS = {
             "whitened-step",
         ],
     ),
-    "dp2": ({DP: 2}, [*COMMON, "mistral", "one-row", "grpo", "ppo", "idle-moe", "mixtral", "whitened", "nf4"]),
+    "dp2": ({DP: 2}, [*METHODS, "one-row", "grpo", "ppo", "idle-moe", "mixtral", "whitened", "nf4"]),
     "experts2": (
         {DP: 2} | SPREAD,
         [
@@ -157,7 +159,7 @@ LAYOUTS = {
     ),
     "sharding2": (
         {"sharding": "stage1", "sharding_parallel_degree": 2},
-        ["whitened", *COMMON, "mistral", "whitened-ppo", "idle-moe"],
+        ["whitened", *METHODS, "whitened-ppo", "idle-moe", "nf4"],
     ),
     "pp2-tp2": (
         {PP: 2, TP: 2},

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 from statistics import mean
 
-from tools.study.runs import PendingError, Results, Run
+from tools.study.runs import BASES, PendingError, Results, Run
 
 SEEDS = (1, 2, 3)
 # Each cell has the exponent of 2 at which its baseline's sweep starts, in units of 1e-3.
@@ -60,6 +60,13 @@ def tuned_baseline(results: Results, cell: Run) -> Run:
 
 def over_seeds(results: Results, run: Run) -> list[float]:
     return _all(lambda seed: results.loss(replace(run, seed=seed)), SEEDS)
+
+
+def over_bases(results: Results, run: Run) -> list[list[float]]:
+    """Each base's losses over the seeds."""
+    runs = [replace(run, base=base, seed=seed) for base in BASES for seed in SEEDS]
+    losses = _all(lambda index: results.loss(runs[index]), tuple(range(len(runs))))
+    return [losses[start : start + len(SEEDS)] for start in range(0, len(runs), len(SEEDS))]
 
 
 def whitened_by_length(results: Results, cell: Run) -> dict[int, list[float]]:

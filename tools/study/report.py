@@ -90,7 +90,7 @@ def rates_table(results: Results) -> str:
 
 def bases_table(results: Results) -> str:
     def row(results: Results, run: Run) -> list[str]:
-        return [_spread(questions.over_seeds(results, replace(run, base=base))) for base in BASES]
+        return [_spread(losses) for losses in questions.over_bases(results, run)]
 
     return _table(results, list(BASES), questions.ON_EVERY_BASE, lambda run: f"`{run.variant}`", row)
 
