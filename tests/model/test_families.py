@@ -36,7 +36,9 @@ def test_published_configs_pass_a_dry_run_on_two_stages(capsys):
         if folder.name in PARAMETERS:
             sizes = map(float, re.findall(r"weights ([\d.]+) GB", printed.out))
             second_head = 262144 * 1152 / 1e9 if "gemma" in folder.name else 0
-            assert sum(sizes) / 4 - second_head == pytest.approx(PARAMETERS[folder.name], abs=0.05)
+            packed = 24 * 32 * 3 * 2880**2 / 1e9 if "oss" in folder.name else 0  # MXFP4 has 17 bytes for 32 weights.
+            floats = (sum(sizes) - packed * 17 / 32) / 4 - second_head
+            assert floats + packed == pytest.approx(PARAMETERS[folder.name], abs=0.05)
 
 
 @pytest.mark.parametrize("name", ["gemma2", "gpt-oss", "ernie-moe", "phi4-mini"])
