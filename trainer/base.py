@@ -176,7 +176,9 @@ class AdapterTrainer(KeepsFloat32, Trainer):
         return self.scaler.scale(loss) if self.do_grad_scaling else loss
 
     def compute_loss(self, model: nn.Layer, inputs: Batch, return_outputs: bool = False) -> paddle.Tensor:
-        output = model(input_ids=inputs["input_ids"], position_ids=inputs["position_ids"])
+        output = model(
+            input_ids=inputs["input_ids"], position_ids=inputs["position_ids"], label_rows=inputs["label_rows"]
+        )
         return self._share(output, inputs["labels"], inputs["count"]) * self.args.gradient_accumulation_steps
 
     def training_step(self, model: nn.Layer, inputs: Batch, step_control: int = 0) -> paddle.Tensor:

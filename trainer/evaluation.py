@@ -1,6 +1,5 @@
 """The held-out loss, accuracy and exact match."""
 
-import numpy as np
 import paddle
 
 from loraga import console
@@ -23,7 +22,7 @@ def answer_metrics(trainer: AdapterTrainer, data: Rows) -> dict[str, float]:
         if waiting and (batch := waiting.pop(0)) and trainer.layout.tp_rank == 0:
             totals[0] -= float(log_probs.sum())
             totals[1] += float(correct.sum())
-            row_of_label = np.cumsum(batch["position_ids"].numpy() == 0)[labels.numpy() != IGNORE]
+            row_of_label = batch["label_rows"].numpy()[labels.numpy() != IGNORE]
             wrong = row_of_label[correct.numpy()[: len(row_of_label)] == 0]
             totals[2] += len(set(row_of_label)) - len(set(wrong))
         return log_probs.sum()

@@ -33,20 +33,25 @@ def accumulate(
     start: Callable[[Target], C],
     *,
     halfway: Callable[[C], None] | None = None,
+    separate: bool = False,
     hide_progress: bool = False,
 ) -> Collected[C]:
-    """`start` makes each target's empty collector. `halfway` is called for each after half of the sample."""
+    """`start` makes each target's empty collector. `halfway` is called for each after half of the sample.
+
+    A token that rows share brings the sum of their gradients. A collector that is not linear in the gradient needs
+    the rows to be `separate`.
+    """
     passes, layout, loss_scale = setup.passes(objective), setup.layout, setup.loss_scale
     middle, label_count = len(sample.rows) // 2 if halfway else 0, sample.label_count
     with layout.all_or_raise():
-        first, second = objective.batches(sample, [slice(middle), slice(middle, None)])
+        first, second = objective.batches(sample, [slice(middle), slice(middle, None)], separate=separate)
 
     def attempt() -> Collected[C] | None:
         """One pass over the sample. It gives None after an overflow that a lower loss scale may avoid."""
         targets, losses = find_targets(setup.model), []
         collectors = [start(target) for target in targets]
         taps = [
-            Tap(t, collector, loss_scale, padded=objective.routes_padding and expert_index(t.name) is not None)
+            Tap(t, collector, loss_scale, padded=objective.is_padded and expert_index(t.name) is not None)
             for t, collector in zip(targets, collectors, strict=True)
         ]
 
@@ -76,6 +81,9 @@ def accumulate(
             raise LoRAGAError(
                 f"the gradient is NaN or infinite in {abbreviate(broken)}. Check the weights and the data."
             )
+        if not objective.is_padded:  # A token that was shared or skipped counts as seen.
+            total = sum(row.size for row in sample.rows)
+            tokens = Counter({name: total if expert_index(name) is None else count for name, count in tokens.items()})
         (mean,) = layout.sum_over_world([float(sum(losses)) if layout.tp_rank == 0 else 0.0])
         return Collected([(t, c, tokens[t.name]) for t, c in zip(targets, collectors, strict=True)], mean)
 

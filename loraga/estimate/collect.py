@@ -48,16 +48,19 @@ Modules = list[tuple[Target, ModuleSums, int]]
 def collect(setup: Setup, request: InitRequest, objective: Objective) -> tuple[Modules, Totals]:
     """Each of this process's targets, with its sums and the number of tokens that reached it."""
     config, matrices = request.config, TestMatrices(request.seed)
+    whitens = config.method == "whitened"
     assert request.sample is not None
 
     def start(target: Target) -> ModuleSums:
         sums = ThinSums.of(target, setup)
-        moments = SecondMoments(sums, matrices) if config.method == "whitened" else None
+        moments = SecondMoments(sums, matrices) if whitens else None
         if config.estimator == "sketch":
             width = config.sketch_columns(target.layer.r)
             return ModuleSums(SketchedGradient(sums, matrices, setup.product_dtype, width=width), moments)
         return ModuleSums(ExactGradient(sums, matrices, setup.product_dtype, offload=config.gradient_offload), moments)
 
     with setup.phases.measure("estimate"):
-        found = accumulate(setup, request.sample, objective, start, halfway=ModuleSums.note_first_half)
+        found = accumulate(
+            setup, request.sample, objective, start, halfway=ModuleSums.note_first_half, separate=whitens
+        )
     return found.modules, Totals(found.loss, matrices.byte_count + sum(sums.byte_count for _, sums, _ in found.modules))

@@ -12,13 +12,13 @@ from loraga.parallel.passes import Batch
 class Objective(Protocol):
     """The loss is the sum of `summed_loss` over all replicas' batches, divided by the sample's label count."""
 
-    routes_padding: bool  # Padding tokens reach the experts, so they have to be left out of the token counts.
+    is_padded: bool  # The batches are padded, not packed, so an expert's token count has to leave padding out.
 
     def sample(self, planned: Sample) -> Sample:
         """The rows to estimate on, given those that were drawn from the data. Every rank gets the same."""
 
-    def batches(self, sample: Sample, parts: Sequence[slice]) -> list[list[Batch]]:
-        """This replica's micro-batches for each part of the sample."""
+    def batches(self, sample: Sample, parts: Sequence[slice], *, separate: bool = False) -> list[list[Batch]]:
+        """This replica's micro-batches for each part of the sample. With `separate`, no rows share a prefix."""
 
     def forward(self, batch: Batch) -> paddle.Tensor:
         """The model's output. In a pipeline, fleet's schedule runs the stages instead."""

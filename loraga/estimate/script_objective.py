@@ -32,7 +32,7 @@ class ScriptObjective:
     their logits. The stock token classifiers' own mean also counts padding, so it would depend on the batch size.
     """
 
-    routes_padding = True
+    is_padded = True
 
     def __init__(self, trainer: Trainer, layout: Layout) -> None:
         self._trainer, self._layout = trainer, layout
@@ -70,7 +70,7 @@ class ScriptObjective:
     def sample(self, planned: Sample) -> Sample:
         return planned
 
-    def batches(self, sample: Sample, parts: Sequence[slice]) -> list[list[Batch]]:
+    def batches(self, sample: Sample, parts: Sequence[slice], *, separate: bool = False) -> list[list[Batch]]:
         return [self._data.batches(part) for part in parts]
 
     def forward(self, batch: Batch) -> paddle.Tensor:

@@ -50,7 +50,9 @@ def _tensors(name: str, spectrum: Spectrum, pace: float, request: InitRequest) -
 def measure_whitening(setup: Setup, sample: Sample, objective: Objective, seed: int) -> dict[str, np.ndarray]:
     """The whitening of this process's modules, for a start that brings none. Call it on every rank."""
     matrices = TestMatrices(seed)
-    found = accumulate(setup, sample, objective, lambda target: SecondMoments(ThinSums.of(target, setup), matrices))
+    found = accumulate(
+        setup, sample, objective, lambda target: SecondMoments(ThinSums.of(target, setup), matrices), separate=True
+    )
     curvatures = {target.name: moments.curvature() for target, moments, _ in found.modules}
     paces = choose_paces(curvatures, setup.layout)
     return {

@@ -2,24 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
 
 import paddle
 
 from loraga.adapter.files import Init
 from loraga.compat.layers import KeepsFloat32
 from loraga.compat.patching import overridden
+from loraga.data.prefixes import NO_SHARING
 from loraga.data.sample import Sample
 from loraga.estimate.objective import Objective
 from loraga.estimate.setup import Setup
 from loraga.estimate.trainer import LoRAGATrainer
 from loraga.job.run import Run
 from loraga.parallel.passes import Batch, call_without_labels
+from loraga.spec.names import expert_index
 
 
 class AnswerObjective:
     """The cross-entropy of the answers in the plan's sample, run packed."""
 
-    routes_padding = False
+    is_padded = False
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -27,10 +31,17 @@ class AnswerObjective:
     def sample(self, planned: Sample) -> Sample:
         return planned
 
-    def batches(self, sample: Sample, parts: Sequence[slice]) -> list[list[Batch]]:
-        budget = self.run.batch_tokens * self.run.layout.replicas
-        shares = (sample.rows[part] for part in parts)
-        return self.run.packer.batches_by_part([(rows, -(-sum(row.size for row in rows) // budget)) for rows in shares])
+    def batches(self, sample: Sample, parts: Sequence[slice], *, separate: bool = False) -> list[list[Batch]]:
+        run = self.run
+        # The init records how many tokens each expert saw, so those must all be computed, and one by one.
+        counts_tokens = any(expert_index(name) is not None for name in run.plan.model.targets)
+        sharing = NO_SHARING if separate or counts_tokens else run.sharing
+        budget, shares = run.batch_tokens * run.layout.replicas, [sample.rows[part] for part in parts]
+        counts = [(rows, -(-sharing.size(rows) // budget)) for rows in shares]
+        batches = replace(run.packer, sharing=sharing).batches_by_part(counts)
+        for batch in chain(*batches) if counts_tokens else []:
+            del batch["label_rows"]
+        return batches
 
     def forward(self, batch: Batch) -> paddle.Tensor:
         return call_without_labels(self.run.decoder, batch)

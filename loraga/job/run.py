@@ -16,9 +16,11 @@ from loraga.adapter.live import apply, keep_base_under
 from loraga.compat.distributed import setup_distributed
 from loraga.compat.quiet import muted
 from loraga.config.schema import TrainerKeys
+from loraga.data.prefixes import NO_SHARING
 from loraga.errors import InputError
 from loraga.estimate.measure import Phases
 from loraga.job.plan import ModelPlan, Plan
+from loraga.model.attention import exact_sharing
 from loraga.model.build import add_lora, build_decoder, load_weights, share_weights
 from loraga.model.builder import Options
 from loraga.model.decoder import Decoder
@@ -112,7 +114,6 @@ class Run:
     def __init__(self, plan: Plan, args: TrainingArguments, layout: Layout) -> None:
         self.plan, self.args, self.layout = plan, args, layout
         self.phases = Phases()
-        self.packer = Packer(layout, args.sequence_parallel)
         config = plan.config
         with layout.all_or_raise():
             verdicts = kernel_verdicts(plan.model)
@@ -120,6 +121,9 @@ class Run:
         for kernel, verdict in verdicts.items():
             if not verdict.is_usable:
                 console.warn(f"this run has the plain, slower form of Paddle's fused {kernel}, because {verdict}")
+        self.sharing = exact_sharing(plan.model.architecture, self._kernels)
+        # Each row draws its own dropout mask, so under dropout no two rows compute the same.
+        self.packer = Packer(layout, args.sequence_parallel, NO_SHARING if config.lora_dropout else self.sharing)
         with self.phases.measure("load"):
             self.model, self.decoder = self.load(
                 plan.model.targets, config.lora_rank, config.alpha, lora_dropout=config.lora_dropout

@@ -1,5 +1,6 @@
-"""Causal attention over rows that lie end to end."""
+"""Causal attention over rows that lie end to end, and that may share their first tokens."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -12,9 +13,10 @@ from paddle.autograd import PyLayer, PyLayerContext
 
 from loraga.compat.layers import full_precision, mask_frozen_grads, pop_saved
 from loraga.data.packing import PADDING
+from loraga.data.prefixes import Sharing, branch_starts, longest_rows, subtree_ends
 from loraga.model import fused
 from loraga.model.rotation import Rotations
-from loraga.spec.architecture import Attention
+from loraga.spec.architecture import Architecture, Attention
 
 # Short rows share a masked block up to this size. Beyond it, the masked-out scores cost more than
 # the extra calls would.
@@ -40,16 +42,19 @@ class Rows(Protocol):
     """The tokens of one forward pass: what each of them may attend to."""
 
     real: int  # The tokens from here on are padding.
+    wanted: np.ndarray | None  # Only the final states of these tokens are used. None stands for all.
 
     def attend(self, heads: Heads) -> paddle.Tensor:
         """The heads' outputs, [tokens, heads * head_dim]."""
 
 
 class PackedRows:
-    """One micro-batch, in which a position of 0 starts a row."""
+    """One micro-batch. Its positions say which tokens form a row, as `data.prefixes` describes."""
 
-    def __init__(self, positions: np.ndarray, kernels: frozenset[fused.Kernel] = frozenset()) -> None:
-        self.real = int((positions != PADDING).sum())
+    def __init__(
+        self, positions: np.ndarray, kernels: frozenset[fused.Kernel] = frozenset(), wanted: np.ndarray | None = None
+    ) -> None:
+        self.real, self.wanted = int((positions != PADDING).sum()), wanted
         self._positions = np.maximum(positions, 0)  # Each padding token is a row of its own.
         self._kernels = kernels
         self._plans: dict[Attention, AttentionPlan] = {}
@@ -68,6 +73,13 @@ class PackedRows:
             return _TiledAttention.apply(*inputs, _Tiling(plan, heads.sinks)).astype(heads.q.dtype)
 
 
+def exact_sharing(architecture: Architecture, kernels: frozenset[fused.Kernel]) -> Sharing:
+    """The rows that can share a prefix without any change in their results."""
+    specs = [layer.attention for layer in architecture.layers]
+    windows = [spec.window for spec in specs if spec.window and "attention" in kernels]  # See `_key_ends`.
+    return Sharing(min(windows, default=math.inf), frozenset(filter(None, (spec.rotary.long_after for spec in specs))))
+
+
 def additive_mask(allowed: np.ndarray) -> paddle.Tensor:
     return paddle.to_tensor(np.where(allowed, np.float32(0), np.float32(_MASKED)))
 
@@ -84,7 +96,7 @@ def softmax_with_sinks(scores: paddle.Tensor, sinks: paddle.Tensor | None) -> pa
 class _Spans:
     """Moves [tokens, heads * head_dim] to [kv_heads, heads per KV head * tokens, head_dim] for each span, and back."""
 
-    def __init__(self, spans: Sequence[range], tokens: int, heads: int, spec: Attention) -> None:
+    def __init__(self, spans: Sequence[np.ndarray], tokens: int, heads: int, spec: Attention) -> None:
         self._tokens, self._heads, self._spec = tokens, heads, spec
         grid = np.arange(tokens * heads).reshape(-1, heads)
         self._order = paddle.to_tensor(np.concatenate([grid[span].T.ravel() for span in spans]))
@@ -108,13 +120,10 @@ class AttentionPlan:
 
     def __init__(self, positions: np.ndarray, spec: Attention) -> None:
         self.spec = spec
-        # This is how many tokens before it each token sees.
-        self._reach = np.minimum(positions, (spec.window or len(positions)) - 1)
-        bounds = [*np.flatnonzero(positions == 0).tolist(), len(positions)]
-        self._positions, self._row_lengths = positions, np.repeat(np.diff(bounds), np.diff(bounds))
+        self._positions, self._row_lengths, self._ends = positions, longest_rows(positions), subtree_ends(positions)
         self._fused_rotation: fused.Rotation | None = None
         self._blocks: list[range] = []
-        for start, end in pairwise(bounds):
+        for start, end in pairwise([*branch_starts(positions), len(positions)]):
             if self._blocks and end - self._blocks[-1].start <= _BLOCK_TOKENS:
                 start = self._blocks.pop().start
             self._blocks.append(range(start, end))
@@ -125,11 +134,18 @@ class AttentionPlan:
 
     @cached_property
     def _key_ends(self) -> paddle.Tensor:
-        return fused.key_ends(self._reach)
+        """The fused kernel's mask: for each key, the first query after it that no longer sees it.
+
+        All queries in between must see it. So a row that is longer than the window can't share a prefix.
+        """
+        ends, window = self._ends, self.spec.window
+        if window:
+            ends = np.where(self._row_lengths > window, np.minimum(ends, np.arange(len(ends)) + window), ends)
+        return paddle.to_tensor(ends.astype(np.int32).reshape(1, 1, -1, 1))
 
     def attend_fused(self, heads: Heads, *, fused_rotary: bool) -> paddle.Tensor:
         # Under O1, a bias or a norm leaves its projection in float32, which the kernel doesn't take.
-        dtype, shape = heads.dtype, [1, len(self._reach), -1, self.spec.head_dim]
+        dtype, shape = heads.dtype, [1, len(self._positions), -1, self.spec.head_dim]
         q, k, v = (x.astype(dtype) for x in (heads.q, heads.k, heads.v))
         if fused_rotary:
             if self._fused_rotation is None:
@@ -143,18 +159,21 @@ class AttentionPlan:
             q, k, scale = self.rotate.queries(q).reshape(shape), self.rotate.keys(k).reshape(shape), 1.0
         return fused.attend(q, k, v.reshape(shape), self._key_ends, scale, heads.sinks).reshape([shape[1], -1])
 
-    def _allowed(self, queries: range, keys: range) -> np.ndarray:
-        distance = np.subtract.outer(queries, keys)
-        return (distance >= 0) & (distance <= self._reach[queries, None])
+    def _allowed(self, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        allowed = (keys <= queries[:, None]) & (queries[:, None] < self._ends[keys])
+        if self.spec.window:
+            allowed &= self._positions[queries, None] - self._positions[keys] < self.spec.window
+        return allowed
 
     @cached_property
-    def _tiles(self) -> list[tuple[range, range]]:
+    def _tiles(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """Queries, and the keys that any of them sees. A long row is cut up, to skip most of its masked scores."""
         tiles = []
         for block in self._blocks:
             count = min(-(-len(block) // _TILE_TOKENS), _MOST_TILES)
             for start, end in pairwise(block.start + len(block) * index // count for index in range(count + 1)):
-                tiles.append((range(start, end), range(start - self._reach[start], end)))
+                queries, earlier = np.arange(start, end), np.flatnonzero(self._ends[:start] > start)
+                tiles.append((queries, np.concatenate([earlier[self._allowed(queries, earlier).any(0)], queries])))
         return tiles
 
     @cached_property
@@ -163,11 +182,11 @@ class AttentionPlan:
 
     @cached_property
     def queries(self) -> _Spans:
-        return _Spans([queries for queries, _ in self._tiles], len(self._reach), self.spec.heads, self.spec)
+        return _Spans([queries for queries, _ in self._tiles], len(self._positions), self.spec.heads, self.spec)
 
     @cached_property
     def keys(self) -> _Spans:
-        return _Spans([keys for _, keys in self._tiles], len(self._reach), self.spec.kv_heads, self.spec)
+        return _Spans([keys for _, keys in self._tiles], len(self._positions), self.spec.kv_heads, self.spec)
 
 
 class _Tile(NamedTuple):

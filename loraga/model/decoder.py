@@ -1,7 +1,8 @@
 """One list of layers in two containers: one for a whole model, and one for a stage of a pipeline.
 
 Both map a micro-batch's [tokens] ids and positions to final hidden states, from which `score` computes
-only the logits that labels need. There are two because fleet's `PipelineLayer` can't be built in one process.
+only the logits that labels need. Given `label_rows` too, only the states of tokens with a label are meaningful.
+There are two because fleet's `PipelineLayer` can't be built in one process.
 """
 
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from paddlenlp.transformers.model_utils import PipelinePretrainedModel
 
 from loraga.compat.layers import needing_gradient
 from loraga.data.examples import IGNORE
-from loraga.data.packing import PADDING
+from loraga.data.packing import NO_ROW, PADDING
 from loraga.model.attention import PackedRows, Rows
 from loraga.model.builder import Builder
 from loraga.model.head import Head
@@ -49,6 +50,10 @@ class Decoder(PretrainedModel):
             return hidden[:1, 0].astype("float32") * 0, paddle.zeros([1])
         index = paddle.to_tensor(labelled)
         return self.head(paddle.gather(hidden, index), paddle.gather(labels, index), temperature)
+
+    def _rows(self, guide: np.ndarray) -> PackedRows:
+        wanted = np.flatnonzero(guide[1] != NO_ROW) if len(guide) > 1 else None
+        return PackedRows(guide[0], self.builder.options.kernels, wanted)
 
     def init_weights(self) -> None:
         """Weights always come from a checkpoint, so PaddleNLP is kept from drawing random ones."""
@@ -90,8 +95,10 @@ class WholeDecoder(Decoder):
     def head(self) -> Head:
         return self.lm_head
 
-    def forward(self, input_ids: paddle.Tensor, position_ids: paddle.Tensor) -> paddle.Tensor:
-        return self.run(input_ids, PackedRows(position_ids.numpy(), self.builder.options.kernels))
+    def forward(
+        self, input_ids: paddle.Tensor, position_ids: paddle.Tensor, label_rows: paddle.Tensor | None = None
+    ) -> paddle.Tensor:
+        return self.run(input_ids, self._rows(_guide(position_ids, label_rows).numpy()))
 
     def run(self, input_ids: paddle.Tensor, rows: Rows) -> paddle.Tensor:
         """The forward pass, with `rows` deciding what each token attends to."""
@@ -131,14 +138,15 @@ class StageDecoder(Decoder, PipelinePretrainedModel, PipelineLayer):
         return (chunks[-1].get_run_function() if chunks else self.run_function)[-1]
 
     def forward(self, inputs: Pair, chunk_id: int | None = None) -> Pair | paddle.Tensor:
-        """Maps ids or activations, with their positions, to the same for the next stage or to final hidden states."""
-        (x, position_ids), options = inputs, self.builder.options
+        """Maps ids or activations, with their `_guide`, to the same for the next stage or to final hidden states."""
+        (x, sent), options = inputs, self.builder.options
         # Stages exchange tensors of one length, but compute only on the part that holds rows.
         shards = self.builder.layout.tp_degree if options.sequence_parallel else 1
-        positions = position_ids.numpy()
+        guide = sent.numpy()
+        positions = guide[0]
         used = max(1, int((positions != PADDING).sum()))
         used += -used % shards
-        x, rows = x[: used * len(x) // len(positions)], PackedRows(positions[:used], options.kernels)
+        x, rows = x[: used * len(x) // len(positions)], self._rows(guide[:, :used])
         self.update_run_function(chunk_id)
         for part in self.run_function:
             if isinstance(part, Head):
@@ -146,12 +154,17 @@ class StageDecoder(Decoder, PipelinePretrainedModel, PipelineLayer):
             x = _run_block(part, x, rows, recomputed=options.recompute) if isinstance(part, Block) else part(x)
         if padding := (len(positions) - used) // shards:
             x = paddle.concat([x, paddle.zeros([padding, x.shape[1]], x.dtype)])
-        return needing_gradient(x), position_ids.clone()  # Fleet frees what it has sent.
+        return needing_gradient(x), sent.clone()  # Fleet frees what it has sent.
 
     @staticmethod
     def _prepare_pipeline_inputs_func(batch: dict[str, paddle.Tensor]) -> tuple[Pair, paddle.Tensor]:
         """PaddleNLP's name for what the first stage and the last stage each take from a batch."""
-        return (batch["input_ids"], batch["position_ids"]), batch["labels"]
+        return (batch["input_ids"], _guide(batch["position_ids"], batch.get("label_rows"))), batch["labels"]
+
+
+def _guide(position_ids: paddle.Tensor, label_rows: paddle.Tensor | None) -> paddle.Tensor:
+    """Both in one tensor of [1 or 2, tokens], which takes one message to the next stage and one copy to the host."""
+    return paddle.stack([position_ids] if label_rows is None else [position_ids, label_rows])
 
 
 def _parts(builder: Builder) -> list[tuple[type[nn.Layer], str]]:

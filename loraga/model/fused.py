@@ -53,15 +53,6 @@ class Rotation:
             )[0]
 
 
-def key_ends(reach: np.ndarray) -> paddle.Tensor:
-    """The mask as the kernel takes it: for each key, the first query after it that no longer sees it.
-
-    `reach` is how many tokens before it each query sees.
-    """
-    tokens = np.arange(len(reach))
-    return paddle.to_tensor(np.searchsorted(tokens - reach, tokens, "right").astype(np.int32).reshape(1, 1, -1, 1))
-
-
 def attend(
     q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor, ends: paddle.Tensor, scale: float, sinks: paddle.Tensor | None
 ) -> paddle.Tensor:

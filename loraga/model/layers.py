@@ -86,13 +86,15 @@ class SelfAttention(nn.Layer):
         self._replicates = spec.kv_heads % layout.tp_degree != 0
         self._spec = replace(spec, heads=share, kv_heads=len(kv_heads))
 
-    def forward(self, x: paddle.Tensor, rows: Rows) -> paddle.Tensor:
+    def forward(self, x: paddle.Tensor, rows: Rows, only: paddle.Tensor | None = None) -> paddle.Tensor:
+        """The output for all tokens, or for `only` these."""
         q, k, v = self._project(x)
         if self._spec.head_norm:
             size = self._spec.head_dim
             q, k = (n(y.reshape([-1, size])).reshape(y.shape) for n, y in ((self.q_norm, q), (self.k_norm, k)))
         sinks = None if self.sinks is None else self.sinks.detach().astype("float32")
-        return self.o_proj(rows.attend(Heads(self._index, self._spec, q, k, v, sinks, self._compute_dtype)))
+        mixed = rows.attend(Heads(self._index, self._spec, q, k, v, sinks, self._compute_dtype))
+        return self.o_proj(mixed if only is None else paddle.gather(mixed, only))
 
     def _project(self, x: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
         if self._is_fused:  # Each KV head's queries are followed by its key and its value.
@@ -121,6 +123,8 @@ class Block(nn.Layer):
         super().__init__()
         index = int(name.rpartition(".")[2])
         spec = self._spec = builder.architecture.layers[index]
+        self._is_last = index == len(builder.architecture.layers) - 1
+        self._token_shards = builder.layout.tp_degree if builder.options.sequence_parallel else 1
         self.self_attn = SelfAttention(builder, f"{name}.self_attn", index)
         inner = f"{name}.{spec.feed_forward_name}"
         if isinstance(spec.feed_forward, Experts):
@@ -132,10 +136,29 @@ class Block(nn.Layer):
             self.add_sublayer(norm, RMSNorm(builder, f"{name}.{norm}"))
 
     def forward(self, x: paddle.Tensor, rows: Rows) -> paddle.Tensor:
-        before_attention, after_attention, before_mlp, after_mlp = self._spec.norm_names
-        x = x + self._norm(after_attention, self.self_attn(self._norm(before_attention, x), rows))
-        mlp, normed = getattr(self, self._spec.feed_forward_name), self._norm(before_mlp, x)
-        return x + self._norm(after_mlp, mlp(normed, rows.real) if isinstance(mlp, SparseMLP) else mlp(normed))
+        before_attention, after_attention, *_ = self._spec.norm_names
+        normed = self._norm(before_attention, x)
+        if not self._is_last or rows.wanted is None:
+            return self._feed_forward(x + self._norm(after_attention, self.self_attn(normed, rows)), rows.real)
+
+        # No later layer attends to this one's output, so it goes on with the wanted tokens alone. Padding makes
+        # their number a multiple of the shards'. In the result, each other token gets a copy of the first.
+        count, sources = len(rows.wanted), np.zeros(len(x) * self._token_shards, np.int64)
+        sources[rows.wanted] = np.arange(count)
+        only = paddle.to_tensor(np.pad(rows.wanted, (0, -count % self._token_shards if count else self._token_shards)))
+        x = self._take(x, only) + self._norm(after_attention, self.self_attn(normed, rows, only))
+        return self._take(self._feed_forward(x, count), paddle.to_tensor(sources))
+
+    def _feed_forward(self, x: paddle.Tensor, real: int) -> paddle.Tensor:
+        *_, before, after = self._spec.norm_names
+        mlp, normed = getattr(self, self._spec.feed_forward_name), self._norm(before, x)
+        return x + self._norm(after, mlp(normed, real) if isinstance(mlp, SparseMLP) else mlp(normed))
+
+    def _take(self, x: paddle.Tensor, tokens: paddle.Tensor) -> paddle.Tensor:
+        """These tokens of `x`. If the shards each hold a share of the tokens, they do so afterwards too."""
+        if self._token_shards == 1:
+            return paddle.gather(x, tokens)
+        return ScatterOp.apply(paddle.gather(GatherOp.apply(x), tokens))
 
     def _norm(self, name: str | None, x: paddle.Tensor) -> paddle.Tensor:
         return getattr(self, name)(x) if name else x

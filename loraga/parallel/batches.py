@@ -7,7 +7,8 @@ from itertools import islice
 import paddle
 
 from loraga.data.encoder import Row
-from loraga.data.packing import balance, pack, rising_then_falling
+from loraga.data.packing import deal, pack, rising_then_falling
+from loraga.data.prefixes import NO_SHARING, Sharing
 from loraga.parallel.layout import Layout
 from loraga.parallel.passes import Batch
 
@@ -16,6 +17,7 @@ from loraga.parallel.passes import Batch
 class Packer:
     layout: Layout
     sequence_parallel: bool = False
+    sharing: Sharing = NO_SHARING
 
     def batches(self, rows: Sequence[Row], count: int) -> list[Batch]:
         """This replica's `count` micro-batches, when all replicas share `rows`."""
@@ -26,8 +28,9 @@ class Packer:
         layout, staged = self.layout, self.layout.stages > 1
         groups: list[Sequence[Row]] = []
         for rows, count in parts:
-            own = balance(rows, count * layout.replicas)[layout.replica :: layout.replicas]
-            groups += rising_then_falling(own) if staged else own
-        packed = pack(groups, same_length=staged, multiple=layout.tp_degree if self.sequence_parallel else 1)
+            own = deal(rows, count * layout.replicas, self.sharing)[layout.replica :: layout.replicas]
+            groups += rising_then_falling(own, self.sharing) if staged else own
+        multiple = layout.tp_degree if self.sequence_parallel else 1
+        packed = pack(groups, self.sharing, same_length=staged, multiple=multiple)
         batches = ({key: paddle.to_tensor(array) for key, array in batch.items()} for batch in packed)
         return [list(islice(batches, count)) for _, count in parts]

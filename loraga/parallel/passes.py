@@ -14,7 +14,7 @@ from paddle.distributed.fleet.meta_parallel import PipelineLayer, PipelineParall
 from loraga.compat.layers import frozen_pipeline_overrides, full_precision, needing_gradient
 from loraga.compat.patching import overridden
 from loraga.data.examples import IGNORE
-from loraga.data.packing import PADDING
+from loraga.data.packing import NO_ROW, PADDING
 
 Batch = dict[str, Any]  # It holds the model's keyword arguments, and "labels".
 Loss = Callable[[paddle.Tensor, paddle.Tensor], paddle.Tensor]  # It maps the output and the labels to a scalar.
@@ -103,10 +103,10 @@ class Passes:
             stages = schedule.num_stages
             least = stages if schedule.accumulate_steps < 2 * stages else 2 * stages
             blank = batches[0] | {"labels": paddle.full_like(batches[0]["labels"], IGNORE)}
-            if (
-                "position_ids" in blank and blank["position_ids"].ndim == 1
-            ):  # The rows are packed, so padding costs nothing and reaches no expert.
-                blank["position_ids"] = paddle.full_like(blank["position_ids"], PADDING)
+            # If the rows are packed, padding costs nothing and reaches no expert.
+            if "position_ids" in blank and blank["position_ids"].ndim == 1:
+                fills = {"position_ids": PADDING, "label_rows": NO_ROW}
+                blank |= {key: paddle.full_like(blank[key], fill) for key, fill in fills.items() if key in blank}
             batches = batches + [blank] * (max(least, real + -real % stages) - real)
 
         def feed() -> Iterator[Any]:

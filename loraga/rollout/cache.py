@@ -53,7 +53,7 @@ class _Prefill(PackedRows):
 class _Step:
     def __init__(self, positions: np.ndarray, kept: paddle.Tensor | None, layers: _Layers) -> None:
         """`positions` is [sequences, slots], and its last slot is that of the new token."""
-        self.real = len(positions)
+        self.real, self.wanted = len(positions), None
         self._positions, self._kept, self._layers = positions, kept, layers
         self._plans: dict[Attention, tuple[Rotations, paddle.Tensor]] = {}
 
