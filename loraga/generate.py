@@ -3,11 +3,9 @@
 import argparse
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
-
-import numpy as np
 
 from loraga import console
 from loraga.adapter.files import Adapter
@@ -27,7 +25,7 @@ from loraga.data.sources import find_files, missing_shards
 from loraga.data.tokenizer import Tokenizer
 from loraga.errors import InputError
 from loraga.export.sources import add_source_arguments, open_source, tokenizer_folder
-from loraga.export.update import Rounding, Update, merged_blocks
+from loraga.export.update import Update
 from loraga.job.exits import exit_status
 from loraga.rollout.answers import Tally, answer_all, write_answers
 from loraga.rollout.interface import EngineModel, Request, Sampling
@@ -90,6 +88,7 @@ def _encoding(name: str) -> str:
 def _generate(args: argparse.Namespace) -> None:
     cpu.choose_mkl_kernels()
     cpu.share_cores(1)
+    cpu.reuse_freed_memory()
     silence_dependencies()
     output = args.output and args.output.expanduser()
     if output and output.exists() and (output.is_dir() or not args.overwrite):
@@ -154,23 +153,17 @@ def _answer_file(
 
 
 def _engine(adapter: Adapter | None, base: Checkpoint) -> "LocalEngine":
+    """It computes in the model's stored dtype, except on CPU, where Paddle has no 16-bit products."""
     import_frameworks(mute=True)
     import paddle
 
     from loraga.rollout.engine import LocalEngine
 
-    engine = LocalEngine(EngineModel(base.architecture, base=base))
-    pair_of = Update(adapter, base).pair if adapter else lambda name: None
-
-    def tensors() -> Iterator[tuple[str, np.ndarray]]:
-        for name in engine.model.state_dict():
-            blocks = merged_blocks(base.read(name), pair_of(name), np.dtype("float32"), Rounding())
-            yield name, np.concatenate(list(blocks))
-        for name in base.schemes:  # The engine holds these packed, and adds the update's two factors itself.
-            if pair := pair_of(name):
-                yield from zip((f"{name.removesuffix('.weight')}.lora_{which}" for which in "AB"), pair, strict=True)
-
-    engine.refit((name, paddle.to_tensor(np.ascontiguousarray(array))) for name, array in tensors())
+    stored = base.stored[base.places[base.architecture.embedding].name].dtype.name
+    engine = LocalEngine(EngineModel(base, "float32" if paddle.get_device() == "cpu" else stored))
+    if adapter:
+        pairs = zip(base.table, map(Update(adapter, base).pair, base.table), strict=True)
+        engine.refit({name.removesuffix(".weight"): pair for name, pair in pairs if pair})
     return engine
 
 

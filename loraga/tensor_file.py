@@ -169,7 +169,7 @@ def stream_tensors(
         for name in names:
             produced = produce(name)
             for block in [produced] if isinstance(produced, np.ndarray) else produced:
-                data = _bytes_of(_in_row_order(block).astype(contents[name][1], copy=False))
+                data = _bytes_of(in_row_order(block).astype(contents[name][1], copy=False))
                 checksums[name] = zlib.crc32(data, checksums[name])
                 file.write(data)
         if file.tell() != start + offset:
@@ -189,7 +189,7 @@ def _bytes_of(array: np.ndarray) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-def _in_row_order(array: np.ndarray) -> np.ndarray:
+def in_row_order(array: np.ndarray) -> np.ndarray:
     """`np.ascontiguousarray`, which is several times slower for a large transposed matrix."""
     if array.ndim != 2 or array.strides[0] >= array.strides[1]:
         return np.ascontiguousarray(array)

@@ -90,7 +90,7 @@ def whole(args: argparse.Namespace, folder: Path) -> None:
     for cell in (cell for cell in questions.CELLS if cell.task in args.tasks):
         tuned = questions.tuned_baseline(results, cell)
         loss, by_length = mean(questions.over_seeds(results, tuned)), questions.whitened_by_length(results, cell)
-        steps = min((steps for steps, losses in by_length.items() if mean(losses) <= loss), default=cell.steps)
+        steps = questions.fewest_whitened_steps(results, cell)
         runs = (tuned, replace(cell, variant="whitened", steps=steps))
         plain, whitened = (_seconds("trainer.sft", replace(run, seed=1).keys(args.data), folder) for run in runs)
         length = f"{steps}" + ", short of that loss" * (mean(by_length[steps]) > loss)

@@ -1,15 +1,14 @@
 """Lets the weights in training answer held-out rows, for `eval_with_do_generation` and `do_predict`."""
 
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from loraga import console
-from loraga.adapter.merged import engine_weights
 from loraga.data.prompts import Prompts
 from loraga.data.tokenizer import Tokenizer
+from loraga.job.engines import holds_engine, local_engine, refit
 from loraga.job.run import Run
 from loraga.rollout.answers import Answer, Tally, answer_all, final_part
-from loraga.rollout.engine import LocalEngine
 from loraga.rollout.interface import Completion, Request, Sampling
 
 
@@ -19,23 +18,22 @@ def generate(run: Run, prompts: Prompts) -> tuple[list[Answer], dict[str, float]
     The first process of each data replica holds the whole model meanwhile, and answers its share.
     """
     plan, layout = run.plan, run.layout
-    engine = None
-    if layout.stage == 0 and layout.tp_rank == 0:
-        engine = LocalEngine(plan.engine_model, run.model)
-        engine.refit(engine_weights(run.model))
-    else:
-        deque(engine_weights(run.model), maxlen=0)  # Every rank takes part in the stream.
+    with layout.all_or_raise():
+        engine = local_engine(run) if holds_engine(layout) else None
+    refit(run, engine)
 
-    def sample(requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+    def sample(requests: Sequence[Request], sampling: Sampling, tick: Callable[[], Any]) -> list[Completion]:
         places = range(layout.replica, len(requests), layout.replicas) if engine else range(0)
         with layout.all_or_raise():
-            own = engine.sample([requests[place] for place in places], sampling) if engine else []
+            own = engine.sample([requests[place] for place in places], sampling, tick) if engine else []
         done = dict(pair for part in layout.gather(list(zip(places, own, strict=True)), Completion) for pair in part)
         return [done[place] for place in range(len(requests))]
 
     config, tokenizer, tally = plan.config, plan.encoder.tokenizer, Tally()
-    sampling = Sampling(config.max_new_tokens, 0.0, plan.stop_ids, config.per_device_eval_batch_size * layout.replicas)
-    stream = answer_all(prompts, sample, sampling, tokenizer, config.seed, hide_progress=config.disable_tqdm)
+    sampling = Sampling(config.max_new_tokens, 0.0, plan.stop_ids, config.per_device_eval_batch_size)
+    stream = answer_all(
+        prompts, sample, sampling, tokenizer, config.seed, engines=layout.replicas, hide_progress=config.disable_tqdm
+    )
     answers = list(tally.counting(stream))
     console.warn(*tally.warnings(config.max_new_tokens))
     if not tally.scored:

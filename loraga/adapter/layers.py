@@ -50,15 +50,17 @@ def cancel_start(layer: nn.Layer, *, keep_base: bool) -> None:
         layer.forward = partial(_forward_with_offset, layer)
 
 
-def update_factors(layer: nn.Layer, dtype: paddle.dtype | str) -> tuple[paddle.Tensor, paddle.Tensor]:
-    """Two matrices whose product, times `s`, is what the adapter adds to the stored weight.
+def update_factors(
+    layer: nn.Layer, dtype: paddle.dtype | str, *, to_original: bool = False
+) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """Two matrices whose product, times `s`, is what the adapter adds to the stored weight, or to the original one.
 
     With the base kept they are [A − A₀, A₀] and [B; B − B₀]. Each half has a zero factor at step 0, so
     the sum is exactly zero in any dtype, which A·B − A₀·B₀ would not be.
     """
     a, b = layer.lora_A.astype(dtype), layer.lora_B.astype(dtype)
     start = vars(layer).get("_loraga_start")
-    if start is None or not start.keep_base:
+    if start is None or not (start.keep_base or to_original):
         return a, b
     a0, b0 = start.a.astype(a.dtype), start.b.astype(b.dtype)
     with full_precision():

@@ -1,4 +1,4 @@
-"""A live model's weights with its adapter merged in, and its outputs with the adapter off."""
+"""A live model's whole weights with its adapter merged in, its whole update, and its outputs with the adapter off."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -55,13 +55,18 @@ def merged_weights(
     return stream if naming == "paddlenlp" else _renamed(stream, unwrap(model).config)
 
 
-def engine_weights(model: nn.Layer) -> Iterator[tuple[str, paddle.Tensor]]:
-    """What refits a rollout engine that holds the same quantized weights as `model`, if that has any.
+def adapter_updates(model: nn.Layer) -> Iterator[tuple[str, tuple[np.ndarray, np.ndarray]]]:
+    """Each adapted module of the whole model, with two matrices whose product is added to its original weight.
 
-    It is `merged_weights`, but in place of a quantized weight come `lora_A` and `lora_B`, whose product is the whole
-    update. A tensor without an adapter may be the model's own memory.
+    Every rank must run the generator to its end.
     """
-    return _whole_tensors(_for_an_engine(model))
+    waiting: dict[str, np.ndarray] = {}
+    for name, tensor in _whole_tensors(_update_parts(model)):
+        module, _, which = name.rpartition(".")
+        if which == "lora_A":
+            waiting[module] = tensor.numpy()
+        else:
+            yield module, (waiting.pop(module), tensor.numpy())
 
 
 class _Part(NamedTuple):
@@ -88,20 +93,14 @@ def _all_merged(model: nn.Layer, dtype: str | None) -> Iterator[_Part]:
         yield _Part(placement, own, partial(_merged, layer.quantized_weight.values, layers.get(placement.name), own))
 
 
-def _for_an_engine(model: nn.Layer) -> Iterator[_Part]:
-    targets = {target.weight.name: target for target in find_targets(model)}
-    for placement, tensor in base_tensors(model):
-        dtype, target = dtype_name(tensor), targets.pop(placement.name, None)
-        make = partial(_merged, tensor.detach, target.layer, dtype) if target else tensor.detach
-        yield _Part(placement, dtype, make)
-    for target in targets.values():  # Those that are left have a quantized weight.
-        dtype = unwrap(model).config.dtype
+def _update_parts(model: nn.Layer) -> Iterator[_Part]:
+    for target in find_targets(model):
         with paddle.no_grad(), full_precision():
-            left, right = update_factors(target.layer, "float32")
-            pair = (left * target.layer.scaling).astype(dtype), right.astype(dtype).detach()
+            left, right = update_factors(target.layer, "float32", to_original=True)
+            pair = left * target.layer.scaling, right.detach()
         (inputs, outputs), lora_rank = target.weight.shape, len(right)
         for which, shape, factor in zip(FACTORS, [(inputs, lora_rank), (lora_rank, outputs)], pair, strict=True):
-            yield _Part(replace(target.factor(which), shape=shape), dtype, factor.clone)
+            yield _Part(replace(target.factor(which), shape=shape), "float32", factor.detach)
 
 
 def _whole_tensors(parts: Iterable[_Part]) -> Iterator[tuple[str, paddle.Tensor]]:

@@ -10,7 +10,7 @@ from paddle.autograd import PyLayerContext
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 from loraga.compat.patching import do_nothing
-from loraga.tensor_file import BFLOAT16
+from loraga.tensor_file import BFLOAT16, in_row_order
 
 
 def full_precision() -> AbstractContextManager[Any]:
@@ -26,8 +26,8 @@ def dtype_name(tensor: paddle.Tensor) -> str:
 def to_tensor(array: np.ndarray, dtype: paddle.dtype) -> paddle.Tensor:
     """A copy of `array` on the current device. Paddle doesn't know NumPy's bfloat16."""
     if array.dtype == BFLOAT16 and dtype == paddle.bfloat16:
-        return paddle.to_tensor(np.ascontiguousarray(array).view(np.uint16))
-    return paddle.to_tensor(np.ascontiguousarray(array, np.float32)).astype(dtype)
+        return paddle.to_tensor(in_row_order(array).view(np.uint16))
+    return paddle.to_tensor(in_row_order(array).astype(np.float32, copy=False)).astype(dtype)
 
 
 def to_array(tensor: paddle.Tensor) -> np.ndarray:

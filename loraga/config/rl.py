@@ -31,13 +31,20 @@ class RLConfig(RunConfig):
     init_from: Literal["rollouts", "answers"] = key("rollouts", "whose gradient the init takes")
     init_adapter_path: Text | None = key(None, "an adapter or checkpoint to start from, instead of an init")
 
-    rollout_engine: Literal["local", "process"] = key("local", "in the trainer's process, or in one of its own")
-    rollout_ahead: bool = key(False, "sample the next batch during the update; needs rollout_engine: process")
+    rollout_engine: Literal["local", "process", "vllm"] = key(
+        "local", "in the trainer's process, in one of its own, or a vLLM server"
+    )
+    rollout_url: Annotated[str, Field(pattern=r"^https?://[^\s/@?#]+(/[^\s?#]*)?$")] | None = key(
+        None, "the vLLM server, such as http://127.0.0.1:8000"
+    )
+    rollout_refit: Literal["adapter", "merged"] = key("adapter", "what the vLLM server gets after each update")
+    rollout_timeout: Positive = key(600.0, "seconds to wait for the vLLM server's answer, or for its return")
+    rollout_ahead: bool = key(False, "sample the next batch during the update; needs rollout_engine: process or vllm")
     rollout_device: Annotated[str, Field(pattern=r"^(cpu|\w+:\d+)$")] | None = key(
         None, "cpu or a device such as gpu:1, for rollout_engine: process; the trainer's by default"
     )
     rollout_batch_size: Count = key(64, "completions that the engine decodes together")
-    importance_cap: Annotated[float, Field(ge=1)] = key(2.0, "largest importance weight under rollout_ahead")
+    importance_cap: Annotated[float, Field(ge=1)] = key(2.0, "largest importance weight")
 
     @property
     def estimates(self) -> bool:
@@ -52,16 +59,21 @@ class RLConfig(RunConfig):
         return replace(config, keep_base=True) if config.keep_base == "auto" else config
 
     def conflicts(self) -> list[str]:
+        engine = self.rollout_engine
         rules = [
             (self.zero_padding, "zero_padding has no meaning for rollouts, which are always packed. Remove it."),
             (
                 self.sharding in ("stage2", "stage3"),
                 f"sharding {self.sharding} is not supported for reinforcement learning. Use stage1.",
             ),
+            (engine == "local" and self.rollout_ahead, "rollout_ahead needs rollout_engine: process or vllm"),
+            (engine != "process" and self.rollout_device, "rollout_device needs rollout_engine: process"),
+            (engine == "vllm" and not self.rollout_url, "rollout_engine: vllm needs rollout_url"),
             (
-                self.rollout_engine == "local" and (self.rollout_ahead or self.rollout_device),
-                "rollout_ahead and rollout_device need rollout_engine: process",
+                engine != "vllm" and (self.rollout_url or self.rollout_refit == "merged"),
+                "rollout_url and rollout_refit: merged need rollout_engine: vllm",
             ),
+            (engine == "vllm" and not 0.01 <= self.temperature <= 2, "vLLM takes a temperature from 0.01 to 2"),
             (
                 self.save_strategy == "steps" and self.save_steps % self.updates_per_rollout,
                 "save_steps must be a multiple of updates_per_rollout, since a checkpoint holds no rollouts",

@@ -67,3 +67,9 @@ def longest_rows(positions: np.ndarray) -> np.ndarray:
     """For each token, the length of the longest row that starts at the same token as its own."""
     roots = np.flatnonzero(positions == 0)
     return np.repeat(np.maximum.reduceat(positions, roots) + 1, np.diff(roots, append=len(positions)))
+
+
+def token_paths(positions: np.ndarray, lasts: np.ndarray) -> list[np.ndarray]:
+    """For each of the tokens `lasts`, the tokens of its row up to it."""
+    ends = subtree_ends(positions)
+    return [np.flatnonzero(ends[: last + 1] > last) for last in lasts]

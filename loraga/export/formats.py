@@ -64,6 +64,21 @@ def _stock_config(architecture: Architecture, format_name: str) -> dict[str, Any
 
 def write_merged(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> None:
     """The base's own names, shards and dtypes. Pickles become safetensors, and quantized weights become floats."""
+    contents, rounding = write_merged_weights(adapter, base, folder, dtype)
+    _copy_small_files(adapter, base, folder)
+    if dtype or base.stored.packed:
+        config = {key: value for key, value in base.architecture.config.items() if key != "quantization_config"}
+        write_json(folder / "config.json", _with_dtype(config, dtype) if dtype else config)
+    written = {scheme.name: contents[base.places[name].name][1] for name, scheme in base.schemes.items()}
+    for scheme_name, float_dtype in written.items():
+        console.say(f"The base's {scheme_name} weights are written dequantized, as {float_dtype.name}.")
+    _report(rounding, contents, "update")
+
+
+def write_merged_weights(
+    adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None, *, quiet: bool = False
+) -> tuple[Contents, Rounding]:
+    """Write the tensors alone. It returns their shapes and dtypes, and what rounding did to the update."""
     update, rounding, stored = Update(adapter, base), Rounding(), base.stored
     contents = {}
     for name, tensor in stored.items():
@@ -88,15 +103,8 @@ def write_merged(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dty
     files = _shards(contents)
     if isinstance(base.in_files, TensorFiles) and not stored.packed:
         files = {name: base.in_files.path(name).name for name in stored}
-    _write_model(folder, contents, files, produce, "pt" if base.is_hugging_face else "np")
-    _copy_small_files(adapter, base, folder)
-    if dtype or stored.packed:
-        config = {key: value for key, value in base.architecture.config.items() if key != "quantization_config"}
-        write_json(folder / "config.json", _with_dtype(config, dtype) if dtype else config)
-    written = {scheme.name: contents[base.places[name].name][1] for name, scheme in base.schemes.items()}
-    for scheme_name, float_dtype in written.items():
-        console.say(f"The base's {scheme_name} weights are written dequantized, as {float_dtype.name}.")
-    _report(rounding, contents, "update")
+    _write_model(folder, contents, files, produce, "pt" if base.is_hugging_face else "np", quiet=quiet)
+    return contents, rounding
 
 
 def _with_dtype(config: dict[str, Any], dtype: np.dtype) -> dict[str, Any]:
@@ -160,8 +168,10 @@ def _write_model(
     files: dict[str, str],
     produce: Callable[[str], Iterator[np.ndarray]],
     framework: str,
+    *,
+    quiet: bool = False,
 ) -> None:
-    with console.progress("Writing weights", len(contents), "tensor") as bar:
+    with console.progress("Writing weights", len(contents), "tensor", hidden=quiet) as bar:
 
         def counted(name: str) -> Iterator[np.ndarray]:
             bar.update()

@@ -1,6 +1,7 @@
 """An adapter for Hugging Face's PEFT, whose modules are those of Transformers' model."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,13 @@ _STACKED = {"gate_up_proj": ".base_layer", "down_proj": ""}
 
 
 def write_peft(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> None:
+    if "target_parameters" in write_peft_factors(adapter, base, folder, dtype):
+        console.say("PEFT loads these stacked experts only with Transformers 5. For Transformers 4, use merged.")
+    add_prompting_to_adapter(adapter, base, folder)
+
+
+def write_peft_factors(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> dict[str, Any]:
+    """Write the factors and their config, and return that config."""
     architecture, family = base.architecture, families()[base.architecture.model_type]
     factors, lora_rank, _ = unfused(adapter, base).plain()
     if architecture.experts:  # PEFT needs all three modules of every expert in order to stack them.
@@ -66,9 +74,8 @@ def write_peft(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype
     }
     if parameters:
         config["target_parameters"] = sorted(parameters)
-        console.say("PEFT loads these stacked experts only with Transformers 5. For Transformers 4, use merged.")
     write_json(folder / "adapter_config.json", config)
-    add_prompting_to_adapter(adapter, base, folder)
+    return config
 
 
 def _pairs_by_module(factors: Tensors, places: dict[str, Place]) -> dict[str, list[Pair]]:

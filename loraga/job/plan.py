@@ -40,7 +40,7 @@ _KEYS_OF_A_HOST = set(
     """
     model_name_or_path revision tokenizer_name_or_path chat_template dataset_name_or_path eval_dataset_name_or_path
     dataset_encoding output_dir resume_from_checkpoint loraga_init_path init_adapter_path logging_dir run_name device
-    rollout_device disable_tqdm verbose
+    rollout_device rollout_url disable_tqdm verbose
     """.split()  # noqa: SIM905
 )
 _SAVERS_NOTES = {"_name_or_path", "transformers_version", "paddlenlp_version"}
@@ -129,6 +129,7 @@ class Plan:
         self._drawn, self.sample_notes = self._sample(self.train_data) if config.estimates or tunes else (None, [])
         sample = self._drawn if config.estimates else None
         folder = locate(config.model_name_or_path, revision=config.revision)
+        self.base_folder = folder
         self._source = Checkpoint(folder, algorithm=config.weight_quantize_algo)
         self.model = replace(self.model, quantized=self._source.schemes)
         if self.model.quantized:
@@ -213,10 +214,7 @@ class Plan:
 
     @property
     def engine_model(self) -> EngineModel:
-        model = self.model
-        return EngineModel(
-            model.architecture, model.weight_dtype, model.fusion, self.checkpoint if model.quantized else None
-        )
+        return EngineModel(self.checkpoint, self.model.weight_dtype, self.model.fusion)
 
     def facts(self) -> dict[str, Any]:
         """What all hosts of a job must have in common, each under the name that a message gives it."""

@@ -62,6 +62,7 @@ def _any_of(names: Collection[str]) -> str:
 
 
 def load_weights(model: nn.Layer, checkpoint: Checkpoint, *, hide_progress: bool = False) -> None:
+    """Fill each base tensor that has no values yet."""
     tensors, layers = base_tensors(model), quantized_layers(model)
     with console.progress("Loading weights", len(tensors) + len(layers), "tensor", hidden=hide_progress) as bar:
         for placement, tensor in tensors:
@@ -70,11 +71,12 @@ def load_weights(model: nn.Layer, checkpoint: Checkpoint, *, hide_progress: bool
                 set_parameter(tensor, placement.take(checkpoint.read(placement.name)))
             bar.update()
         for placement, layer in layers:
-            load_quantized(layer, placement, checkpoint)
+            if not layer.quantized_weight.tiles:
+                _load_quantized(layer, placement, checkpoint)
             bar.update()
 
 
-def load_quantized(layer: QuantizedLinear, placement: Placement, checkpoint: Checkpoint) -> None:
+def _load_quantized(layer: QuantizedLinear, placement: Placement, checkpoint: Checkpoint) -> None:
     """The weight is quantized as a whole and then cut, so its values are the same in every layout."""
     checkpoint.verify(placement.name)
     packed = checkpoint.read_packed(placement.name)
@@ -86,9 +88,21 @@ def load_quantized(layer: QuantizedLinear, placement: Placement, checkpoint: Che
     layer.quantized_weight.fill(packed)
 
 
-def share_weights(model: nn.Layer, twin: nn.Layer) -> None:
-    """Give `model` the base weights of `twin`, in the same memory."""
-    for (_, tensor), (_, source) in zip(base_tensors(model), base_tensors(twin), strict=True):
-        source._share_underline_tensor_to(tensor)
-    for (_, layer), (_, other) in zip(quantized_layers(model), quantized_layers(twin), strict=True):
-        layer.quantized_weight = other.quantized_weight
+def share_weights(model: nn.Layer, twin: nn.Layer, except_in: Collection[str] = ()) -> None:
+    """Give `model` each base weight that `twin` holds in the same shape, in the same memory.
+
+    The weights of the modules `except_in` are left out.
+    """
+    sources = {placement.name: tensor for placement, tensor in base_tensors(twin)}
+    for placement, tensor in base_tensors(model):
+        source = sources.get(placement.name)
+        if (
+            source is not None
+            and source.shape == tensor.shape
+            and placement.name.removesuffix(".weight") not in except_in
+        ):
+            source._share_underline_tensor_to(tensor)
+    packed = {placement.name: layer.quantized_weight for placement, layer in quantized_layers(twin)}
+    for placement, layer in quantized_layers(model):
+        if (weight := packed.get(placement.name)) and weight.shape == layer.quantized_weight.shape:
+            layer.quantized_weight = weight

@@ -31,7 +31,14 @@ def gated(
         return gate * F.sigmoid(gate * activation.alpha) * (up + 1)
     if activation == "gelu_tanh":
         return F.gelu(gate, approximate=True) * up
-    return fused.swiglu(gate, up) if "swiglu" in kernels else _SwiGLU.apply(gate, up)
+    if "swiglu" in kernels:
+        return fused.swiglu(gate, up)
+    return _SwiGLU.apply(gate, up) if paddle.is_grad_enabled() else F.silu(gate) * up
+
+
+def _sigmoid(x: paddle.Tensor) -> paddle.Tensor:
+    """On CPU, Paddle's own takes twice as long as its tanh."""
+    return (x * 0.5).tanh_().scale_(0.5, 0.5)
 
 
 def _times(x: paddle.Tensor, factor: paddle.Tensor) -> paddle.Tensor:
@@ -62,15 +69,15 @@ class _SwiGLU(PyLayer):
     @staticmethod
     def forward(ctx: PyLayerContext, gate: paddle.Tensor, up: paddle.Tensor) -> paddle.Tensor:
         ctx.frozen = (gate.stop_gradient, up.stop_gradient)
-        ctx.saved = (gate.detach(), up.detach())
-        return F.silu(gate) * up
+        with full_precision():  # The terms of the slope cancel for a large gate, so 16 bits would lose it.
+            x = gate.astype("float32")
+            sigmoid = _sigmoid(x)
+            silu = x * sigmoid
+            by_gate = (silu - silu * sigmoid).add_(sigmoid).multiply_(up.astype("float32")).astype(gate.dtype)
+            ctx.saved = (by_gate, silu.astype(up.dtype))  # These are the result's derivatives by gate and by up.
+            return (ctx.saved[1] * up).astype(gate.dtype)
 
     @staticmethod
     def backward(ctx: PyLayerContext, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
-        inputs = pop_saved(ctx)
-        with full_precision():  # The terms of the slope cancel for a large gate, so 16 bits would lose it.
-            gate, up, gradient = (x.astype("float32") for x in (*inputs, gradient))
-            sigmoid = F.sigmoid(gate)
-            silu = gate * sigmoid
-            gradients = gradient * up * (sigmoid + (silu - silu * sigmoid)), gradient * silu
-        return mask_frozen_grads(ctx, *(own.astype(x.dtype) for own, x in zip(gradients, inputs, strict=True)))
+        with full_precision():
+            return mask_frozen_grads(ctx, *(slope.multiply_(gradient.astype(slope.dtype)) for slope in pop_saved(ctx)))

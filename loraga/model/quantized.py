@@ -153,17 +153,6 @@ class QuantizedLinear(nn.Layer):
             self.lora_dropout = nn.Dropout(config.lora_dropout)
         self.disable_lora = False
 
-    def fits(self, factors: dict[str, paddle.Tensor]) -> bool:
-        """Whether these are a `lora_A` and a `lora_B` for this layer, of any rank."""
-        (inputs, outputs), lora_rank = self.quantized_weight.shape, len(factors.get("lora_B", ()))
-        shapes = {name: tuple(factor.shape) for name, factor in factors.items()}
-        return shapes == {"lora_A": (inputs, lora_rank), "lora_B": (lora_rank, outputs)}
-
-    def set_update(self, factors: dict[str, paddle.Tensor] | None) -> None:
-        """For a layer that only infers: from now on, it adds the product of this `lora_A` and `lora_B`."""
-        # A plain assignment would register the tensors as buffers of the layer.
-        self.__dict__.update(factors or {}, disable_lora=factors is None)
-
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
         split = self._split
         y = split.after(_Product.apply(split.before(x), self.quantized_weight, self._product_dtype))

@@ -14,7 +14,7 @@ from loraga.rollout.interface import Completion, Request, Sampling
 from loraga.storage import write_lines
 
 _REASONING = re.compile(r".*(?:</think>|\[/THINK\]|<\|channel\|>final<\|message\|>)", re.DOTALL)
-_BATCHES_SORTED = 8  # The rows of this many batches are sorted by length, so that a batch holds little padding.
+_BATCHES_SORTED = 8  # The rows of this many batches are sorted by length, so that the KV cache has little unused room.
 
 # It has "prompt", "prediction" and "stopped", and "answer" and "exact_match" if the row has an answer.
 Answer = dict[str, Any]
@@ -28,26 +28,27 @@ def final_part(text: str) -> str:
 
 def answer_all(
     prompts: Prompts,
-    sample: Callable[[Sequence[Request], Sampling], list[Completion]],
+    sample: Callable[[Sequence[Request], Sampling, Callable[[], Any]], list[Completion]],
     sampling: Sampling,
     tokenizer: Tokenizer,
     seed: int,
     *,
+    engines: int = 1,
     hide_progress: bool = False,
 ) -> Iterator[Answer]:
-    """An answer for each prompt, in order. A prompt without tokens gets the prediction None."""
-    size = sampling.batch_size * _BATCHES_SORTED
+    """An answer for each prompt, in order. A prompt without tokens gets the prediction None.
+
+    `sample` calls its last argument for each request that ends, and may divide the requests among several `engines`.
+    """
+    size = sampling.batch_size * engines * _BATCHES_SORTED
     with console.progress("Answering", len(prompts), "row", hidden=hide_progress) as bar:
         for start in range(0, len(prompts), size):
             part = {index: prompts[index] for index in range(start, min(start + size, len(prompts)))}
             order = sorted((index for index in part if part[index].tokens), key=lambda index: len(part[index].tokens))
-            done: dict[int, Completion] = {}
-            for first in range(0, len(order), sampling.batch_size):
-                batch = order[first : first + sampling.batch_size]
-                seeds = [int(seeding.generator(seed, "answer", index).integers(2**63)) for index in batch]
-                requests = [Request(part[index].tokens, drawn) for index, drawn in zip(batch, seeds, strict=True)]
-                done |= zip(batch, sample(requests, sampling), strict=True)
-                bar.update(len(batch))
+            seeds = [int(seeding.generator(seed, "answer", index).integers(2**63)) for index in order]
+            requests = [Request(part[index].tokens, drawn) for index, drawn in zip(order, seeds, strict=True)]
+            done = dict(zip(order, sample(requests, sampling, bar.update), strict=True))
+            bar.update(start + len(part) - bar.n)  # This adds the rows that other engines answered.
             for index, prompt in part.items():
                 tokens = done[index].tokens if index in done else []
                 text = tokenizer.decode_answer(tokens, sampling.stop_ids) if tokens else None

@@ -1,4 +1,4 @@
-"""Attention that keeps each layer's keys and values, for decoding a batch one token at a time."""
+"""Attention that keeps each layer's keys and values, for decoding many sequences one token at a time."""
 
 from collections.abc import Sequence
 
@@ -9,70 +9,117 @@ from loraga.model.attention import Heads, PackedRows, Rows, additive_mask, softm
 from loraga.model.rotation import Rotations
 from loraga.spec.architecture import Attention
 
-# Each layer's keys and values, both [sequences, kv_heads, slots, head_dim]. Short prompts are padded on the left.
-_Layers = dict[int, list[paddle.Tensor]]
+# Every step attends over all the room that there is. So the room stays only this far ahead of the longest sequence.
+_SPARE_TOKENS, _SPARE_SHARE = 32, 0.25
+_LEAST_BUSY = 0.75  # If a smaller share of the slots is in use, the cache is moved into fewer.
 
 
 class KVCache:
-    def __init__(self, lengths: Sequence[int], owners: Sequence[int]) -> None:
-        """Sequence i continues the prompt `owners[i]`. The prompts, of these `lengths`, are read end to end."""
-        self._prompt_positions = np.concatenate([np.arange(length) for length in lengths])
-        own_lengths, own_ends = np.array(lengths)[owners], np.cumsum(lengths)[owners]
-        slots = np.arange(-max(lengths), 0)
-        self._positions = own_lengths[:, None] + slots  # They are negative in the padding.
-        self._sources = np.maximum(own_ends[:, None] + slots, 0)
-        self._layers: _Layers = {}
+    """Each sequence has a slot, into which its keys and values are written in place."""
 
-    def prefill(self) -> Rows:
-        """The attention of the pass that reads the prompts."""
-        return _Prefill(self._prompt_positions, self._sources, self._layers)
+    def __init__(self, longest: int) -> None:
+        """No sequence will have more than `longest` tokens."""
+        self._longest, self.room = longest, 0
+        self._holders: list[int | None] = []  # This has the number of the sequence in each slot.
+        self._layers: dict[int, list[paddle.Tensor]] = {}  # Both tensors are [slots, kv_heads, room, head_dim].
 
-    def advance(self, kept: np.ndarray) -> Rows:
-        """The attention of a pass over one more token of the sequences `kept`. The others are dropped."""
-        index = paddle.to_tensor(kept) if len(kept) < len(self._positions) else None
-        self._positions = np.hstack([self._positions[kept], self._positions[kept, -1:] + 1])
-        return _Step(self._positions, index, self._layers)
+    def hold(self, lengths: dict[int, int]) -> None:
+        """Make room for these sequences, by number, to reach these lengths. All other sequences give up their slots."""
+        holders = [number if number in lengths else None for number in self._holders]
+        needed = max(lengths.values())
+        if needed > self.room or not _LEAST_BUSY * len(holders) <= len(lengths) <= len(holders):
+            kept = [slot for slot, number in enumerate(holders) if number is not None]
+            self._move(kept, len(lengths), min(needed + max(_SPARE_TOKENS, int(needed * _SPARE_SHARE)), self._longest))
+            holders = [holders[slot] for slot in kept] + [None] * (len(lengths) - len(kept))
+        newcomers = iter(sorted(lengths.keys() - set(holders)))
+        self._holders = [next(newcomers, None) if number is None else number for number in holders]
+
+    def _move(self, kept: list[int], slots: int, room: int) -> None:
+        """Put the slots `kept` first in a cache of a new size. The slots after them hold any finite values."""
+        sources = np.pad(np.array(kept, np.int64), (0, slots - len(kept)))
+        positions = np.minimum(np.arange(room), self.room - 1)
+        for layer, pair in self._layers.items():
+            _, heads, _, size = pair[0].shape
+            rows = (sources[:, None, None] * heads + np.arange(heads)[:, None]) * self.room + positions
+            index = paddle.to_tensor(rows.ravel())
+            moved = (paddle.gather(x.reshape([-1, size]), index) for x in pair)
+            self._layers[layer] = [x.reshape([slots, heads, room, size]) for x in moved]
+        self.room = room
+
+    def prefill(self, positions: np.ndarray, paths: dict[int, np.ndarray]) -> Rows:
+        """The attention of a pass that reads whole sequences. `paths` says which tokens of the pass each one has."""
+        slots = np.repeat(self._slots(list(paths)), [len(path) for path in paths.values()])
+        return _Prefill(self, positions, list(paths.values()), slots)
+
+    def step(self, numbers: Sequence[int], positions: np.ndarray) -> Rows:
+        """The attention of a pass over one more token of each of these sequences."""
+        return _Step(self, self._slots(numbers), positions, len(self._holders))
+
+    def _slots(self, numbers: Sequence[int]) -> np.ndarray:
+        slot_of = {number: slot for slot, number in enumerate(self._holders)}
+        return np.array([slot_of[number] for number in numbers])
+
+    def rows(self, spec: Attention, slots: np.ndarray, positions: np.ndarray) -> paddle.Tensor:
+        """Where `write` puts each head of the tokens at these places."""
+        heads = slots[:, None] * spec.kv_heads + np.arange(spec.kv_heads)
+        return paddle.to_tensor((heads * self.room + positions[:, None]).ravel())
+
+    def write(self, heads: Heads, rows: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor) -> list[paddle.Tensor]:
+        """Store keys and values of [tokens, kv_heads * head_dim], and return all that the layer has."""
+        shape = [len(self._holders), heads.spec.kv_heads, self.room, heads.spec.head_dim]
+        if heads.layer not in self._layers:
+            self._layers[heads.layer] = [paddle.zeros(shape, x.dtype) for x in (k, v)]
+        for held, new in zip(self._layers[heads.layer], (k, v), strict=True):
+            paddle.scatter_(held.reshape_([-1, shape[-1]]), rows, new.reshape([-1, shape[-1]])).reshape_(shape)
+        return self._layers[heads.layer]
 
 
 class _Prefill(PackedRows):
-    def __init__(self, positions: np.ndarray, sources: np.ndarray, layers: _Layers) -> None:
-        """`sources` is [sequences, slots], and says which token of the pass fills each slot."""
-        super().__init__(positions)
-        self._sources, self._layers = sources, layers
+    def __init__(self, cache: KVCache, positions: np.ndarray, paths: list[np.ndarray], slots: np.ndarray) -> None:
+        """`slots` has an entry for each token of each path."""
+        super().__init__(positions, wanted=np.unique([path[-1] for path in paths]))
+        self._cache, self._slots, self._sources = cache, slots, np.concatenate(paths)
+        self._copies: dict[Attention, tuple[paddle.Tensor, paddle.Tensor]] = {}
 
     def attend(self, heads: Heads) -> paddle.Tensor:
-        count, size = heads.spec.kv_heads, heads.spec.head_dim
-        index = paddle.to_tensor((self._sources[:, None, :] * count + np.arange(count)[:, None]).ravel())
-        self._layers[heads.layer] = [
-            paddle.gather(x.reshape([-1, size]), index).reshape([len(self._sources), count, -1, size])
-            for x in (self.plan(heads.spec).rotate.keys(heads.k), heads.v)
-        ]
+        if heads.spec not in self._copies:
+            rows = self._cache.rows(heads.spec, self._slots, self._positions[self._sources])
+            self._copies[heads.spec] = paddle.to_tensor(self._sources), rows
+        (sources, rows), k = self._copies[heads.spec], self.plan(heads.spec).rotate.keys(heads.k)
+        self._cache.write(heads, rows, paddle.gather(k, sources), paddle.gather(heads.v, sources))
         return super().attend(heads)
 
 
 class _Step:
-    def __init__(self, positions: np.ndarray, kept: paddle.Tensor | None, layers: _Layers) -> None:
-        """`positions` is [sequences, slots], and its last slot is that of the new token."""
-        self.real, self.wanted = len(positions), None
-        self._positions, self._kept, self._layers = positions, kept, layers
-        self._plans: dict[Attention, tuple[Rotations, paddle.Tensor]] = {}
+    def __init__(self, cache: KVCache, slots: np.ndarray, positions: np.ndarray, slot_count: int) -> None:
+        self.real, self.wanted = len(slots), None
+        self._cache, self._slots, self._positions = cache, slots, positions
+        # Attention runs over every slot. One that has no token in this pass borrows the first token's query.
+        self._askers = np.zeros(slot_count, np.int64)
+        self._askers[slots] = np.arange(len(slots))
+        self._to_slots, self._from_slots = paddle.to_tensor(self._askers), paddle.to_tensor(slots)
+        self._plans: dict[Attention, tuple[Rotations, paddle.Tensor, paddle.Tensor]] = {}
 
-    def _plan(self, spec: Attention) -> tuple[Rotations, paddle.Tensor]:
-        if spec not in self._plans:
-            newest = self._positions[:, -1]
-            allowed = (self._positions >= 0) & (newest[:, None] - self._positions < (spec.window or np.inf))
-            self._plans[spec] = Rotations(spec, newest, newest + 1), additive_mask(allowed[:, None, None])
-        return self._plans[spec]
+    def _plan(self, spec: Attention) -> tuple[Rotations, paddle.Tensor, paddle.Tensor]:
+        if (plan := self._plans.get(spec)) is None:
+            distance = self._positions[self._askers, None] - np.arange(self._cache.room)
+            allowed = (distance >= 0) & (distance < (spec.window or np.inf))
+            # Each head gets its own copy, because a sum that broadcasts is slow on CPU.
+            mask = additive_mask(allowed.repeat(spec.heads, 0)).reshape(
+                [len(allowed), spec.kv_heads, -1, self._cache.room]
+            )
+            rows = self._cache.rows(spec, self._slots, self._positions)
+            plan = self._plans[spec] = Rotations(spec, self._positions, self._positions + 1), mask, rows
+        return plan
 
     def attend(self, heads: Heads) -> paddle.Tensor:
-        spec, (rotate, mask) = heads.spec, self._plan(heads.spec)
-        shape = [self.real, spec.kv_heads, -1, spec.head_dim]
-        q, k, v = (x.reshape(shape) for x in (rotate.queries(heads.q), rotate.keys(heads.k), heads.v))
-        keys, values = self._layers[heads.layer] = [
-            paddle.concat([old if self._kept is None else paddle.gather(old, self._kept), new], axis=2)
-            for old, new in zip(self._layers[heads.layer], (k, v), strict=True)
-        ]
+        spec, (rotate, mask, rows) = heads.spec, self._plan(heads.spec)
+        keys, values = self._cache.write(heads, rows, rotate.keys(heads.k), heads.v)
+        q = paddle.gather(rotate.queries(heads.q), self._to_slots).reshape(
+            [len(keys), spec.kv_heads, -1, spec.head_dim]
+        )
         scores = paddle.matmul(q, keys, transpose_y=True).astype("float32")
         if spec.score_cap:
             scores = paddle.tanh(scores / spec.score_cap) * spec.score_cap
-        return (softmax_with_sinks(scores + mask, heads.sinks).astype(v.dtype) @ values).reshape([self.real, -1])
+        mixed = softmax_with_sinks(scores + mask, heads.sinks).astype(values.dtype) @ values
+        return paddle.gather(mixed.reshape([len(keys), -1]), self._from_slots)

@@ -1,28 +1,25 @@
 """What a trainer needs from a rollout engine."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
+
+import numpy as np
 
 from loraga.base.checkpoint import Checkpoint
-from loraga.spec.architecture import Architecture
 from loraga.spec.fusion import UNFUSED, Fusion
 
-if TYPE_CHECKING:
-    import paddle
-
-WeightStream = Iterable[tuple[str, "paddle.Tensor"]]
+# For each adapted module, two matrices of [in, rank] and [rank, out], whose product is added to the base's weight.
+Updates = Mapping[str, tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass(frozen=True)
 class EngineModel:
-    """The model that an engine holds."""
+    """The base model that an engine holds."""
 
-    architecture: Architecture
+    base: Checkpoint
     dtype: str = "float32"
     fusion: Fusion = UNFUSED
-    # The engine reads any quantized weights from here. They never change, so no refit brings them.
-    base: Checkpoint | None = None
 
 
 @dataclass(frozen=True)
@@ -50,15 +47,13 @@ class Completion:
 
 
 class Engine(Protocol):
-    def refit(self, weights: WeightStream) -> None:
-        """Take every float tensor of the model, under PaddleNLP's names. After an error, the earlier weights stand.
-
-        A quantized module may get `lora_A` and `lora_B`, whose product is then added to its weight.
-        The engine may keep the tensors themselves, so nobody else may write to them.
-        """
-
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         """One completion for each request."""
 
     def close(self) -> None:
         """Free what the engine holds."""
+
+
+class RefittedEngine(Engine, Protocol):
+    def refit(self, updates: Updates) -> None:
+        """Replace all earlier updates with these. After an error, the earlier ones stand."""

@@ -6,14 +6,15 @@ import subprocess
 import tempfile
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from loraga.compat.distributed import LAUNCHER_VARIABLES
 from loraga.compat.imports import child_command, import_frameworks
 from loraga.errors import LoRAGAError
-from loraga.rollout.interface import Completion, EngineModel, Request, Sampling, WeightStream
+from loraga.rollout.interface import Completion, EngineModel, Request, Sampling, Updates
 
 
 class ProcessEngine:
@@ -35,18 +36,8 @@ class ProcessEngine:
         self._send((held, device))
         self._receive()
 
-    def refit(self, weights: WeightStream) -> None:
-        self._send(("refit",))
-        try:
-            for name, tensor in weights:
-                self._send((name, tensor.numpy()))
-        except Exception:  # not Ctrl-C, which may have cut a message short, so that no answer would come
-            self._end_stream(is_whole=False)
-            raise
-        self._end_stream(is_whole=True)
-
-    def _end_stream(self, *, is_whole: bool) -> None:
-        self._send(is_whole)
+    def refit(self, updates: Updates) -> None:
+        self._send(("refit", updates))
         self._receive()
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
@@ -82,10 +73,6 @@ class ProcessEngine:
         return LoRAGAError(f"the rollout engine's process {cause}\n{self._log.read().decode(errors='replace')[-2000:]}")
 
 
-class _Abandoned(Exception):
-    """The trainer's stream failed midway."""
-
-
 def serve(descriptor: int) -> None:
     """The child's side."""
     from loraga.compat.cpu import reuse_freed_memory
@@ -109,33 +96,20 @@ def serve(descriptor: int) -> None:
     connection = Connection(descriptor)
     held, device = connection.recv()
     paddle.set_device(device)
-    engine = LocalEngine(held)
-    connection.send((None, None))
-
-    def incoming() -> Iterator[tuple[str, paddle.Tensor]]:
-        while not isinstance(message := connection.recv(), bool):
-            yield message[0], paddle.to_tensor(message[1])
-        if not message:
-            raise _Abandoned
-
-    def refit() -> None:
-        weights = incoming()
-        try:
-            engine.refit(weights)
-        finally:
-            for _ in weights:  # the trainer reads the answer only once it has sent everything
-                pass
-
-    calls: dict[str, Any] = {"refit": refit, "sample": engine.sample}
-    answer: tuple[Any, str | None]
+    engine = _answer(connection, partial(LocalEngine, held), send_result=False)
     while True:
         name, *arguments = connection.recv()
-        try:
-            answer = (calls[name](*arguments), None)
-        except _Abandoned:
-            answer = (None, None)
-        except LoRAGAError as error:
-            answer = (None, str(error))
-        except Exception:
-            answer = (None, f"the rollout engine failed:\n{traceback.format_exc()}")
-        connection.send(answer)
+        _answer(connection, partial(getattr(engine, name), *arguments))
+
+
+def _answer(connection: Connection, call: Callable[[], Any], *, send_result: bool = True) -> Any:
+    """Make the call, and tell the trainer its result or why it failed."""
+    result, failure = None, None
+    try:
+        result = call()
+    except LoRAGAError as error:
+        failure = str(error)
+    except Exception:
+        failure = f"the rollout engine failed:\n{traceback.format_exc()}"
+    connection.send((result if send_result else None, failure))
+    return result

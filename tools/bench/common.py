@@ -14,6 +14,7 @@ from typing import Any
 
 from loraga.config.loading import check_config
 from loraga.config.schema import RunConfig
+from loraga.data.encoder import Row
 from loraga.job.plan import Plan
 
 ROOT = Path(__file__).parents[2]
@@ -51,9 +52,14 @@ def prepare(values: dict[str, Any], rows_file: Path) -> Plan:
     assert plan.checkpoint and plan.request.sample
     with rows_file.open("w") as file:
         for row in plan.request.sample.rows:
-            ids, labels = row.input_ids.tolist(), row.labels.tolist()
-            print(json.dumps({"input_ids": [*ids, labels[-1]], "labels": [-100, *labels]}), file=file)
+            print(json.dumps(as_torch_row(row)), file=file)
     return plan
+
+
+def as_torch_row(row: Row) -> dict[str, list[int]]:
+    """Transformers shifts the labels itself."""
+    ids, labels = row.input_ids.tolist(), row.labels.tolist()
+    return {"input_ids": [*ids, labels[-1]], "labels": [-100, *labels]}
 
 
 def command(module: str, values: Mapping[str, Any]) -> list[str]:

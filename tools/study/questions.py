@@ -127,3 +127,10 @@ def _all(loss: Callable[[int], float], places: tuple[int, ...]) -> list[float]:
     if waits:
         raise PendingError
     return losses
+
+
+def fewest_whitened_steps(results: Results, cell: Run) -> int:
+    """The length of the shortest whitened run that reached tuned LoRA's mean loss, or else the cell's own length."""
+    loss = mean(over_seeds(results, tuned_baseline(results, cell)))
+    by_length = whitened_by_length(results, cell)
+    return min((steps for steps, losses in by_length.items() if mean(losses) <= loss), default=cell.steps)

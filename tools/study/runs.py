@@ -126,7 +126,7 @@ class Results:
             return {"rate": run.rate, "loss": None}
 
         # The evaluation is a command of its own, since a training run would also evaluate the base model.
-        held_out = _write_held_out(run, data, folder)
+        held_out = write_held_out(run, data, folder)
         if sft.main(command("", keys | {"do_train": False, "eval_dataset_name_or_path": str(held_out)})[3:]):
             raise SystemExit(f"the evaluation of {folder} failed")
         (scores,) = read_metrics(folder / "evaluations.jsonl")
@@ -151,7 +151,7 @@ def _execute(module: str, keys: dict[str, Any]) -> bool:
     return not done.returncode
 
 
-def _write_held_out(run: Run, data: Path, folder: Path) -> Path:
+def write_held_out(run: Run, data: Path, folder: Path) -> Path:
     task = TASKS[run.task]
     with (data / run.task / task.held_out).open(newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file) if task.held_out.endswith(".csv") else map(json.loads, file))

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class RLCommand(Command):
     def busy_processes(self, config: RunConfig, degrees: Degrees) -> int:
         assert isinstance(config, RLConfig)
-        return degrees.processes + degrees.replicas * config.rollout_ahead
+        return degrees.processes + degrees.replicas * (config.rollout_ahead and config.rollout_engine == "process")
 
     def plan(self, config: RunConfig, share: HostShare | None) -> "Plan":
         from trainer.rl.plan import RLPlan

@@ -47,6 +47,10 @@ class Experience:
         """Of a micro-batch's sampled tokens, at the sampling temperature."""
         return decoder.score(hidden, paddle.to_tensor(self.tokens_at(labels.numpy())), self._temperature)[0]
 
+    def importance(self, log_probs: paddle.Tensor, places: np.ndarray, cap: float) -> paddle.Tensor:
+        """The trainer's probability of each token over the engine's, up to `cap`. It gets no gradient."""
+        return (log_probs.detach() - take(self.engine_log_probs, places)).exp().clip(max=cap)
+
     def tokens_at(self, places: np.ndarray) -> np.ndarray:
         """A row's labels as token ids."""
         return np.where(places == IGNORE, IGNORE, self.tokens[np.maximum(places, 0)])

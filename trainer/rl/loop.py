@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ import paddle
 from loraga import console
 from loraga.adapter.merged import adapter_disabled
 from loraga.config.rl import PPOConfig, RLConfig
+from loraga.errors import JobFailedError, LoRAGAError, PeerLostError
 from loraga.job.run import Run
 from loraga.job.tuning import Tuning
 from loraga.parallel.passes import Batch
@@ -66,7 +68,8 @@ class RLTrainer(AdapterTrainer):
         return loss
 
     def _take_rollouts(self) -> None:
-        experience = self._experience = self.rollouts.for_step(self.state.global_step)
+        with self._saving_on_failure():
+            experience = self._experience = self.rollouts.for_step(self.state.global_step)
         self.step_metrics |= {
             "reward": float(experience.rewards.mean()),
             "completion_length": float(np.mean(experience.lengths)),
@@ -82,6 +85,20 @@ class RLTrainer(AdapterTrainer):
         else:
             self._advantages = group_advantages(experience.rewards, experience.lengths, self.config.num_generations)
 
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """If an engine or the reward fails, every rank hears of it. They save the steps so far before they end."""
+        try:
+            yield
+        except (JobFailedError, PeerLostError):
+            raise
+        except LoRAGAError:
+            step = self.state.global_step
+            if self.config.save_strategy != "no" and step not in (self.saved_step, self.held_step):
+                self._save_checkpoint(self.model)
+                console.say(f"Step {step} is saved, and the run can resume from it.")
+            raise
+
     def _measure_log_probs(self) -> np.ndarray:
         self.model.eval()
         measure = partial(self._experience.log_probs, self.run.decoder)
@@ -92,8 +109,8 @@ class RLTrainer(AdapterTrainer):
         log_probs = self._log_probs.note(labels, experience.log_probs(self.run.decoder, output, labels))
         old = log_probs.detach() if self._old is None else take(self._old, places)
         loss = policy_loss(log_probs, old, take(self._advantages, places), config.clip_range_ratio)
-        if config.rollout_ahead:  # the tokens were drawn from an earlier policy
-            loss = loss * (old - take(experience.engine_log_probs, places)).exp().clip(max=config.importance_cap)
+        if self._plan.weighs_rollouts:
+            loss = loss * experience.importance(old, places, config.importance_cap)
         return (loss + config.kl_coeff * kl_estimate(take(self._reference, places) - log_probs)).sum()
 
     def _check_engine(self, error: float) -> None:

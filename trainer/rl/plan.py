@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import replace
 from functools import cached_property
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,11 @@ from loraga.data.dataset import DataFile
 from loraga.data.prompts import Prompts
 from loraga.data.rows import Rows
 from loraga.data.sample import Sample, draw_order
-from loraga.errors import InputError, raise_problems
+from loraga.errors import InputError, LoRAGAError, raise_problems
 from loraga.export.sources import open_adapter
 from loraga.job.sharing import HostShare
 from loraga.rollout.interface import Sampling
+from loraga.rollout.vllm import ServerError, VLLMEngine
 from loraga.spec.targets import match_targets
 from loraga.spec.tensors import linear_modules
 from loraga.tensor_file import Shape
@@ -67,6 +69,35 @@ class RLPlan(TrainingPlan):
         if (config.rollout_device or "cpu") != "cpu" and model.device == "cpu":
             raise InputError(f"rollout_device is {config.rollout_device}, but this run has no GPU or other accelerator")
         self.check_stored_init()
+        if config.rollout_url:
+            if config.rollout_refit == "merged" and not self._source.is_hugging_face:
+                raise InputError("rollout_refit: merged needs the base model in Hugging Face's format, as vLLM does")
+            self.connect()
+
+    def connect(self) -> VLLMEngine:
+        """A client of the vLLM server, which must be up and have room for this run's rollouts."""
+        config, url = self.config, str(self.config.rollout_url).rstrip("/").removesuffix("/v1")
+        try:
+            client = VLLMEngine(url, config.rollout_timeout)
+        except LoRAGAError as error:
+            is_locked = isinstance(error, ServerError) and error.status == HTTPStatus.UNAUTHORIZED
+            remedy = (
+                "Set VLLM_API_KEY to its --api-key" if is_locked else "Start vLLM there, and wait until it is ready"
+            )
+            raise InputError(f"rollout_url: {error}. {remedy}.") from None
+        prompts = filter(None, (self.prompts, self.eval_prompts))
+        needed = max(max(part.rows.sizes) for part in prompts) + max(config.max_new_tokens, 2)
+        if client.longest and client.longest < needed:
+            raise InputError(
+                f"the vLLM server takes {client.longest} tokens, but a rollout may have {needed}. "
+                f"Start it with --max-model-len {needed} or more."
+            )
+        return client
+
+    @property
+    def weighs_rollouts(self) -> bool:
+        """Whether the engine's probabilities can differ from the trainer's, so that importance weights are needed."""
+        return self.config.rollout_engine == "vllm" or self.config.rollout_ahead or self.model.amp_dtype is not None
 
     @cached_property
     def prompts(self) -> Prompts:

@@ -1,7 +1,6 @@
 """Refits the engines and collects scored rollouts. Each data replica has one engine, on its first process."""
 
 import time
-from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
@@ -10,14 +9,15 @@ import numpy as np
 import paddle
 
 from loraga import seeding
-from loraga.adapter.merged import engine_weights
 from loraga.data.prompts import Prompt
+from loraga.job.engines import holds_engine, local_engine, refit
 from loraga.job.run import Run
-from loraga.rollout.engine import LocalEngine
-from loraga.rollout.interface import Completion, Engine, Request, Sampling
+from loraga.rollout.interface import Completion, Engine, RefittedEngine, Request, Sampling
 from loraga.rollout.process import ProcessEngine
 from trainer.rl.experience import Experience
 from trainer.rl.plan import RLPlan
+from trainer.rl.server import SharedServer
+from trainer.rl.server_check import check_server
 
 
 @dataclass(frozen=True)
@@ -39,21 +39,34 @@ class Rollouts:
         self._fitted_step: int | None = None
         self._ahead: _Order | None = None
         self._waiter = ThreadPoolExecutor(1)
+        self._refitted: RefittedEngine | None = None
+        self._server = SharedServer(run, plan) if self._config.rollout_engine == "vllm" else None
+        if self._server:
+            self.engine = self._server.client
+            try:
+                self._server.refit()
+                check_server(run, plan, self._server.client)
+            except BaseException:
+                self._server.close()
+                raise
+            return
         with self._layout.all_or_raise():
-            if self._layout.stage == 0 and self._layout.tp_rank == 0:
-                if self._config.rollout_engine == "local":
-                    self.engine = LocalEngine(plan.engine_model, run.model)
-                else:
-                    self.engine = ProcessEngine(plan.engine_model, self._config.rollout_device or paddle.get_device())
+            if holds_engine(self._layout):
+                is_local, device = (
+                    self._config.rollout_engine == "local",
+                    self._config.rollout_device or paddle.get_device(),
+                )
+                self.engine = self._refitted = (
+                    local_engine(run) if is_local else ProcessEngine(plan.engine_model, device)
+                )
 
     def close(self) -> None:
-        if self.engine:
-            self.engine.close()
+        if owner := self._server or self.engine:
+            owner.close()
         self._waiter.shutdown()
 
     def for_init(self, prompts: Sequence[Prompt]) -> Experience:
-        """From the base model."""
-        self._refit(step=-1)
+        """From the base model, which is what the engines hold before their first refit."""
         return self._collect(self._order(prompts, self._config.num_generations, self._plan.sampling, "init"))
 
     def for_tuning(self, prompts: Sequence[Prompt]) -> Experience:
@@ -83,13 +96,13 @@ class Rollouts:
         """Give the engines the present weights, which are those of `step`, unless they have them."""
         if self._ahead:
             wait([self._ahead.completions])
-        if self._fitted_step == step:
+        if self._fitted_step == step and not self._server:  # A server may have restarted since.
             return
-        start, weights = time.perf_counter(), engine_weights(self._run.model)
-        if self.engine:
-            self.engine.refit(weights)
+        start = time.perf_counter()
+        if self._server:
+            self._server.refit()
         else:
-            deque(weights, maxlen=0)  # every rank takes part in the stream
+            refit(self._run, self._refitted)
         self._fitted_step, self.refit_seconds = step, time.perf_counter() - start
 
     def _order(self, prompts: Sequence[Prompt], copies: int, sampling: Sampling, purpose: object) -> _Order:

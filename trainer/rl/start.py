@@ -66,4 +66,8 @@ class PolicyGradientObjective(AnswerObjective):
 
     def summed_loss(self, output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
         log_probs = self._experience.log_probs(self.run.decoder, output, labels)
-        return -(take(self._advantages, token_places(labels)) * log_probs).sum()
+        places = token_places(labels)
+        weights = take(self._advantages, places)
+        if self._plan.weighs_rollouts:
+            weights = weights * self._experience.importance(log_probs, places, self._plan.config.importance_cap)
+        return -(weights * log_probs).sum()

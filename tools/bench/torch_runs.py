@@ -1,0 +1,72 @@
+"""What tools.benchmark_peft runs in the peers' environment, which `make test-peers` creates.
+
+torch_runs.py train MODEL JOB OUTPUT    standard LoRA with PEFT, in a plain loop
+torch_runs.py loss MODEL JOB ADAPTER    prints an adapter's mean loss on the job's rows
+torch_runs.py generate MODEL JOB        prints the seconds of one `generate` call, and its tokens
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM, get_linear_schedule_with_warmup
+
+Rows = list[dict[str, list[int]]]
+
+
+def padded(rows: list[list[int]], value: int, side: str = "right") -> torch.Tensor:
+    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value, padding_side=side)
+
+
+def label_count(rows: Rows) -> int:
+    return sum(label != -100 for row in rows for label in row["labels"])
+
+
+def summed_loss(model: Any, rows: Rows) -> torch.Tensor:
+    """Padding on the right needs no mask in a causal model, which lets torch use its quickest attention."""
+    ids, labels = padded([row["input_ids"] for row in rows], 0), padded([row["labels"] for row in rows], -100)
+    return model(input_ids=ids, labels=labels, use_cache=False).loss * label_count(rows)
+
+
+def train(model: Any, job: dict[str, Any], output: str) -> None:
+    from peft import LoraConfig, get_peft_model
+
+    model = get_peft_model(model, LoraConfig(r=8, lora_alpha=16, use_rslora=True, target_modules="all-linear"))
+    factors = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(factors, job["rate"], betas=(job["beta1"], 0.999), weight_decay=0)
+    schedule = get_linear_schedule_with_warmup(optimizer, job["warmup_steps"], len(job["steps"]))
+    for rows in job["steps"]:
+        for micro_batch in [rows] if job["padded"] else [[row] for row in rows]:
+            (summed_loss(model, micro_batch) / label_count(rows)).backward()
+        torch.nn.utils.clip_grad_norm_(factors, 1.0)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    model.save_pretrained(output)
+
+
+def loss(model: Any, job: dict[str, Any], adapter: str) -> None:
+    from peft import PeftModel
+
+    model, rows = PeftModel.from_pretrained(model, adapter).merge_and_unload(), job["rows"]
+    with torch.no_grad():
+        print(sum(float(summed_loss(model, rows[i : i + 16])) for i in range(0, len(rows), 16)) / label_count(rows))
+
+
+def generate(model: Any, job: dict[str, Any]) -> None:
+    ids, mask = padded(job["prompts"], 0, "left"), padded([[1] * len(prompt) for prompt in job["prompts"]], 0, "left")
+    start = time.perf_counter()
+    tokens = model.generate(ids, attention_mask=mask, max_new_tokens=job["new_tokens"], do_sample=False)
+    print(json.dumps({"seconds": time.perf_counter() - start, "tokens": tokens[:, ids.shape[1] :].tolist()}))
+
+
+if __name__ == "__main__":
+    task, folder, job_file, *rest = sys.argv[1:]
+    tasks: dict[str, Any] = {"train": train, "loss": loss, "generate": generate}
+    torch.manual_seed(0)
+    loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tasks[task](loaded, json.loads(Path(job_file).read_text()), *rest)

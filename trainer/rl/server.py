@@ -1,0 +1,146 @@
+"""Keeps a vLLM server's weights those of the policy. The first process writes them where the server can read them."""
+
+import shutil
+from dataclasses import replace
+from http import HTTPStatus
+from pathlib import Path
+from secrets import token_hex
+
+import numpy as np
+
+from loraga import console
+from loraga.adapter.files import Adapter
+from loraga.adapter.layers import applied_init
+from loraga.adapter.live import collect_adapter
+from loraga.base.checkpoint import Checkpoint
+from loraga.errors import InputError, LoRAGAError
+from loraga.export.formats import write_merged_weights
+from loraga.export.peft import write_peft_factors
+from loraga.factors.methods import standard_factors
+from loraga.job.engines import holds_engine
+from loraga.job.run import Run
+from loraga.rollout.vllm import ServerError, VLLMEngine, Weights
+from loraga.storage import writing
+from loraga.tensor_file import FLOAT_DTYPES
+from trainer.rl.plan import RLPlan
+
+_SERVER_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # These are the values that --max-lora-rank takes.
+
+
+class SharedServer:
+    """One server answers all data replicas, each of which has a client on its first process."""
+
+    def __init__(self, run: Run, plan: RLPlan) -> None:
+        """Call it on every rank. The server then holds the base model, and nothing of an earlier run."""
+        self._run, self._plan, self._layout = run, plan, run.layout
+        self._sends_adapter = plan.config.rollout_refit == "adapter"
+        self._folder = plan.output_dir.resolve() / ".rollout"
+        self._name, self._refits = f"loraga-{self._layout.gather(token_hex(4))[0]}", 0
+        self.client: VLLMEngine | None = None
+        with self._layout.all_or_raise():
+            if holds_engine(self._layout):
+                self.client = plan.connect()
+            if self._layout.is_first:
+                self._base = Checkpoint(plan.base_folder, algorithm=plan.config.weight_quantize_algo)
+                try:
+                    self._clear()
+                except ServerError as error:
+                    raise self._explained(error) from None
+
+    def refit(self) -> None:
+        """Call it on every rank, once no replica is sampling any more."""
+        self._refits += 1
+        name = f"{self._name}-{self._refits}"
+        weights = Weights(name, str(self._folder / name), self._sends_adapter)
+        has_started = applied_init(self._run.model) is not None
+        adapter = collect_adapter(self._run.model, self._layout, self._folder) if has_started else self._no_update()
+        with self._layout.all_or_raise():
+            if self._layout.is_first:
+                self._send(adapter, weights)
+        if self.client:
+            self.client.weights = weights
+
+    def _no_update(self) -> Adapter:
+        """An adapter that changes nothing, with the modules and the rank of those to come."""
+        spec, modules = self._plan.request.spec, self._plan.request.modules if self._layout.is_first else {}
+        factors = standard_factors(modules, spec.lora_rank, seed=0)
+        return Adapter(spec, factors, factors if spec.method == "lora_ga" else None)
+
+    def _send(self, adapter: Adapter, weights: Weights) -> None:
+        client, folder, lora_rank = self.client, Path(weights.path), 0
+        assert client is not None
+        with writing(folder):
+            folder.mkdir(parents=True)
+        if self._sends_adapter:
+            lora_rank = write_peft_factors(_as_difference(adapter), self._base, folder, None)["r"]
+        else:
+            write_merged_weights(adapter, self._base, folder, FLOAT_DTYPES[self._plan.model.weight_dtype], quiet=True)
+
+        def replace_weights() -> None:
+            client.load(weights)
+            client.unload_adapters(self._folder, keep=weights.name)
+
+        client.weights = None  # A retry has no use for the earlier ones.
+        if self._refits > 1:
+            client.retrying(replace_weights)
+        else:  # A refusal of the first is a mistake in how the server was started.
+            try:
+                replace_weights()
+            except ServerError as error:
+                raise self._explained(error, lora_rank) from None
+        for old in set(self._folder.iterdir()) - {folder}:
+            shutil.rmtree(old, ignore_errors=True)
+
+    def _explained(self, error: ServerError, lora_rank: int = 0) -> LoRAGAError:
+        """`error`, with what to change about the server."""
+        text = str(error)
+        fitting = next((rank for rank in _SERVER_RANKS if rank >= lora_rank), None)
+        lora_flags = f"--enable-lora --max-lora-rank {fitting}"
+        if error.status is None:
+            return error
+        if error.status == HTTPStatus.NOT_FOUND and str(self._folder) not in text:
+            needed = f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and {lora_flags}"
+            remedy = f"Start it with {needed if self._sends_adapter else 'VLLM_SERVER_DEV_MODE=1'}."
+        elif "max_lora_rank" in text or "LoRA is not enabled" in text:
+            remedy = f"Start it with {lora_flags}." if fitting else "Set rollout_refit: merged."
+        elif "target modules" in text:
+            remedy = "It can't adapt some of target_modules. Leave those out, or set rollout_refit: merged."
+        else:
+            remedy = f"It must run the same model, and see {self._folder} under that path."
+            remedy += f" It also needs {lora_flags}." if lora_rank else ""
+        return InputError(f"the vLLM server can't take this run's weights. {remedy}\n{text}")
+
+    def _clear(self) -> None:
+        assert self.client is not None
+        try:
+            if self._sends_adapter:
+                self.client.unload_adapters(self._folder)
+            else:
+                self.client.restore_base()
+        finally:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def close(self) -> None:
+        """Leave the server as it was found. This involves no other rank."""
+        if self.client:
+            self.client.close()
+        if self._layout.is_first:
+            try:
+                self._clear()
+            except LoRAGAError as error:
+                console.warn(f"the vLLM server may still hold this run's weights, since {error}")
+
+
+def _as_difference(adapter: Adapter) -> Adapter:
+    """LoRA-GA's update as [A − A₀, A₀]·[B; B − B₀].
+
+    The server rounds each factor to 16 bits. In the usual form, A·B − A₀·B₀, that would drown a small update.
+    """
+    if adapter.start is None:
+        return adapter
+    factors = {}
+    for name, now in adapter.factors.items():
+        start = adapter.start[name]
+        factors[name] = np.hstack([now - start, start]) if name.endswith("lora_A") else np.vstack([now, now - start])
+    spec, doubled = adapter.spec, 2 * adapter.spec.lora_rank
+    return Adapter(replace(spec, lora_rank=doubled, lora_alpha=spec.scaling * doubled, rslora=False), factors, None)

@@ -1,0 +1,59 @@
+"""Checks that a vLLM server computes what the trainer does, before any rollout is trained on."""
+
+from functools import partial
+
+import numpy as np
+
+from loraga.adapter.merged import adapter_disabled
+from loraga.errors import InputError
+from loraga.job.estimate import AnswerObjective, measuring
+from loraga.job.run import Run
+from loraga.rollout.interface import Completion, Request, Sampling
+from loraga.rollout.vllm import VLLMEngine
+from trainer.rl.experience import Experience, TokenValues
+from trainer.rl.plan import RLPlan
+
+_PROBE_TOKENS, _MOST_NEW_TOKENS = 96, 24
+# The mean difference of a token's log-probability. On SmolLM2-135M, a server in bfloat16 differs by about XXX, and
+# one that holds the Instruct model by about YYY.
+_SAME_MODEL = 0.15
+
+
+def check_server(run: Run, plan: RLPlan, client: VLLMEngine | None) -> None:
+    """Call it on every rank, while the server holds the base model. The first process asks, through its `client`."""
+    layout, new_tokens = run.layout, min(plan.config.max_new_tokens, _MOST_NEW_TOKENS)
+    prompts = [plan.prompts[index % len(plan.prompts)].tokens for index in range(_PROBE_TOKENS // new_tokens)]
+    completions: list[Completion] = []
+    with layout.all_or_raise():
+        if client and layout.is_first:
+            _check_temperature(client, prompts[0], plan.config.temperature)
+            requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts)]
+            completions = client.sample(requests, Sampling(new_tokens, 1.0, frozenset(), plan.sampling.batch_size))
+    probe = Experience(prompts, layout.gather(completions, Completion)[0], [0.0] * len(prompts), temperature=1.0)
+
+    batches = run.packer.batches(probe.rows, -(-len(prompts) // plan.config.per_device_train_batch_size))
+    with measuring(run) as setup, adapter_disabled(run.model):
+        measure = partial(probe.log_probs, run.decoder)
+        own = TokenValues(len(probe), layout).measured(setup.passes(AnswerObjective(run)), batches, measure)
+    difference = float(np.abs(own - probe.engine_log_probs).mean())
+    if not difference <= _SAME_MODEL:
+        wanted = f"--model {plan.config.model_name_or_path}, unquantized"
+        if plan.model.quantized:
+            wanted = "a model that has the same quantized values, such as the merged export of this run's init"
+        raise InputError(
+            f"the vLLM server at {plan.config.rollout_url} doesn't hold this run's base model: the log-probabilities "
+            f"of {len(probe)} tokens differ by {difference:.2f} on average. Start it with {wanted}."
+        )
+
+
+def _check_temperature(client: VLLMEngine, prompt: tuple[int, ...], temperature: float) -> None:
+    """By default vLLM reports log-probabilities from before the temperature, which is right only if that is 1.
+
+    With `top_k` 1, the token is certain once the sampling settings have been applied, and hardly ever before that.
+    """
+    (completion,) = client.sample([Request(prompt, 0)], Sampling(2, 2.0, frozenset(), top_k=1))
+    if max(completion.log_probs) > 0 or (temperature != 1 and min(completion.log_probs) < 0):
+        raise InputError(
+            f"the vLLM server at {client.url} doesn't give log-probabilities at the sampling temperature. "
+            "Start it with --logprobs-mode processed_logprobs."
+        )
