@@ -1,4 +1,4 @@
-"""What the user sees while a run goes on. Only the first process speaks."""
+"""What the user sees while a run goes on. As a rule, only the first process speaks."""
 
 import os
 import sys
@@ -28,7 +28,12 @@ def hint(*messages: str) -> None:
 def warn(*messages: str) -> None:
     if process_rank() == 0:
         for message in messages:
-            tqdm.write(f"warning: {message}", file=sys.stderr)
+            warn_from_any_rank(message)
+
+
+def warn_from_any_rank(message: str) -> None:
+    """For what only this process knows of."""
+    tqdm.write(f"warning: {message}", file=sys.stderr)
 
 
 def progress(description: str, total: int | None, unit: str, *, hidden: bool = False, done: int = 0) -> tqdm:

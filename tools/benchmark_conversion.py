@@ -17,7 +17,7 @@ def main() -> None:
     matrix = np.random.default_rng(0).integers(2**14, size=shape, dtype=np.uint16).view(tensor_file.BFLOAT16).T
     copies: dict[str, Callable[[np.ndarray], np.ndarray]] = {
         "NumPy's copy": np.ascontiguousarray,
-        "The blocked copy": tensor_file._in_row_order,
+        "The blocked copy": tensor_file.in_row_order,
     }
     seconds: dict[str, list[float]] = {name: [] for name in copies}
     for name in [*copies] * 5:

@@ -92,7 +92,8 @@ class _Prefill(PackedRows):
 
 class _Step:
     def __init__(self, cache: KVCache, slots: np.ndarray, positions: np.ndarray, slot_count: int) -> None:
-        self.real, self.wanted = len(slots), None
+        self.real = len(slots)
+        self.wanted: np.ndarray | None = None
         self._cache, self._slots, self._positions = cache, slots, positions
         # Attention runs over every slot. One that has no token in this pass borrows the first token's query.
         self._askers = np.zeros(slot_count, np.int64)

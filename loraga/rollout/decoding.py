@@ -35,7 +35,7 @@ class Decoding:
         sampling, waiting = self._sampling, self._groups()
         running: list[int] = []
         while waiting or running:
-            # A sequence that grows past one of these lengths is rotated differently from its start, so it is read again.
+            # Past one of these lengths, all of a sequence is rotated differently, so it is read again.
             stepping = [number for number in running if self._length(number) - 1 not in self._sharing.rotary_changes]
             reading = sorted(set(running).difference(stepping))
             while waiting and len(stepping) + len(reading) + len(waiting[0]) <= sampling.batch_size:

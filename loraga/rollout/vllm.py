@@ -115,7 +115,7 @@ class VLLMEngine:
     # Sampling
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        """Up to `sampling.batch_size` requests are at the server at once. After a failure, only the rest are repeated."""
+        """The server gets `sampling.batch_size` requests at once. After a failure, only the rest are repeated."""
         done: dict[int, Completion] = {}
 
         def finish() -> None:
@@ -176,7 +176,8 @@ class VLLMEngine:
             try:
                 if attempt > 1 and self.weights:
                     self.load(self.weights)
-                return action()
+                action()
+                return
             except ServerError as error:
                 # A server that has restarted doesn't find the adapter. Any other refusal would only be repeated.
                 may_pass = error.status in (None, HTTPStatus.NOT_FOUND, HTTPStatus.TOO_MANY_REQUESTS)
