@@ -1,5 +1,6 @@
 """Decodes a list of requests with a whole decoder. A request that ends makes way for those that wait."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -93,6 +94,8 @@ class Decoding:
         The token is the one on which the sequence's own uniform draw falls in the cumulative distribution.
         """
         sampling, logits = self._sampling, self._model.head.logits(hidden)
+        if not math.isfinite(logits.sum()):  # On CPU, the softmax of such logits is uniform, which would hide them.
+            raise LoRAGAError("the rollout engine's logits are NaN or infinite. Lower learning_rate.")
         probs = F.softmax(logits / sampling.temperature if sampling.temperature else logits)
         if sampling.temperature:
             draws = np.array([[self._generators[number].random()] for number in numbers])
@@ -102,8 +105,6 @@ class Decoding:
         else:
             tokens = probs.argmax(-1, keepdim=True)
         log_probs = paddle.take_along_axis(probs, tokens, 1).log().numpy().ravel()
-        if not np.isfinite(log_probs).all():
-            raise LoRAGAError("the rollout engine's logits are NaN or infinite. Lower learning_rate.")
         return list(zip(numbers, tokens.numpy().ravel().tolist(), log_probs.tolist(), strict=True))
 
 

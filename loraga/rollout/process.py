@@ -33,8 +33,12 @@ class ProcessEngine:
             pass_fds=[theirs.fileno()],
         )
         theirs.close()
-        self._send((held, device))
-        self._receive()
+        try:
+            self._send((held, device))
+            self._receive()
+        except BaseException:
+            self.close()
+            raise
 
     def refit(self, updates: Updates) -> None:
         self._send(("refit", updates))

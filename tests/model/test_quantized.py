@@ -138,19 +138,19 @@ def test_the_engine_and_the_critic_share_the_policys_weights(settings, monkeypat
     assert len(filled) == len(set(filled)) == 28
 
 
-def test_a_refit_with_unfit_factors_leaves_the_earlier_ones(llama):
-    base, module = checkpoint.Checkpoint(llama, algorithm=NF4), "llama.layers.0.self_attn.k_proj"
-    engine, floats = LocalEngine(EngineModel(base.architecture, base=base)), ours.load(llama, NF4).state_dict()
-    a, b = (f"{module}.lora_A", paddle.full([64, 3], 0.1)), (f"{module}.lora_B", paddle.eye(3, 32))
-    engine.refit([*floats.items(), a, b])
+def test_a_refit_adds_its_update_to_the_dequantized_weight(llama, twins):
+    engine, dense = LocalEngine(EngineModel(checkpoint.Checkpoint(llama, algorithm=NF4))), stock.load(twins[NF4])
+    module, left, right = "llama.layers.0.self_attn.k_proj", np.full((64, 3), 0.1, "f4"), np.eye(3, 32, dtype="f4")
+    weight, of_the_base = dense.state_dict()[f"{module}.weight"], stock.logits(dense, [PROBE])
+    weight.set_value(weight.numpy() + left @ right)
+    engine.refit({module: (left, right)})
+    with pytest.raises(LoRAGAError, match=module):
+        engine.refit({module: (left, np.ones((3, 64), "f4"))})
     fitted = ours.logits(engine.model, [PROBE])
-    for factors in ([a], [a, (b[0], paddle.ones([3, 64]))], [a, b, (b[0], 2 * b[1])]):
-        with pytest.raises(LoRAGAError, match=module):
-            engine.refit([*floats.items(), *factors])
-        np.testing.assert_array_equal(ours.logits(engine.model, [PROBE]), fitted)
-    engine.refit(floats.items())
-    np.testing.assert_array_equal(ours.logits(engine.model, [PROBE]), ours.logits(ours.load(llama, NF4), [PROBE]))
-    assert np.abs(ours.logits(engine.model, [PROBE]) - fitted).max() > 1e-3
+    np.testing.assert_allclose(fitted, stock.logits(dense, [PROBE]), atol=1e-5)
+    engine.refit({})
+    np.testing.assert_allclose(ours.logits(engine.model, [PROBE]), of_the_base, atol=1e-5)
+    assert np.abs(of_the_base - fitted).max() > 1e-3 and len(quantized_layers(engine.model)) == 28
 
 
 def test_a_model_in_paddlenlps_format_is_quantized_alike(llama, twins, settings, tmp_path, capsys):
