@@ -30,7 +30,7 @@ _CALL: Message = {
 
 @dataclass(frozen=True)
 class CallForm:
-    """Templates differ in what they need of a turn that calls tools."""
+    """The form in which a template needs a turn that calls tools."""
 
     needs_ids: bool = False
     needs_null_content: bool = False
@@ -59,7 +59,7 @@ class CallForm:
 
 
 class ChatStyle:
-    """It refuses a template that can't write a plain round."""
+    """What was found out about one template. A template that can't write a question and its answer is refused."""
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
         self._template, self._tokenizer = template, tokenizer
@@ -79,7 +79,7 @@ class ChatStyle:
         self.end_token = self._find_end_token()
 
     def _render(self, messages: list[Message], head: list[Message] | None = None, **options: Any) -> str:
-        """Nothing if the template refuses."""
+        """The text, or an empty one if the template refuses these messages."""
         conversation = Conversation([*(self._head if head is None else head), *messages], options.pop("tools", None))
         try:
             return self._template.render(conversation, **options)
@@ -87,7 +87,11 @@ class ChatStyle:
             return ""
 
     def _find_end_token(self) -> str | None:
-        """Some templates end the whole conversation with a further token, and GPT-OSS's ends it with another."""
+        """The token that ends an answer.
+
+        Some templates add a further token after the last turn, so the tokens that also follow an earlier answer are
+        preferred. GPT-OSS's ends the last answer with another token than earlier ones, and then that token counts.
+        """
         in_history = self._render([_USER, _ASSISTANT, _USER]).rpartition(_ANSWER)[2]
         tokens = self._added.findall(self.after_answer)
         tokens = self._added.findall(os.path.commonprefix([self.after_answer, in_history])) or tokens
@@ -129,7 +133,7 @@ class ChatStyle:
         return {token for token in tokens if token in self._tokenizer.added_tokens and not _is_reasoning_tag(token)}
 
     def _delimits_turns(self, token: str) -> bool:
-        """For a token near a tool call. Tags such as </tool_call> belong to a turn's text."""
+        """Whether a token near a tool call opens or ends a turn. Tags such as </tool_call> belong to a turn's text."""
         return self._tokenizer.added_tokens[token] and "tool" not in token
 
 

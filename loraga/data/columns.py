@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from loraga.data.messages import truth_of
 from loraga.errors import InputError, abbreviate
 
 _CHAT = {"system": "system", "tools": "tools", "functions": "functions", "options": "chat_template_kwargs"}
-# For each format, in order of precedence: its columns by role, the required ones first, and their count.
+# The formats, in order of precedence. Each has its columns by role, and how many of the first ones are required.
 _FORMATS: list[tuple[dict[str, str], int]] = [
     ({"input_ids": "input_ids", "labels": "labels", "attention_mask": "attention_mask"}, 2),
     ({"messages": "messages"} | _CHAT, 1),
@@ -27,7 +27,6 @@ _FORMATS: list[tuple[dict[str, str], int]] = [
     ({"src": "text", "tgt": "label"}, 2),
 ]
 
-LEFT_OUT = "the column {!r} is left out, as the config names the ones to read"
 _PROMPT_PARTS = ("input", "context", "instruction", "history")
 _PREFERENCES: tuple[str, ...] = ("chosen", "rejected", "chosen_response", "rejected_response", "rejected_messages")
 _PREFERENCES += ("preferred_output", "non_preferred_output")
@@ -44,6 +43,13 @@ def is_blank(value: Any) -> bool:
     return value is None or value in ([], {}) or (isinstance(value, str) and not value.strip())
 
 
+class Remark(NamedTuple):
+    """A sentence for the user about a part of the data that is not read."""
+
+    text: str
+    is_warning: bool = True  # It is only a hint if the config itself asked to leave that part out.
+
+
 @dataclass(frozen=True)
 class Fields:
     """The columns that the user named."""
@@ -54,7 +60,7 @@ class Fields:
     text: str | None = None
     if_present: bool = False  # A row without a named column is then read as if that had not been named.
 
-    def confirm(self, names: Iterable[str]) -> bool:
+    def names_all_columns(self, names: Iterable[str]) -> bool:
         """Whether the user has named all the columns to read, and these are among `names`."""
         named = [self.text] if self.text else [self.src, self.tgt]
         return all(name and _plain(name) in map(_plain, names) for name in named)
@@ -70,25 +76,28 @@ class Fields:
         is_header = used or sum(_plain(name) in _PREFERENCES for name in names) > 1
         return list(dict.fromkeys(used + telling)) if is_header else []
 
-    def unread(self, record: Mapping[str, Any]) -> list[str]:
-        """What to say about each column that has a value but no role. It refuses a row of an unsupported kind."""
+    def unread(self, record: Mapping[str, Any]) -> list[Remark]:
+        """A remark on each column that has a value but no role. A row of an unsupported kind is refused."""
         roles = _roles(self, tuple(record))
-        notes = []
+        remarks = []
         for name in [name for name, value in record.items() if name not in roles.values() and not is_blank(value)]:
-            is_confirmed, objection = self.confirm(record), self._objection(name, record, roles)
+            is_confirmed, objection = self.names_all_columns(record), self._objection(name, record, roles)
             if objection and not is_confirmed:
                 raise InputError(objection)
-            notes.append(
-                objection or (LEFT_OUT.format(name) if is_confirmed else self._unread_note(name, record, roles))
-            )
-        return notes
+            if is_confirmed and not objection:
+                text = f"the column {name!r} is left out, as the config names the ones to read"
+                remarks.append(Remark(text, is_warning=False))
+            else:
+                remarks.append(Remark(objection or self._unread_note(name, record, roles)))
+        return remarks
 
     def _objection(self, name: str, record: Mapping[str, Any], roles: dict[str, str]) -> str | None:
+        """Why this unread column shows that the row would be learned wrongly, if it does."""
         kind, value = _plain(name), record[name]
         if kind in _MEDIA:
             return f"the column {name!r} makes this a multimodal row, and only text is supported"
         is_ranking = kind in _PREFERENCES or (kind == "sort" and "response" in record)  # The latter is ERNIE's form.
-        if is_ranking and (self.needs_answer or "messages" in roles) and not self.confirm(record):
+        if is_ranking and (self.needs_answer or "messages" in roles) and not self.names_all_columns(record):
             return (
                 f"the column {name!r} makes this a preference row, as for DPO, which is not supported. To learn the "
                 "chosen answers, name their column in tgt_field and the prompt's in src_field."
@@ -144,7 +153,7 @@ def _roles(fields: Fields, names: tuple[str, ...]) -> dict[str, str]:
         if named:
             if "src" not in columns:
                 continue
-            # Another prompt column takes no part of this format's other columns.
+            # If the user named another column as the prompt, this format only suggests the answer's column.
             own = _plain(named.get("src", columns["src"])) == columns["src"]
             columns = (columns if own else {"src": "", "tgt": columns["tgt"]}) | named
         found = {role: by_plain[_plain(name)] for role, name in columns.items() if _plain(name) in by_plain}

@@ -27,7 +27,7 @@ _USUAL = Reading()
 
 class Once(Protocol):
     def __call__(self, name: str, make: Callable[[], Result]) -> Result:
-        """The result of `make`, which another process may have made already under this name."""
+        """The result of `make`. If another process has already made one under this name, that one is returned."""
 
 
 def every_time(name: str, make: Callable[[], Result]) -> Result:
@@ -66,14 +66,14 @@ class DataFile:
         self._once, self._key = once, repr((self.paths, fields, reading))
         loaded = once(f"read {self._key}", lambda: load_examples(self.paths, fields, vocab_size, reading))
         self._examples = loaded.examples
-        self.column_notes, self.column_hints = (loaded.said(asked_for=asked_for) for asked_for in (False, True))
+        self.column_notes, self.column_hints = loaded.warnings, loaded.hints
         self._indices: range | np.ndarray = range(len(self._examples))
 
     def __len__(self) -> int:
         return len(self._indices)
 
     def hold_out(self, amount: float, seed: int) -> tuple["DataFile", "DataFile"]:
-        """The rest, and a share (below 1) or a count of the rows. Both keep the files' order."""
+        """The rows to train on and the held-out rows, each in order. `amount` is a share below 1, or a count."""
         count = int(amount) if amount >= 1 else max(1, round(amount * len(self)))
         if count >= len(self):
             raise InputError(f"eval_split {amount:g} leaves none of the {len(self)} rows of {self.name} to train on")
@@ -156,17 +156,17 @@ class DataFile:
         return self._once(f"rows of {self._key}", tokenize)
 
     def prompts(self, limit: int, *, keep_all: bool = False, hide_progress: bool = False) -> tuple[Prompts, list[str]]:
-        """Every row's prompt of up to `limit` tokens. With `keep_all`, the other rows stay, without any token."""
+        """Each row's prompt. One that is empty or over `limit` is dropped or, with `keep_all`, gets no tokens."""
 
         def tokenize() -> tuple[Prompts, list[str]]:
             notes, prompts, usable = _Notes(), Prompts(), 0
             for index in self._with_progress(hide_progress):
                 place, example = self.example(index)
+                remarks: list[str] = []
                 with errors_at(place):
-                    tokens, text, answer = self._encoder.split(example)
+                    tokens, text, answer = self._encoder.split(example, remarks)
                     self._check_vocabulary(tokens)
-                    remarks = self._encoder.prompt_notes(example) if tokens else []
-                # A prompt without its start would be scored on a question that it no longer asks.
+                # A long prompt is never cut, since the row's answer would then belong to another question.
                 if len(tokens) > limit or not tokens or not text.strip():
                     rule = "a prompt may have only" if keep_all else "src_length and max_length leave a prompt"
                     cause = f"{rule} {limit} tokens" if len(tokens) > limit else "the prompt is empty"

@@ -22,7 +22,7 @@ def pieces_of(row: Row, tokenizer: Tokenizer) -> list[tuple[str, bool]]:
 
 
 def _text(before: list[int], ids: list[int], tokenizer: Tokenizer) -> str:
-    """Decoded on their own, the ids would lose a leading space."""
+    """The text of `ids`. They are decoded after those `before` them, since alone they could lose a leading space."""
     try:
         start, joined = tokenizer.decode(before), tokenizer.decode(before + ids)
     except InputError:

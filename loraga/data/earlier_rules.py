@@ -1,7 +1,7 @@
 """The rules by which the first release tokenized rows.
 
-Nothing trains by them. A stored init or checkpoint has only a digest of its tokens, so they are needed to tell
-whether its data is still the same.
+No run trains on these tokens. A stored init or checkpoint has only a digest of its tokens, so these rules are needed
+to tell whether the data of a run from that release is still the same.
 """
 
 import os
@@ -62,13 +62,10 @@ class EarlierEncoder(Encoder):
         template = ChatTemplate(source, tokenizer.special_tokens, EARLIER_DATE) if source else None
         return cls(tokenizer, template, encoder.prompt_template, encoder.src_length, encoder.max_length)
 
-    def prompt(self, conversation: Conversation) -> list[int]:
+    def _prompt_with_notes(self, conversation: Conversation) -> tuple[list[int], list[str]]:
         if self.chat_template:
-            return self.tokenizer.encode(self._render(conversation.messages, open_answer=True))
-        return self._without_template(conversation.messages).ids
-
-    def prompt_notes(self, example: Example) -> list[str]:
-        return []
+            return self.tokenizer.encode(self._render(conversation.messages, open_answer=True)), []
+        return self._without_template(conversation.messages).ids, []
 
     def _decoded(self, ids: list[int]) -> str:
         return self.tokenizer._backend.decode(ids, skip_special_tokens=True)

@@ -102,10 +102,18 @@ class Encoder:
 
     def prompt(self, conversation: Conversation) -> list[int]:
         """The tokens after which the model answers the conversation's last message."""
-        return self._writer.prompt(self._writer.prepared(conversation)[0])
+        return self._prompt_with_notes(conversation)[0]
 
-    def split(self, example: Example) -> tuple[list[int], str, str | None]:
-        """The tokens before the row's last answer, the user's last turn, and that answer if it has one."""
+    def _prompt_with_notes(self, conversation: Conversation) -> tuple[list[int], list[str]]:
+        conversation, notes = self._writer.prepared(conversation)
+        ids, more_notes = self._writer.prompt(conversation)
+        return ids, notes + more_notes
+
+    def split(self, example: Example, notes: list[str] | None = None) -> tuple[list[int], str, str | None]:
+        """The tokens before the row's last answer, the user's last turn, and that answer if it has one.
+
+        What happened to the example on its way to those tokens is appended to `notes`.
+        """
         if "input_ids" in example:
             ids, labels = example["input_ids"], example["labels"]
             # The answer is the last run of labels.
@@ -117,18 +125,12 @@ class Encoder:
         conversation, answer = conversation_of(example), None
         if (messages := conversation.messages) and messages[-1]["role"] == "assistant":
             answer = self._reference(conversation)
-            conversation = conversation.having(messages[:-1])
+            conversation = conversation.with_messages(messages[:-1])
         question = next((m["content"] for m in reversed(conversation.messages) if m["role"] == "user"), "")
-        return self.prompt(conversation) if question else [], question, answer if answer and answer.strip() else None
-
-    def prompt_notes(self, example: Example) -> list[str]:
-        """What happened to the example on its way to the prompt that `split` gives."""
-        if "messages" not in example:
-            return []
-        conversation = conversation_of(example)
-        messages = conversation.messages[: -1 if conversation.messages[-1]["role"] == "assistant" else None]
-        conversation, notes = self._writer.prepared(conversation.having(messages))
-        return notes + (self._writer.prompt_notes(conversation) if isinstance(self._writer, ChatWriter) else [])
+        tokens, found = self._prompt_with_notes(conversation) if question else ([], [])
+        if notes is not None:
+            notes += found
+        return tokens, question, answer if answer and answer.strip() else None
 
     def _reference(self, conversation: Conversation) -> str:
         """The last message as the model should write it, without the end token."""
@@ -167,7 +169,11 @@ class Encoder:
         return sequences
 
     def _fitted(self, rounds: "_Rounds", learned: list[int], first: int) -> tuple[Written | None, int]:
-        """One sequence with the `learned` turns that fit, and the round, from `first` on, at which it begins."""
+        """One sequence for the `learned` turns, and the number of the round at which it begins.
+
+        That is round `first`, unless earlier rounds have to go for `max_length`. The sequence is None if these turns
+        can't form a single one.
+        """
 
         def write(number: int, turns: list[int]) -> Written | None:
             return self._writer.sequence(*rounds.since(number, turns))
@@ -219,12 +225,15 @@ class _Rounds:
         """The system prompt and the rounds from `number` up to the last learned turn, and where those turns now are."""
         start, messages = self._starts[number], self._conversation.messages
         system = [messages[index] for index in self._system if index < start]
-        kept = self._conversation.having(system + messages[start : learned[-1] + 1])
+        kept = self._conversation.with_messages(system + messages[start : learned[-1] + 1])
         return kept, [index - start + len(system) for index in learned if index >= start]
 
 
 def _first_that_fits(fits: Callable[[int], bool], low: int, high: int) -> int:
-    """The first of `low` to `high` that fits, or else `high`. After `low`, it tries only short conversations."""
+    """The first round from `low` to `high` at which the conversation can begin and still fit, or else `high`.
+
+    The search goes backwards from `high` in doubling steps, because a long conversation is slow to render.
+    """
     if low == high or fits(low):
         return low
     step = 1

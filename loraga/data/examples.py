@@ -24,8 +24,12 @@ IGNORE = -100
 Example = dict[str, Any]
 
 
-def parse_record(record: Record, fields: Fields, vocab_size: int, marks: Sequence[str] = MARKS) -> Example:
-    """`marks` are the keys by which a message can say that it is not to be learned."""
+def parse_record(record: Record, fields: Fields, vocab_size: int, *, earlier_rules: bool = False) -> Example:
+    """With `earlier_rules`, the record is read as the first release read it.
+
+    That release knew `weight` as the only way to keep a turn from being learned, and took a cell's JSON for text.
+    """
+    marks = ("weight",) if earlier_rules else MARKS
     columns = fields.roles(list(record))
     values = {role: record[name] for role, name in columns.items()}
     if not fields.needs_answer and values.get("tgt", "") is None:
@@ -38,7 +42,11 @@ def parse_record(record: Record, fields: Fields, vocab_size: int, marks: Sequenc
     if "messages" in values:
         messages = parse_messages(structure_of(values["messages"], columns["messages"]), columns["messages"], marks)
     else:
-        messages = _history(structure_of(values.get("history"), "history")) + _rounds(values, columns, marks)
+        messages = _history(structure_of(values.get("history"), "history"))
+        if earlier_rules:
+            messages += _rounds(values, columns, marks)
+        else:
+            messages += _rounds(_with_parsed_cells(values), columns, marks, _turn_marks(values))
     context = values.get("context")  # PaddleNLP's rows keep a system prompt there.
     system = values.get("system") or (context.get("system") if isinstance(context, dict) else None)
     if system and not any(message["role"] == "system" for message in messages):
@@ -84,11 +92,16 @@ def _turn_marks(values: dict[str, Any]) -> list[bool] | None:
     return None if None in marks or not marks else [bool(mark) for mark in marks]
 
 
-def _rounds(values: dict[str, Any], columns: dict[str, str], marks: Sequence[str] = ()) -> list[Message]:
+def _rounds(
+    values: dict[str, Any], columns: dict[str, str], marks: Sequence[str] = (), learned: list[bool] | None = None
+) -> list[Message]:
+    """The messages of a row that has prompts and answers. Both `values` and `columns` are keyed by role.
+
+    `marks` are the keys by which a message can say that it is not to be learned. `learned` says the same for each
+    answer that is given as text. By default, all answers are learned.
+    """
     src, tgt = values["src"], values.get("tgt", "")
     columns = {"tgt": "the answer"} | columns
-    if (cells := (_messages_in(src), _messages_in(tgt))) and all(cells) and marks == MARKS:
-        src, tgt = cells
     tgt = [tgt] if isinstance(tgt, dict) and {"role", "from"} & set(tgt) else tgt
     if any(isinstance(value, list) and value and isinstance(value[0], dict) for value in (src, tgt)):
         prompt, completion = (
@@ -107,7 +120,7 @@ def _rounds(values: dict[str, Any], columns: dict[str, str], marks: Sequence[str
         answers *= len(prompts)
     if len(prompts) != len(answers):
         raise InputError(f"{columns['src']} has {len(prompts)} turns and {columns['tgt']} has {len(answers)}")
-    learned = (_turn_marks(values) if marks == MARKS else None) or [True] * len(answers)
+    learned = learned or [True] * len(answers)
     if len(learned) != len(answers):
         raise InputError(f"{columns['marks']} must have a 0 or 1 for each of the {len(answers)} turns")
     messages: list[Message] = []
@@ -122,8 +135,13 @@ def _rounds(values: dict[str, Any], columns: dict[str, str], marks: Sequence[str
     return messages
 
 
+def _with_parsed_cells(values: dict[str, Any]) -> dict[str, Any]:
+    """A table holds lists of messages as JSON. They are parsed if both the prompt and the answer are such lists."""
+    parsed = {role: _messages_in(values.get(role)) for role in ("src", "tgt")}
+    return values | parsed if all(parsed.values()) else values
+
+
 def _messages_in(cell: Any) -> list[Any] | None:
-    """A table's cell holds a list of messages as JSON."""
     if not isinstance(cell, str) or not cell.startswith("["):
         return None
     try:

@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from loraga.data.columns import LEFT_OUT, Fields
+from loraga.data.columns import Fields, Remark
 from loraga.data.examples import parse_record, unused_values
-from loraga.data.messages import MARKS
 from loraga.data.readers import UNLOADED, Record, read_records
 from loraga.data.spool import Spool
 from loraga.errors import InputError, errors_at
 
-_MOST_REMARKS = 20  # about one data set
+_MOST_REMARKS = 20  # Further remarks about the same data set are dropped.
 
 
 @dataclass(frozen=True)
@@ -22,29 +21,33 @@ class Reading:
 
     encoding: str | None = None  # of text that isn't Unicode
     keeps_blank_rows: bool = False  # A row whose values are all empty then counts as one with an empty prompt.
-    earlier_rules: bool = False
+    earlier_rules: bool = False  # Rows are read as the first release read them. See `earlier_rules.py`.
 
 
 @dataclass
 class Loaded:
     examples: Spool = field(default_factory=Spool)  # Each is the JSON of a place, an example and its file's number.
-    remarks: dict[str, Path] = field(default_factory=dict)  # They say what is not read, and in which file first.
+    remarks: dict[Remark, Path] = field(default_factory=dict)  # Each has the first file to which it applies.
 
-    def remark(self, path: Path, text: str) -> None:
+    def add_remark(self, path: Path, text: str, is_warning: bool = True) -> None:
         if len(self.remarks) < _MOST_REMARKS:
-            self.remarks.setdefault(text, path)
+            self.remarks.setdefault(Remark(text, is_warning), path)
 
-    def said(self, *, asked_for: bool) -> list[str]:
-        """The remarks about what the config asked to leave out, or else the other ones."""
-        ending = LEFT_OUT.partition("}")[2]
-        return [f"{path}: {text}" for text, path in self.remarks.items() if text.endswith(ending) == asked_for]
+    @property
+    def warnings(self) -> list[str]:
+        return [f"{path}: {remark.text}" for remark, path in self.remarks.items() if remark.is_warning]
+
+    @property
+    def hints(self) -> list[str]:
+        return [f"{path}: {remark.text}" for remark, path in self.remarks.items() if not remark.is_warning]
 
 
 def load_examples(paths: Sequence[Path], fields: Fields, vocab_size: int, reading: Reading) -> Loaded:
-    loaded, marks = Loaded(), ("weight",) if reading.earlier_rules else MARKS
-    text_is_plain: set[bool] = set()  # for the rows that have a column called text
+    loaded = Loaded()
+    # A column called text is plain text in a row without an answer, and otherwise the prompt. Rows must not mix both.
+    text_is_plain: set[bool] = set()
     for number, path in enumerate(paths):
-        before, last, say = len(loaded.examples), {}, partial(loaded.remark, path)
+        before, last, say = len(loaded.examples), {}, partial(loaded.add_remark, path)
         for place, record in read_records(
             path, fields.used_columns, reading.encoding, say, as_stored=reading.earlier_rules
         ):
@@ -54,13 +57,13 @@ def load_examples(paths: Sequence[Path], fields: Fields, vocab_size: int, readin
                 continue
             with errors_at(f"{path}, {place}"):
                 remarks = fields.unread(record)
-                example = parse_record(record, fields, vocab_size, marks)
+                example = parse_record(record, fields, vocab_size, earlier_rules=reading.earlier_rules)
                 if "text" in example or fields.roles(list(record)).get("src", "").strip().lower() == "text":
                     text_is_plain.add("text" in example)
                 if len(text_is_plain) > 1:
                     raise InputError("some rows have an answer beside their text, and others have none")
-                for remark in remarks + unused_values(record, fields, example):
-                    say(remark)
+                for remark in [*remarks, *map(Remark, unused_values(record, fields, example))]:
+                    say(remark.text, remark.is_warning)
             loaded.examples.append(json.dumps([place, example, number]).encode())
             last = record
         if len(loaded.examples) == before:

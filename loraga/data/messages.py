@@ -27,7 +27,7 @@ class Conversation:
     tools: list[Any] | None = None
     options: dict[str, Any] = field(default_factory=dict)  # These are further variables for the chat template.
 
-    def having(self, messages: list[Message]) -> "Conversation":
+    def with_messages(self, messages: list[Message]) -> "Conversation":
         return replace(self, messages=messages)
 
     @property

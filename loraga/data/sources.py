@@ -33,14 +33,14 @@ def find_sources(setting: str | Sequence[str]) -> Sources:
         return Sources(find_files(setting, key))
     folder = Path(setting).expanduser()
     files = _data_files(folder)
-    splits = {split: _split(folder, files, names, key) for split, names in _SPLITS.items()}
+    splits = {split: _files_of_split(folder, files, names, key) for split, names in _SPLITS.items()}
     others = [path for path in files if not any(path in found for found in splits.values())]
     if not splits["train"]:
         shards = [path for path in others if path.parent in (folder, folder / "data")]
         if len(stems := {_shard_of(path) for path in shards}) != 1 or None in stems:
             holds = f" It holds {abbreviate([path.relative_to(folder) for path in files])}: name a file or a glob."
             raise InputError(f"{key}: {setting} has no train.* file, train/ folder or shards.{holds * bool(files)}")
-        splits["train"] = _whole(shards, key)
+        splits["train"] = _checked_shards(shards, key)
     used = {path for found in splits.values() for path in found}
     return Sources(**splits, others=[path for path in _possible_data(folder, files) if path not in used])
 
@@ -51,7 +51,7 @@ def find_files(setting: str | Sequence[str], key: str) -> list[Path]:
     for name in [setting] if isinstance(setting, str) else setting:
         path = Path(name).expanduser()
         if path.is_dir():
-            files = _whole(_data_files(path), key)
+            files = _checked_shards(_data_files(path), key)
             words = filter(None, (_SPLIT_WORD.search(str(file.relative_to(path))) for file in files))
             if len({word[1].lower() for word in words}) > 1:
                 raise InputError(f"{key}: {name} holds several splits. Name the files, such as {path / 'train*'}.")
@@ -72,14 +72,17 @@ def find_files(setting: str | Sequence[str], key: str) -> list[Path]:
 
 
 def _data_files(folder: Path) -> list[Path]:
-    """The Hub keeps shards in data/, and PaddleNLP in a folder for each split."""
+    """The data files in `folder`, in its data/ as on the Hub, and in a folder for each split as in PaddleNLP."""
     names = [name for names in _SPLITS.values() for name in names]
     folders = [parent / name for parent in (folder, folder / "data") for name in ("", *names)]
     return _only_data(path for place in folders if place.is_dir() for path in place.iterdir())
 
 
 def _possible_data(folder: Path, files: list[Path]) -> list[Path]:
-    """`files`, whatever else lies in a split's folder, and the data files one folder down that are no run's."""
+    """All files that the user may have meant as data, so that the run can name those that it doesn't use.
+
+    They are `files`, anything else in a split's folder, and the data files in sub-folders that hold no model or run.
+    """
     splits = [place for place in {path.parent for path in files} if place not in (folder, folder / "data")]
     rest = [
         path for place in splits for path in place.rglob("*") if path.is_file() and not _NOT_DATA.fullmatch(path.name)
@@ -94,8 +97,8 @@ def _only_data(paths: Iterable[Path]) -> list[Path]:
     return sorted((path for path in is_data if path.is_file() and not _NOT_DATA.fullmatch(path.name)), key=_natural)
 
 
-def _split(folder: Path, files: list[Path], names: Sequence[str], key: str) -> list[Path]:
-    """The first form that is present: one file, shards, or a folder."""
+def _files_of_split(folder: Path, files: list[Path], names: Sequence[str], key: str) -> list[Path]:
+    """The files of the split that goes by these `names`: a single file, or else shards, or else a folder's files."""
     for name in names:
         shards = [path for path in files if _shard_of(path) == name]
         single = [p for p in files if p.parent == folder and p.name.startswith(f"{name}.") and p not in shards]
@@ -107,7 +110,7 @@ def _split(folder: Path, files: list[Path], names: Sequence[str], key: str) -> l
             raise InputError(f"{key}: {folder} holds {abbreviate([path.name for path in single])}. Name one.")
         inside = [path for path in files if path.parent != folder and name in (path.parent.name, _bare_name(path))]
         if found := single or shards or inside:
-            return _whole(found, key)
+            return _checked_shards(found, key)
     return []
 
 
@@ -118,8 +121,8 @@ def missing_shards(files: Sequence[Path]) -> str | None:
     return f"there are only {len(files)} of {min(totals)} shards like {files[0]}" if is_short else None
 
 
-def _whole(files: list[Path], key: str) -> list[Path]:
-    """It refuses shards of which some are missing, or which are there in two formats."""
+def _checked_shards(files: list[Path], key: str) -> list[Path]:
+    """`files`, unless some shards are missing or are there in two formats."""
     if problem := missing_shards(files):
         raise InputError(f"{key}: {problem}")
     by_name: dict[tuple[Path, str], Path] = {}
@@ -140,5 +143,5 @@ def _shard_of(path: Path) -> str | None:
 
 
 def _natural(path: Path) -> list[int | str]:
-    """The order in which part-2 comes before part-10."""
+    """A sort key with which part-2 comes before part-10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path)))]

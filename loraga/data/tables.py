@@ -122,8 +122,10 @@ def _rows(file: TextIO, path: Path, start: int, dialect: dict[str, Any]) -> Iter
 
 
 def _is_unquoted(file: TextIO, path: Path, start: int, width: int) -> bool:
-    """TSV is often written with no quoting at all. It shows when every line is a whole row, yet quotes
-    don't pair up, or pair up across lines."""
+    """Whether a TSV file was written with no quoting at all, as is common.
+
+    That is so if every line is a whole row, while its quotes don't pair up or pair up across lines.
+    """
     count = 0
     for line in islice(_lines(file, path), start, None):
         count += 1

@@ -11,8 +11,8 @@ from loraga.data.sandbox import RefusedError
 from loraga.data.tokenizer import any_of
 from loraga.errors import InputError
 
-_ANCHOR = "62840175393"
-_UNITS = re.compile(r"<[^<>\s]{1,40}>|\w+|.", re.DOTALL)  # Two texts are never taken to agree on half of one.
+_ANCHOR = "62840175393"  # Added to the history's last message, it shows where the history ends in a rendered text.
+_UNITS = re.compile(r"<[^<>\s]{1,40}>|\w+|.", re.DOTALL)  # Texts are compared by whole tags and words.
 _OPENS, _CLOSES = "<think>", "</think>"
 _INLINE = re.compile(rf"\s*(?:{_OPENS})?(.*){_CLOSES}\s*", re.DOTALL)
 _UNREASONED = f"have no reasoning, although the chat template opens the answer with {_OPENS}"
@@ -37,7 +37,7 @@ class Turns:
     def last(self, conversation: Conversation) -> Turn:
         """The conversation's last message, which is the assistant's."""
         *earlier, message = conversation.messages
-        history = conversation.having(earlier)
+        history = conversation.with_messages(earlier)
         prompt = self._template.render(history, open_answer=True)
         message, answer = self._with_reasoning_in_place(history, prompt, message)
         if "tool_calls" in message:
@@ -82,15 +82,16 @@ class Turns:
 
     def _answer(self, history: Conversation, prompt: str, message: Message) -> str:
         """What `message` adds to the text."""
-        whole = self._template.render(history.having([*history.messages, message]))
+        whole = self._template.render(history.with_messages([*history.messages, message]))
         if whole.startswith(prompt):
             return whole[len(prompt) :]
-        # The template wrote the history or the answer's opening in another way. What follows the history is compared.
+        # The template writes the history or the answer's opening differently once there is an answer. So only the
+        # parts of the two texts that follow the history are compared.
         if history.messages:
             *earlier, last = history.messages
             anchored = [*earlier, last | {"content": (last["content"] or "") + _ANCHOR}]
-            prompt = self._template.render(history.having(anchored), open_answer=True).rpartition(_ANCHOR)[2]
-            whole = self._template.render(history.having([*anchored, message])).rpartition(_ANCHOR)[2]
+            prompt = self._template.render(history.with_messages(anchored), open_answer=True).rpartition(_ANCHOR)[2]
+            whole = self._template.render(history.with_messages([*anchored, message])).rpartition(_ANCHOR)[2]
         shared = 0
         for ours, theirs in zip(_UNITS.finditer(prompt), _UNITS.finditer(whole), strict=False):
             if ours[0] != theirs[0]:

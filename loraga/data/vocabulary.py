@@ -18,7 +18,7 @@ Settings = dict[str, Any]
 
 
 def read_settings(folder: Path) -> Settings:
-    """tokenizer_config.json. Folders from before it listed the added tokens keep them in two further files."""
+    """The content of tokenizer_config.json. Older folders keep their added tokens in two further files."""
 
     def read(name: str) -> Settings:
         stored = read_json(folder / name) if (folder / name).is_file() else {}

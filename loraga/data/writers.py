@@ -14,7 +14,9 @@ from loraga.data.tokenizer import Tokenizer, text_keeper
 from loraga.data.turns import Turn, Turns
 from loraga.errors import InputError
 
-_EXACT_TURNS = 8  # With more learned turns, each is rendered after its neighbour alone, which keeps the work linear.
+# Rendering each learned turn after its whole history takes quadratic time. So a conversation with more learned turns
+# than this is first tried with only the previous round before each turn.
+_EXACT_TURNS = 8
 _KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "weight", *REASONING_KEYS}
 
 
@@ -40,6 +42,10 @@ def _unread_keys(messages: list[Message], known: set[str]) -> list[str]:
     return [f"have a message with the key {key!r}, which is not read" for key in sorted(keys)]
 
 
+def _notes_on_lost_parts(conversation: Conversation, text: str, answers: dict[int, str]) -> list[str]:
+    return [f"lost {part} in the chat template" for part in lost_parts(conversation, text, answers)]
+
+
 class PlainWriter:
     """The turns follow each other directly, and each answer gets the end token."""
 
@@ -54,10 +60,10 @@ class PlainWriter:
         notes = _unread_keys(messages, _KNOWN_KEYS)
         if any(map(reasoning_of, messages)):
             notes.append("lost their reasoning, which needs a chat_template or a place in the answer's text")
-        return conversation.having([m | {"content": self._as_text(m["content"])} for m in messages]), notes
+        return conversation.with_messages([m | {"content": self._as_text(m["content"])} for m in messages]), notes
 
-    def prompt(self, conversation: Conversation) -> list[int]:
-        return self.sequence(conversation, []).ids
+    def prompt(self, conversation: Conversation) -> tuple[list[int], list[str]]:
+        return self.sequence(conversation, []).ids, []
 
     def sequence(self, conversation: Conversation, learned: list[int]) -> Written:
         tokenizer, written, wanted = self._tokenizer, Written(), set(learned)
@@ -118,7 +124,7 @@ class ChatWriter:
         return text_keeper(spellings | _special_spellings(self._tokenizer) if self._splits else spellings)
 
     def prepared(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
-        """The conversation in the form that the template needs, and with its text marked as text."""
+        """The conversation in the form that the template needs, with special tokens in its text kept as text."""
         messages, tools = map_texts([conversation.messages, conversation.tools], self._as_text)
         notes = _unread_keys(messages, self._known_keys)
         if self._splits is None and messages != conversation.messages:
@@ -133,12 +139,10 @@ class ChatWriter:
             messages = self._style.call_form.applied(messages)
         return Conversation(messages, tools, conversation.options), notes
 
-    def prompt(self, conversation: Conversation) -> list[int]:
-        return self._tokenizer.encode(self._template.render(conversation, open_answer=True))
-
-    def prompt_notes(self, conversation: Conversation) -> list[str]:
-        lost = lost_parts(conversation, self._template.render(conversation, open_answer=True), {})
-        return [f"lost {part} in the chat template" for part in lost]
+    def prompt(self, conversation: Conversation) -> tuple[list[int], list[str]]:
+        """The tokens after which the model answers, and notes on what the template left out."""
+        text = self._template.render(conversation, open_answer=True)
+        return self._tokenizer.encode(text), _notes_on_lost_parts(conversation, text, {})
 
     def answer_text(self, conversation: Conversation) -> str:
         """What the model should write for the last message."""
@@ -147,9 +151,9 @@ class ChatWriter:
         return self._tokenizer.decode(ids[:-1])
 
     def sequence(self, conversation: Conversation, learned: list[int]) -> Written | None:
-        """None if a later turn's prompt doesn't begin with an earlier turn's prompt and answer.
+        """The tokens of a conversation that ends with the last of the `learned` turns.
 
-        The conversation ends with the last of the `learned` turns.
+        It is None if a later turn's prompt doesn't begin with an earlier turn's prompt and answer.
         """
         last = self._turns.last(conversation)
         text = last.prompt + last.answer
@@ -168,15 +172,18 @@ class ChatWriter:
             return None  # The texts agree, but an answer's first token merges with the text before it.
         written.notes += [step.note for step in steps if step.note]
         answers = {index: step.answer for index, step in zip(learned, steps, strict=True)}
-        written.notes += [f"lost {part} in the chat template" for part in lost_parts(conversation, text, answers)]
+        written.notes += _notes_on_lost_parts(conversation, text, answers)
         return written
 
     def _steps(self, conversation: Conversation, learned: list[int], last: Turn, *, nearby: bool) -> list[Turn] | None:
-        """The learned turns, each with only that part of its prompt which follows the turn before."""
+        """The learned turns, each with only that part of its prompt which follows the turn before.
+
+        With `nearby`, each is rendered after the system prompt and the previous round, without the rest of its history.
+        """
         messages = conversation.messages
 
         def turn(kept: list[Message]) -> Turn:
-            return self._turns.last(conversation.having(kept))
+            return self._turns.last(conversation.with_messages(kept))
 
         current = turn(messages[: learned[0] + 1]) if len(learned) > 1 else last
         steps, system = [current], messages[:1] if messages[0]["role"] == "system" else []
