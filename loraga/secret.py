@@ -1,4 +1,4 @@
-"""The secret by which a job's ranks know each other, where whoever started them has handed one over."""
+"""The secret by which a job's ranks recognize each other, if their launcher was given one."""
 
 import hmac
 import os

@@ -88,7 +88,7 @@ def wait_until_visible(path: Path, seconds: float) -> bool:
 
 
 def clear_leftovers(folder: Path, results: str) -> None:
-    """Remove the hidden drafts that a killed process left in `folder`, of results whose names match a pattern."""
+    """Remove the hidden drafts that a killed process left in `folder`. `results` is a pattern for their names."""
     for path in folder.iterdir():
         if re.fullmatch(rf"\.({results})\.(partial|parts|removed)", path.name):
             with writing(path):
@@ -100,11 +100,11 @@ def remove_folder(folder: Path) -> None:
     if folder.is_symlink():
         folder.unlink()
     elif folder.exists():
-        doomed = hidden_beside(folder, "removed")
-        shutil.rmtree(doomed, ignore_errors=True)
+        renamed = hidden_beside(folder, "removed")
+        shutil.rmtree(renamed, ignore_errors=True)
         with writing(folder):
-            folder.rename(doomed)
-        shutil.rmtree(doomed, ignore_errors=True)
+            folder.rename(renamed)
+        shutil.rmtree(renamed, ignore_errors=True)
 
 
 @contextmanager

@@ -48,7 +48,7 @@ class Saved:
     @property
     def training(self) -> dict[str, Any]:
         stored = self.adapter.record["training"]
-        stored = stored | {"order": {"optim": "adamw"} | stored["order"]}  # Earlier releases had no other.
+        stored = stored | {"order": {"optim": "adamw"} | stored["order"]}  # Earlier releases had only AdamW.
         return stored | {part: with_current_keys(stored[part]) for part in ("order", "best") if stored.get(part)}
 
     @property
@@ -76,7 +76,8 @@ class Checkpoints:
     def __init__(self, plan: Plan, order: dict[str, object], last_step: int, adjustable: Sequence[str] = ()) -> None:
         """Looks at `output_dir` without changing it.
 
-        `order` is what decides each step's rows. `adjustable` are further keys that may change on resuming.
+        `order` holds the values that decide each step's rows, which a resumed checkpoint must share.
+        `adjustable` are further config keys that may change on resuming.
         """
         self._plan, self._config, self._folder = plan, plan.config, plan.output_dir
         settings = {key: value for key, value in plan.config if key in (*_ADJUSTABLE, *adjustable)}
@@ -88,7 +89,7 @@ class Checkpoints:
         self._decide()
 
     def decide_again(self, layout: "Layout") -> None:
-        """Another run may have written to `output_dir` until this one claimed it. Call it on every rank."""
+        """Another run may have written to `output_dir` before this one locked it. Call it on every rank."""
         with layout.all_or_raise():
             look_again(self.adapter_folder)
             self._decide()
@@ -137,8 +138,12 @@ class Checkpoints:
     def _differences(self, saved: Saved) -> list[str]:
         request, init = self._plan.request, saved.init()
         before, now = saved.training["order"], self._training["order"]
-        is_earlier = "date" not in saved.adapter.record.get("prompting", {})  # That key came with the present rules.
-        if is_earlier and before["data_digest"] != now["data_digest"] and self._plan.had_data(before["data_digest"]):
+        is_earlier = "date" not in saved.adapter.record.get("prompting", {})  # The first release stored no date.
+        if (
+            is_earlier
+            and before["data_digest"] != now["data_digest"]
+            and self._plan.is_earlier_data(before["data_digest"])
+        ):
             before = before | {"data_digest": now["data_digest"]}
         problems = describe_changes(before, now)
         problems += config_changes(saved.adapter.record.get(BASE_CONFIG), self._plan.model.architecture)
@@ -159,21 +164,21 @@ class Checkpoints:
         earlier = open_saved(self.adapter_folder)
         before, now = earlier.training["last_step"], self._training["last_step"]
         changes = self._differences(earlier)
-        if changes or self.resume is None or now <= before:  # otherwise the run is being extended
+        if changes or self.resume is None or now <= before:  # Otherwise the run is being extended.
             changes += describe_changes(earlier.training["settings"], self._training["settings"])
             changes += describe_changes({"last_step": before}, {"last_step": now})
             raise_problems(changes, f"{self.adapter_folder} is the result of another run. {remedy}. What differs")
             self.is_finished = True
 
     def begin(self) -> None:
-        """Clear what `overwrite_output_dir` gives up. For the first process, once the run is sure to start."""
+        """Remove what `overwrite_output_dir` replaces. The first process calls it once the run is sure to start."""
         if self.resume:
             console.say(f"Resuming from {self.resume.folder}.")
             console.warn(*describe_changes(self.resume.training["settings"], self._training["settings"]))
         if self._config.overwrite_output_dir:
             remove_folder(self.adapter_folder)
             if self._plan.request.sample is None and self._plan.request.config.init_path is None:
-                remove_folder(self._folder / "init")  # the standard init stores none to replace it
+                remove_folder(self._folder / "init")  # The standard init writes no folder that would replace it.
             for step, folder in _numbered(self._folder).items():
                 if step > (self.own_step or 0):
                     remove_folder(folder)
@@ -265,7 +270,7 @@ def _identity(init: Init) -> dict[str, Any]:
 
 
 def _set_aside(folder: Path) -> None:
-    """Keep what stands in a result's way: the adapter of a run since extended, or an incomplete checkpoint."""
+    """Rename what is already at `folder`: the adapter of a run that was extended, or an incomplete checkpoint."""
     if folder.exists():
         names = (folder.with_name(f"{folder.name}.earlier-{number}") for number in range(1, 10**6))
         with writing(folder):

@@ -27,7 +27,7 @@ def train(
     prepared: Callable[["Run"], AbstractContextManager["AdapterTrainer"]],
     **arguments: object,
 ) -> None:
-    """Train up to `last_step`. `prepared` starts the adapter and gives its trainer. `arguments` are the Trainer's."""
+    """Train up to `last_step`. `prepared` applies the init and gives the trainer. `arguments` go to the Trainer."""
     if checkpoints.is_finished and not on_several_hosts():  # Hosts first compare what they see.
         _say_finished(checkpoints)
         return

@@ -13,12 +13,12 @@ _EVAL_MICRO_BATCHES = 16  # in one run of the pipeline schedule
 
 def answer_metrics(trainer: AdapterTrainer, data: Rows) -> dict[str, float]:
     """How well the present weights predict the answers in `data`."""
-    totals, label_count = [0.0, 0.0, 0.0], 0  # the loss, the right tokens and the wholly right rows
+    totals, label_count = [0.0, 0.0, 0.0], 0  # The totals are the loss, the right tokens and the right rows.
     waiting: list[Batch] = []
 
     def tally(output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
         log_probs, correct = trainer.run.decoder.score(output, labels)
-        # Batches come in their order. Fillers without labels may follow.
+        # The batches come in order. After them, a pipeline may run filler batches, which have no labels.
         if waiting and (batch := waiting.pop(0)) and trainer.layout.tp_rank == 0:
             totals[0] -= float(log_probs.sum())
             totals[1] += float(correct.sum())

@@ -60,11 +60,11 @@ class GlobalNormClip(paddle.nn.clip.ClipGradBase):
 
 @paddle.no_grad()
 def settle_expert_gradients(parameters: list[tuple[Placement, paddle.Tensor]], layout: Layout) -> None:
-    """Before the replicas average their gradients."""
+    """Prepare the gradients for the replicas' average. An expert that no token reached has none."""
     for placement, parameter in parameters:
-        if parameter._grad_ivar() is None:  # AdamW would skip it on some replicas or steps, and not on others
+        if parameter._grad_ivar() is None:  # AdamW would skip it on some replicas or steps, and not on others.
             parameter.grad = paddle.zeros_like(parameter)
-        elif placement.expert_local:  # it already holds every replica's part, and is left out of the average
+        elif placement.expert_local:  # It already holds every replica's part, and is left out of the average.
             parameter._grad_ivar().scale_(1 / layout.replicas)
 
 

@@ -18,7 +18,7 @@ _HOW_TO_HOLD_OUT = "Set eval_split (such as 0.05) or eval_dataset_name_or_path, 
 
 
 class TrainingPlan(Plan):
-    """A subclass sets `steps` and `eval_rows`."""
+    """A `Plan` with evaluation and prediction added. A subclass sets `steps` and `eval_rows`."""
 
     steps: Steps
     eval_rows: Rows | None

@@ -13,7 +13,7 @@ from trainer.plan import TrainingPlan
 
 
 class Results:
-    """Call its methods on every rank."""
+    """The results of a run's evaluations and predictions. Call its methods on every rank."""
 
     def __init__(self, run: Run, evaluated: Path | None) -> None:
         """`evaluated` is where the weights came from, in a run that doesn't train. None is the base."""

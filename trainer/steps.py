@@ -18,8 +18,8 @@ class Steps:
     rows: Rows
     config: RunConfig
     replicas: int
-    copies: int = 1  # how many places of a batch each row takes
-    repeats: int = 1  # how many steps in a row take each batch
+    copies: int = 1  # A batch holds each row this many times, once for each of its rollouts.
+    repeats: int = 1  # This many consecutive steps train on each batch.
 
     def __post_init__(self) -> None:
         if self.batch_size % self.copies:

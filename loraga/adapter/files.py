@@ -20,7 +20,7 @@ from loraga.tensor_file import Shape, TensorFiles, write_tensors
 
 FORMAT_VERSION = 1
 INIT_TENSORS, WHITENING, MANIFEST = "init.safetensors", "whitening.safetensors", "manifest.json"
-WHITENING_PARTS = ("scale", "directions")  # Each factor has these, after its own name and a dot.
+WHITENING_PARTS = ("scale", "directions")  # A factor's whitening is stored as FACTOR.scale and so on.
 BASE_CONFIG = "base_config"  # Under this key, a manifest or record holds the config.json that the run had.
 RECORD, LORA_CONFIG = "loraga.json", "lora_config.json"
 ADAPTER_TENSORS, ADAPTER_INDEX = "peft_model-00001-of-00001.safetensors", "peft_model.safetensors.index.json"
@@ -39,9 +39,8 @@ class Spec:
     lora_alpha: float
     rslora: bool
     base_revision: str | None = None  # If the run named a Hub revision, this is its commit.
-    base_quantization: Quantization = field(
-        default_factory=Quantization
-    )  # The fingerprint is that of the weights as they are stored.
+    # The fingerprint is taken before this quantization, from the weights as they are stored.
+    base_quantization: Quantization = field(default_factory=Quantization)
 
     @property
     def scaling(self) -> float:
@@ -157,7 +156,7 @@ def write_init(folder: Path, tensors: Tensors, manifest: dict[str, Any], pages: 
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """Rank-r factors that add `s·(A·B − A₀·B₀)` to the original base. Only LoRA-GA has the `start`."""
+    """Rank-r factors that add `s·(A·B − A₀·B₀)` to the original base. `start` is LoRA-GA's A₀ and B₀."""
 
     spec: Spec
     factors: Tensors
@@ -187,7 +186,7 @@ class Adapter:
         return cls(spec, factors, start, record)
 
     def as_init(self, manifest: dict[str, Any]) -> Init:
-        """The start that the factors belong to. Only LoRA-GA's matters once training has begun."""
+        """The init that this adapter started from. Only LoRA-GA needs A₀ and B₀, so other methods give A and B."""
         return Init(self.spec, self.start or self.factors, manifest)
 
     def plain(self) -> tuple[dict[str, np.ndarray], int, float]:

@@ -34,7 +34,7 @@ def describe_model(model: nn.Layer, method: str, layout: Layout) -> tuple[Spec, 
             f"target_modules {lora.target_modules} matches nothing. In a pipeline, LoRAConfig matches names "
             "that are local to a stage, so use patterns such as '.*q_proj'."
         )
-    applied = applied_init(model)  # Once there is one, the live weights may be offset.
+    applied = applied_init(model)  # An applied init may have offset the live weights.
     fingerprint = applied.spec.base_fingerprint if applied else _fingerprint(model, layout)
     spec = Spec(base_name(model), fingerprint, method, lora.r, float(lora.lora_alpha), lora.rslora)
     return spec, dict(sorted(modules.items(), key=lambda item: layer_index(item[0]) or 0))
@@ -74,13 +74,16 @@ def _check_supported(model: nn.Layer, layout: Layout) -> None:
 
 
 def _fingerprint(model: nn.Layer, layout: Layout) -> str:
-    """`checkpoint_fingerprint` of the checkpoint that the live model came from."""
+    """`checkpoint_fingerprint` of the checkpoint that the live model came from.
+
+    Each process samples the entries that it holds and gives -1 for the others, so the maximum over all is the sample.
+    """
     config, tensors = unwrap(model).config, base_tensors(model)
     source = getattr(config, "name_or_path", None)
     classes = " ".join(kind.__name__ for kind in type(unwrap(model)).__mro__)
     is_language_model = config.model_type in families() and "ForCausalLM" in classes
     if is_language_model and source and Path(source).is_dir() and any(t.dtype == paddle.float16 for _, t in tensors):
-        return checkpoint_fingerprint(Checkpoint(Path(source)))  # float16 has lost some of bfloat16's values
+        return checkpoint_fingerprint(Checkpoint(Path(source)))  # Float16 can't hold every bfloat16 value.
     heads = getattr(config, "num_attention_heads", 1)
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     local = {}

@@ -24,6 +24,8 @@ Pair = tuple[paddle.Tensor, paddle.Tensor]  # a parameter and its gradient
 
 
 class _Kind(NamedTuple):
+    """Factors of the same kind can be stacked and stepped together."""
+
     is_b: bool
     shape: Shape
     is_split: bool
@@ -83,10 +85,10 @@ class WhitenedOptimizer(AdamW):
         with full_precision():
             for kind, pairs in groups.items():
                 self._create_accumulators(block, [parameter for parameter, _ in pairs])
-                self._step_alike(kind, pairs)
+                self._step_stack(kind, pairs)
         return result
 
-    def _step_alike(self, kind: _Kind, pairs: list[Pair]) -> None:
+    def _step_stack(self, kind: _Kind, pairs: list[Pair]) -> None:
         """Factors of one shape move together as a stack [factors, n, r], where n is the layer's input or output."""
         parameters, is_b = [parameter for parameter, _ in pairs], kind.is_b
         whitening, length = self._whitening(kind, parameters), kind.shape[is_b]
@@ -119,7 +121,7 @@ class WhitenedOptimizer(AdamW):
             self._move(parameter, self._first_step(parameter, step) if is_zero[index] else step, rate)
 
     def _first_step(self, parameter: paddle.Tensor, step: paddle.Tensor) -> paddle.Tensor:
-        """A B that is still zero follows the init's whole sample, which is surer than one batch.
+        """The step of a B that is still zero. It comes from the init's sample, which is less noisy than one batch.
 
         That may be in a later step than the first, since a warm-up starts at a rate of 0.
         """

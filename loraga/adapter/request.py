@@ -22,10 +22,10 @@ class InitRequest:
     config: LoRAGAConfig
     seed: int
     sample: Sample | None  # None where nothing is to be estimated
-    origin: dict[str, Any] = field(default_factory=dict)  # further settings that decide the start
-    shown: dict[str, Any] = field(default_factory=dict)  # further entries of the manifest, which decide nothing
-    # Given the digest of a stored sample, this tells whether it is of the same rows under earlier rules for tokens.
-    had_sample: Callable[[str], bool] = lambda digest: False
+    origin: dict[str, Any] = field(default_factory=dict)  # Further settings that a stored init must match.
+    shown: dict[str, Any] = field(default_factory=dict)  # Further entries of the manifest, which are not compared.
+    # It tells whether a stored sample's digest is that of the same rows, as the first release tokenized them.
+    is_earlier_sample: Callable[[str], bool] = lambda digest: False
     architecture: Architecture | None = None  # A script's own model has none.
 
     def __post_init__(self) -> None:
@@ -74,7 +74,7 @@ class InitRequest:
             if key not in ("lora_rank", "lora_alpha", "rslora") and stored["settings"].get(key, value) != value:
                 problems.append(f"{key} was {stored['settings'][key]} and is now {value}")
         before, now = stored.get("sample"), wanted.get("sample")
-        if before and now and before["digest"] != now["digest"] and not self.had_sample(before["digest"]):
+        if before and now and before["digest"] != now["digest"] and not self.is_earlier_sample(before["digest"]):
             problems.append(
                 f"the sampled tokens differ ({len(before['rows'])} rows with {before['tokens']} tokens then, "
                 f"{len(now['rows'])} with {now['tokens']} now): the data, its templates and lengths, seed or "

@@ -1,4 +1,4 @@
-"""Converts a model once into the tensors of its table, in a folder that is always safe to delete."""
+"""Converts a model once into PaddleNLP's names and layout, in a cache folder that is always safe to delete."""
 
 import hashlib
 import json

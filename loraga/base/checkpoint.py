@@ -27,7 +27,7 @@ class Checkpoint:
     def __init__(self, folder: Path, architecture: Architecture | None = None, algorithm: str | None = None) -> None:
         """The architecture is read from the folder's config.json, unless it is given.
 
-        With an `algorithm`, this is the model whose float linear weights have been quantized by it.
+        With an `algorithm`, the linear weights that are stored as floats are quantized as they are read.
         """
         self.folder = folder
         self.architecture = architecture = architecture or open_architecture(folder)
@@ -36,7 +36,8 @@ class Checkpoint:
         self.is_hugging_face = not any(name.startswith(f"{architecture.prefix}.") for name in self.stored)
         self.table = tensor_table(architecture)
         self._fused_table = tensor_table(architecture, FUSED)
-        # The storage that lacks the fewest tensors is the one that the folder has, or was meant to have.
+        # A family can be stored in several ways. The one with the fewest missing tensors is taken, so that the
+        # error for an incomplete folder names the right ones.
         candidates = ((storage, self._places(storage)) for storage in self._storages())
         self.storage, self.places = min(candidates, key=lambda candidate: len(self._missing(candidate[1])))
         raise_problems(self._mismatches(), f"the weights in {folder} don't match its config.json")

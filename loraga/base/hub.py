@@ -11,7 +11,7 @@ from loraga.storage import cache_root, read_json, write_lines
 
 _SMALL_FILES = ["*.json", "*.model", "*.txt", "*.jinja"]
 _WEIGHTS = ["model*.safetensors", "model_state*.pdparams", "model*.index.json"]
-# A cached copy is complete without the other small files. The vocabulary's older forms count only without the newer.
+# A cached copy is complete if it has these of the Hub's files. Without tokenizer.json, it also needs the older forms.
 _NEEDED = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*chat_template*"]
 _OLDER_VOCABULARY = ["*.model", "vocab.json", "merges.txt", "added_tokens.json"]
 _TEMPLATE_FOLDER = "additional_chat_templates/"  # Other sub-folders hold other formats of the same model.
@@ -89,7 +89,7 @@ def _download(name: str, cached: Path | None, revision: str | None, weights: boo
         wanted = list(filter_repo_objects(ours, allow_patterns=_SMALL_FILES + _WEIGHTS * weights))
         snapshot_download(name, revision=folder.name, allow_patterns=wanted)
     for file in needed:
-        if not (folder / file).is_file():  # Where the Hub is out of reach, that call is content with what is cached.
+        if not (folder / file).is_file():  # Offline, `snapshot_download` returns an incomplete folder without error.
             hf_hub_download(name, file, revision=folder.name)
     return folder
 

@@ -29,7 +29,7 @@ _COLLECTIVES = (
     "scatter",
 )
 _NOTHING = np.empty(0, np.float32)
-_SMALL = 2**16  # elements
+_SMALL = 2**16  # A sum of up to this many elements goes over the mailbox instead of Gloo.
 
 
 class _Done:
@@ -42,7 +42,10 @@ class _Done:
 
 
 class _Groups:
-    """Creates the process groups, and carries what Gloo can't through a mailbox."""
+    """Creates the process groups, and carries what Gloo can't through a mailbox.
+
+    Group n uses the mailbox's channel 2n for `meet`, and channel 2n + 1 for tensors that go from one rank to another.
+    """
 
     def __init__(self) -> None:
         self._create = collective._new_process_group_impl
@@ -58,7 +61,7 @@ class _Groups:
             if interface := _interface_of(host):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             self._mailbox = Mailbox(store, host, rank)
-        else:  # groups that share a store overwrite each other's addresses in it
+        else:  # Groups that share a store would overwrite each other's addresses in it.
             store = stores.for_group(store, host, group_id, hosting=rank == 0)
             self._stores.append(store)
         group = self._create(backend, store, rank, size, name, *args, **options)
@@ -69,7 +72,7 @@ class _Groups:
         return collective._group_map[self._ids[group]].ranks
 
     def meet(self, group: Any, addend: np.ndarray = _NOTHING) -> bytes:
-        """Wait for every rank of `group`, so that Gloo's 30 seconds start only when all have arrived.
+        """Wait for every rank of `group`, so that Gloo's timeout of 30 seconds starts only when all have arrived.
 
         Returns the sum of the ranks' float32 `addend`.
         """
@@ -160,13 +163,13 @@ def install() -> None:
 
 
 def _after_meeting(call: Callable[..., Any], groups: _Groups) -> Callable[..., Any]:
-    def patient(group: Any, *args: Any, **kwargs: Any) -> Any:
+    def meet_then_call(group: Any, *args: Any, **kwargs: Any) -> Any:
         groups.meet(group)
         task = call(group, *args, **kwargs)
         task.wait()
         return task
 
-    return patient
+    return meet_then_call
 
 
 def _small_sums_in_meeting(all_reduce: Callable[..., Any], groups: _Groups) -> Callable[..., Any]:

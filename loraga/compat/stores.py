@@ -1,8 +1,8 @@
 """Opens the TCP stores through which CPU ranks find each other.
 
 A store's server logs each client that leaves, and sets that log line up when the first one does. If that is
-while the server's process exits, the logger is gone and the process aborts. So every host visits its own store
-once, at the start.
+while the server's process exits, the logger is gone and the process aborts. So the process that hosts a store
+connects to it once, at the start.
 """
 
 import functools
@@ -17,7 +17,7 @@ from paddle.base import core
 
 from loraga import console
 
-_POLL_SECONDS = 10  # after which Paddle's own retries and error take over
+_POLL_SECONDS = 10  # After this long, Paddle's own retries and its error take over.
 
 
 def for_group(shared: Any, host: str, group_id: int, *, hosting: bool) -> Any:
@@ -29,7 +29,7 @@ def for_group(shared: Any, host: str, group_id: int, *, hosting: bool) -> Any:
     with socket.create_server(("", 0)) as probe:
         port = probe.getsockname()[1]
     store = core.TCPStore(host, port, True, 1)
-    _visit(host, port)
+    _connect_once(host, port)
     shared.set(key, f"{host}:{port}")
     return store
 
@@ -44,24 +44,25 @@ def without_delay(open_store: Callable[[], Any]) -> Callable[[], Any]:
             return open_store()
         if console.process_rank() == 0:
             store = open_store()
-            _visit(host, int(port))
+            _connect_once(host, int(port))
             return store
         deadline = time.monotonic() + _POLL_SECONDS
-        while not _visit(host, int(port)) and time.monotonic() < deadline:
+        while not _connect_once(host, int(port)) and time.monotonic() < deadline:
             time.sleep(0.1)
         return open_store()
 
     return open_when_ready
 
 
-def _visit(host: str, port: int) -> bool:
+def _connect_once(host: str, port: int) -> bool:
     """Connect and leave. False if nobody listens."""
     try:
-        with socket.create_connection((host, port), timeout=1) as visitor:
-            if visitor.getsockname() != visitor.getpeername():
+        with socket.create_connection((host, port), timeout=1) as connection:
+            if connection.getsockname() != connection.getpeername():
                 return True
-            # It was given that very port, and has reached itself. A normal close would block the port for a minute.
-            visitor.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            # The socket happened to get that same port as its own, and has connected to itself. It is reset,
+            # because a normal close would block the port for a minute.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     except OSError:
         pass
     return False

@@ -34,14 +34,14 @@ def load_config(argv: Sequence[str], schema: type[Config]) -> Config:
 
 
 def load_training_keys(argv: Sequence[str], defaults: Mapping[str, Any]) -> RunConfig:
-    """What all training commands have in common, from the config of any of them."""
+    """The keys that all training commands share. Those of GRPO and PPO are accepted and left out."""
     values = dict(defaults) | read_arguments(argv, PPOConfig)
     rl_keys = PPOConfig.model_fields.keys() - RunConfig.model_fields.keys()
     return check_config({key: value for key, value in values.items() if key not in rl_keys}, RunConfig)
 
 
 def read_arguments(argv: Sequence[str], schema: type[RunConfig]) -> dict[str, Any]:
-    """The file's keys under those of the flags, still unchecked."""
+    """The file's keys, overridden by the flags. They are not checked yet."""
     flags = _split_flags(argv)
     values: dict[str, Any] = {}
     if "config" in flags:
@@ -50,7 +50,7 @@ def read_arguments(argv: Sequence[str], schema: type[RunConfig]) -> dict[str, An
             raise InputError("--config takes one file")
         values = read_config_file(Path(files[0]).expanduser())
     for pair in ({"loraga_init_samples", "loraga_init_iters"}, {"lora_init", "loraga"}):
-        if pair & set(flags):  # two ways to say one thing: the flag overrides both
+        if pair & set(flags):  # Both keys set the same thing, so a flag for either overrides both.
             values = {key: value for key, value in values.items() if key not in pair}
     values |= {key: _flag_value(key, words, schema) for key, words in flags.items()}
     unset = {key for key in flags if values[key] is None and key in schema.model_fields}

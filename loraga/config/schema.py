@@ -44,7 +44,7 @@ class TrainerKeys(_Strict):
     per_device_train_batch_size: Count = key(8, "rows in a micro-batch")
     num_train_epochs: Positive = key(1.0, "passes over the data")
     max_steps: Annotated[int, Field(ge=-1)] = key(-1, "steps to train; above 0 it replaces num_train_epochs")
-    learning_rate: NotNegative | Literal["auto"] = key(5e-4, "peak learning rate, or auto, which whitened brings")
+    learning_rate: NotNegative | Literal["auto"] = key(5e-4, "peak learning rate, or auto (the default with whitened)")
     lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup", "polynomial"] = key(
         "linear", "learning-rate schedule"
     )
@@ -56,7 +56,7 @@ class TrainerKeys(_Strict):
     weight_decay: NotNegative = key(0.0, "decoupled weight decay")
     adam_beta1: Fraction = key(0.9, f"momentum; {WHITENED_BETAS[0]} with optim: whitened")
     adam_beta2: Fraction = key(0.999, f"decay of the squared gradient's mean; {WHITENED_BETAS[1]} with optim: whitened")
-    adam_epsilon: Positive = key(1e-8, "added to that mean's root")
+    adam_epsilon: Positive = key(1e-8, "added to the root of the squared gradient's mean")
     max_grad_norm: float = key(1.0, "gradient clipping threshold; 0 or less turns it off")
     logging_strategy: Interval = key("steps", "when to add a line to metrics.jsonl")
     logging_steps: Count = key(1, "steps between lines of metrics.jsonl")
@@ -108,8 +108,8 @@ class RunConfig(TrainerKeys):
     resume_from_checkpoint: Text | None = key(None, "checkpoint to resume; the newest in output_dir by default")
 
     lora_init: Method = key("lora_ga", "how the adapter starts")
-    optim: Optim = key("adamw", "the optimizer; lora_init: whitened brings its own")
-    lora_rank: Count = key(8, "r")
+    optim: Optim = key("adamw", "the optimizer; whitened by default with lora_init: whitened")
+    lora_rank: Count = key(8, "the adapter's rank r")
     lora_alpha: Positive | None = key(None, "alpha; 2 x lora_rank by default")
     rslora: bool = key(True, "scale by alpha / sqrt(r), not alpha / r")
     lora_dropout: Fraction = key(0.0, "dropout on the adapter's input")
@@ -147,7 +147,7 @@ class RunConfig(TrainerKeys):
     virtual_pp_degree: Count = key(1, "chunks of layers on each stage")
     tensor_parallel_degree: Count = key(1, "tensor shards")
     sequence_parallel: bool = key(False, "split the tokens between tensor shards too")
-    data_parallel_degree: Count | None = key(None, "data replicas; what the launcher's processes leave by default")
+    data_parallel_degree: Count | None = key(None, "data replicas; by default they fill the launched processes")
     use_expert_parallel: bool = key(False, "each data replica holds only its share of the experts")
     sharding: Literal["stage1", "stage2", "stage3"] | None = key(None, "optimizer sharding")
     sharding_parallel_degree: Count | None = key(None, "replicas that share one optimizer state")

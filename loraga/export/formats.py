@@ -37,16 +37,16 @@ _WEIGHT_SUFFIXES = (
     ".index.json",
 )
 _DTYPE_KEYS = ("torch_dtype", "dtype")
-_LITTLE_SURVIVED = 0.9
+_WARN_BELOW_SURVIVED = 0.9  # The command warns if rounding leaves less than this share of the update.
 
 Contents = dict[str, tuple[Shape, np.dtype]]
 
 
 def write_paddlenlp(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> None:
-    """Fused factors stay so only where the base's config.json makes PaddleNLP build fused layers."""
+    """Fused factors are split, except where the base's config.json makes PaddleNLP build fused layers."""
     architecture = base.architecture
     _stock_config(architecture, "paddlenlp")
-    fusion = architecture.fusion if architecture.model_type == "qwen2" else UNFUSED  # Its Llama drops those keys.
+    fusion = architecture.fusion if architecture.model_type == "qwen2" else UNFUSED  # Its Llama ignores the keys.
     adapter = unfused(adapter, base, tuple(kind for kind, kept in zip((QKV, GATE_UP), fusion, strict=True) if not kept))
     record = {key: value for key, value in adapter.record.items() if key == "prompting"}
     dtype = dtype or _FLOAT32
@@ -72,7 +72,7 @@ def write_merged(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dty
     written = {scheme.name: contents[base.places[name].name][1] for name, scheme in base.schemes.items()}
     for scheme_name, float_dtype in written.items():
         console.say(f"The base's {scheme_name} weights are written dequantized, as {float_dtype.name}.")
-    _report(rounding, contents, "update")
+    _report_rounding(rounding, contents, "update")
 
 
 def write_merged_weights(
@@ -137,7 +137,7 @@ def write_offset_base(adapter: Adapter, base: Checkpoint, folder: Path, dtype: n
     write_lora_folder(
         folder, {n: f.astype(dtype) for n, f in adapter.factors.items()}, len(architecture.layers), options
     )
-    _report(rounding, contents, "offset")
+    _report_rounding(rounding, contents, "offset")
 
 
 WRITERS = {
@@ -210,13 +210,13 @@ def _adapt_tokenizer(folder: Path) -> None:
             shutil.copyfile(folder / "tokenizer.model", folder / "sentencepiece.bpe.model")
 
 
-def _report(rounding: Rounding, contents: Contents, what: str) -> None:
+def _report_rounding(rounding: Rounding, contents: Contents, what: str) -> None:
     dtype = max(contents.values(), key=lambda entry: _size(*entry))[1]
     if dtype.itemsize < 4 and rounding.update:
         console.say(f"{rounding.survived:.1%} of the {what} survived rounding to {dtype.name}.")
-        if rounding.survived < _LITTLE_SURVIVED:
+        if rounding.survived < _WARN_BELOW_SURVIVED:
             remedy = "Use --dtype float32, or an adapter format."
-            if (half := rounding.in_float16) and half.survived >= _LITTLE_SURVIVED:
+            if (half := rounding.in_float16) and half.survived >= _WARN_BELOW_SURVIVED:
                 remedy = (
                     f"--dtype float16 would keep about {half.survived:.1%} at the same size, if the model runs in "
                     "float16. Otherwise use --dtype float32, or an adapter format."

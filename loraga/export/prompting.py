@@ -29,7 +29,7 @@ def add_prompting_to_adapter(adapter: Adapter, base: Checkpoint, folder: Path) -
 
 
 def write_prompting(adapter: Adapter, base: Checkpoint, folder: Path) -> None:
-    """It changes only those files that would make another tool prompt or stop the model otherwise."""
+    """Copy the tokenizer's files, and change those by which another tool would prompt or stop unlike training."""
     home = tokenizer_folder(adapter, base)
     files = [path for pattern in _TOKENIZER_FILES for path in home.glob(pattern)] + [base.folder / _GENERATION]
     for path in [path for path in files if path.is_file() and not path.name.startswith(".")]:

@@ -52,7 +52,7 @@ def describe_expected_base(spec: Spec, base: Checkpoint, format_name: str, folde
         advice = "Transformers loads it so."
     elif quantization == Quantization(algorithm=NF4.name) and not base.architecture.experts:
         advice = _IN_TRANSFORMERS
-    else:  # Its int8 rounds the activations too, and in a mixture it takes routers or leaves experts.
+    else:  # Transformers' int8 also rounds the activations. In a mixture, it quantizes routers or skips experts.
         advice = "Transformers can't make exactly that base. The merged export has its values."
     text = (
         f"This adapter expects {spec.base_name} {_DEFINITIONS[quantization.algorithm]}. {advice} On another form of "

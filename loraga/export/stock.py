@@ -15,7 +15,7 @@ from loraga.spec.names import is_split_by_rows
 from loraga.storage import read_json
 from loraga.tensor_file import TensorFiles
 
-_RELATED = 0.2  # the cosine of A and A₀. Unrelated factors have about 0.
+_RELATED = 0.2  # A started from A₀ if their cosine is at least this. Unrelated factors have about 0.
 _VARIANTS = ("pissa", "use_mora", "lora_use_mixer", "do_qat")
 
 
@@ -31,7 +31,7 @@ def read_stock_adapter(folder: Path, named_init: Path | None) -> Adapter:
     stored = _read_factors(folder, degree)
     factors = {name: tensor.astype(np.float32) for name, tensor in stored.items()}
 
-    if config.get("loraga"):  # saved as [A, A₀] and [B; −B₀], while `r` stays r
+    if config.get("loraga"):  # PaddleNLP saves [A, A₀] and [B; −B₀], but leaves the config's `r` as it was.
         if (folder / ADAPTER_INDEX).exists():
             for name in [name for name in factors if name.endswith(f"{GATE_UP}.lora_B")]:
                 factors[name] = _join(name, np.split(factors[name], degree, axis=1))  # it was joined as if unfused

@@ -35,7 +35,10 @@ _NEUTRAL: dict[str, Any] = {
 
 
 class Config:
-    """A bad value is noted and replaced by a harmless one, so that all of a file's problems come out together."""
+    """The settings in a config.json.
+
+    A bad value is noted and replaced by a harmless one, so that all of a file's problems are reported together.
+    """
 
     def __init__(self, stored: dict[str, Any], defaults: Mapping[str, Any], section: str | None = None) -> None:
         """The settings of a multimodal model's language model are under the key `section`."""

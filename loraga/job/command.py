@@ -21,12 +21,13 @@ if TYPE_CHECKING:
 
 
 class Command(ABC):
-    """Plans a run, then does it here, or starts the ranks that each plan and do it."""
+    """Plans a run and does it. If the layout has several processes, it starts them, and each plans and runs again."""
 
     module: ClassVar[str]
     summary: ClassVar[str]
     schema: ClassVar[type[RunConfig]] = RunConfig
-    _peers: Peers | None = None  # Ranks that a supervisor started share a host, and it watches them itself.
+    # Only ranks under the user's own launcher have this. A command that starts its ranks watches them itself.
+    _peers: Peers | None = None
 
     def main(self, argv: Sequence[str] | None) -> int:
         return config_command(self.module, self.summary, argv, self._start, self.schema, self._end)
@@ -64,12 +65,12 @@ class Command(ABC):
             plan = self.plan(config, share)
             if self._peers:  # Paddle's own rendezvous gives up after 900 seconds, so all slow work comes before this.
                 if plan:
-                    plan.checkpoint  # noqa: B018
+                    plan.checkpoint  # noqa: B018  (This converts the model.)
                 self._peers.require_same({"the command": self.module} | (plan.facts() if plan else {}))
             if plan is None:
                 return None
             if launched is None and processes > 1:
-                plan.checkpoint  # noqa: B018  (converts once, here, where a progress bar shows)
+                plan.checkpoint  # noqa: B018  (The model is converted here, where a progress bar shows.)
                 device = plan.model.device
                 del plan
                 gc.collect()

@@ -52,7 +52,7 @@ class RunData:
         self._try_guessed_held_out()
 
     def _try_guessed_held_out(self) -> None:
-        """A file such as eval.json may hold anything. If nobody asked for it, it must not stop the run."""
+        """A file such as eval.json may hold anything. If it was only found by its name, an error in it is a warning."""
         is_asked_for = self._config.eval_dataset_name_or_path or self._config.do_eval is not None
         if is_asked_for or all(path.name.startswith("dev.") for path in self._held_out_files):
             return
@@ -123,7 +123,7 @@ class RunData:
 
 
 def _date_of_run(config: RunConfig) -> str:
-    """Today, unless the run goes on from stored results, whose tokens hold the day on which it began."""
+    """The date that the chat template prints: the one in the results that this run continues, or else today's."""
     records = [Path(config.resume_from_checkpoint).expanduser() / RECORD] if config.resume_from_checkpoint else []
     if config.output_dir and not config.overwrite_output_dir:
         folder = Path(config.output_dir).expanduser()

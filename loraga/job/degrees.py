@@ -19,11 +19,11 @@ class Degrees:
     tp: int
     dp: int
     sharding: int
-    spread_experts: bool = False  # over the data replicas
+    spread_experts: bool = False  # Each data replica holds only its share of the experts.
 
     @classmethod
     def from_config(cls, config: RunConfig) -> "Degrees":
-        """What the config leaves open fills the launcher's processes: sharding if it is on, else replicas."""
+        """Launched processes that the config leaves over become a sharding group if that is on, or else replicas."""
         pp, tp = config.pipeline_parallel_degree, config.tensor_parallel_degree
         dp, sharding = config.data_parallel_degree, config.sharding_parallel_degree
         spare = max(1, (launched_processes() or 1) // (pp * tp * (dp or 1) * (sharding or 1)))
@@ -62,7 +62,7 @@ class Degrees:
         for mlp in (mlp for layer in model.layers for mlp in layer.mlps):
             split.setdefault(mlp.size_key, mlp.size)
         undivided = [f"{key} {size}" for key, size in split.items() if size % self.tp]
-        high_sharding = config.sharding == "stage2" and self.sharding > 1
+        shards_gradients = config.sharding == "stage2" and self.sharding > 1
         rules = [
             (
                 world not in (None, self.processes),
@@ -105,15 +105,15 @@ class Degrees:
                 "PaddleNLP can't run use_expert_parallel in a pipeline under fp16. Use bf16.",
             ),
             (
-                high_sharding and model.experts,
+                shards_gradients and model.experts,
                 "sharding stage2 would wait for the gradients of idle experts. Use stage1.",
             ),
             (
-                high_sharding and device == "cpu",
+                shards_gradients and device == "cpu",
                 "sharding stage2 needs an accelerator. On CPU, use stage1.",
             ),
             (
-                high_sharding and self.pp > 1,
+                shards_gradients and self.pp > 1,
                 "sharding stage2 can't be combined with a pipeline. Use stage1.",
             ),
             (

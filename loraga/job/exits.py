@@ -78,7 +78,8 @@ def exit_status(action: Callable[[], Outcome | None], on_end: Callable[[int, str
     waits = False
     if not report_to_supervisor((status, message)) and status:
         print(f"error: {message}", file=sys.stderr, flush=True)
-        # The launcher exits with the status of its first rank, which it should not have to terminate.
+        # The launcher exits with its first rank's status, and terminates all ranks once one has failed. So this rank
+        # ignores SIGTERM and waits a moment, which lets every rank end with its own status.
         if waits := is_rank and status in (2, TERMINATED):
             signal.signal(signal.SIGTERM, lambda *unused: None)
     if on_end:

@@ -72,9 +72,9 @@ def launch(module: str, argv: Sequence[str], processes: int, device: str, peer_t
 
 
 def _supervise(launcher: psutil.Popen, relay: Path, processes: int, peer_timeout: float) -> Outcome:
-    family: set[psutil.Process] = {launcher}
+    job_processes: set[psutil.Process] = {launcher}
     ranks: dict[int, psutil.Process] = {}
-    frozen: dict[int, float] = {}  # For how many seconds each rank has been so.
+    frozen: dict[int, float] = {}  # This says for how many seconds each rank has been frozen.
     sigterm, is_passed_on = DeferredSigterm(), False
     shown, turns = dict.fromkeys(_STREAMS, 0), itertools.count()
 
@@ -87,9 +87,9 @@ def _supervise(launcher: psutil.Popen, relay: Path, processes: int, peer_timeout
     try:
         sigterm.begin()
         while True:
-            if next(turns) % 10 == 0:  # it reads every process of the host, on a core that a rank needs
+            if next(turns) % 10 == 0:  # Listing the children reads every process of the host, so it is done rarely.
                 with contextlib.suppress(psutil.Error):
-                    family.update(launcher.children(recursive=True))
+                    job_processes.update(launcher.children(recursive=True))
             if len(ranks) < processes:
                 ranks |= _started_ranks(relay)
             if sigterm.has_arrived and not is_passed_on:
@@ -118,16 +118,16 @@ def _supervise(launcher: psutil.Popen, relay: Path, processes: int, peer_timeout
             time.sleep(_TICK)
     finally:
         with contextlib.suppress(psutil.Error):
-            launcher.suspend()  # so that it starts no further rank
-            family.update(launcher.children(recursive=True))
-        for process in family:
+            launcher.suspend()  # It must not start another rank meanwhile.
+            job_processes.update(launcher.children(recursive=True))
+        for process in job_processes:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         deadline = time.monotonic() + 10
-        while any(map(is_alive, family)) and time.monotonic() < deadline:
+        while any(map(is_alive, job_processes)) and time.monotonic() < deadline:
             time.sleep(0.02)
         launcher.wait()
-        sigterm.has_arrived = False  # The outcome says what became of it.
+        sigterm.has_arrived = False  # The outcome already reports the signal, so it is not raised again.
         sigterm.end()
 
 
@@ -163,12 +163,12 @@ def starter_of_ranks() -> int:
 def become_rank() -> None:
     """End this process when its launcher or supervisor does, and send rank 0's output to the supervisor."""
     try:
-        elders = [psutil.Process(int(pid)) for pid in (os.getppid(), os.environ.get(_SUPERVISOR)) if pid]
+        ancestors = [psutil.Process(int(pid)) for pid in (os.getppid(), os.environ.get(_SUPERVISOR)) if pid]
     except psutil.NoSuchProcess:
         os._exit(1)
 
     def watch() -> None:
-        while all(map(is_alive, elders)):
+        while all(map(is_alive, ancestors)):
             time.sleep(0.2)
         os._exit(1)
 
@@ -182,7 +182,7 @@ def become_rank() -> None:
 
 
 def report_to_supervisor(outcome: Outcome) -> bool:
-    """False if there is no supervisor, or it can't be told."""
+    """Tell the supervisor how this rank ended. It returns False if there is none, or if that fails."""
     if not is_supervised():
         return False
     sys.stdout.flush()

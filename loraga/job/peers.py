@@ -1,4 +1,4 @@
-"""A rank's line to the other ranks, through its watchdog. It works before Paddle is imported, and when Paddle hangs."""
+"""Lets a rank reach the others through its watchdog. This works before Paddle is imported, and when Paddle hangs."""
 
 import itertools
 import json
@@ -14,7 +14,7 @@ from typing import Any
 from loraga import console
 from loraga.compat.imports import child_command
 from loraga.errors import InputError, JobFailedError, raise_problems
-from loraga.job.watchdog import Message, Place
+from loraga.job.watchdog import Message, RankInfo
 from loraga.secret import shared_token
 
 _OWN_END_SECONDS = 2  # Ranks often fail together, so each gets this long to end with its own message.
@@ -31,14 +31,14 @@ class Peers:
             )
         job = f"watchdog {endpoints} {next(_commands)}"
         token = shared_token(job)
-        self._place = Place(console.process_rank(), endpoints, token.hex() if token else job, timeout)
+        self._info = RankInfo(console.process_rank(), endpoints, token.hex() if token else job, timeout)
         command = child_command("from loraga.job.watchdog import main; main()")
         self._watchdog = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
         self._answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._has_ended = threading.Event()
-        self._send(asdict(self._place))
+        self._send(asdict(self._info))
         threading.Thread(target=self._listen, daemon=True).start()
 
     def set_timeout(self, seconds: float) -> None:
@@ -54,7 +54,7 @@ class Peers:
         for name in dict.fromkeys(name for part in parts for name in part):
             values = [json.dumps(part.get(name), sort_keys=True, ensure_ascii=False) for part in parts]
             if other := next((index for index, value in enumerate(values) if value != values[0]), 0):
-                first, second = (f"{values[index]} for {self._place.describe(index)}" for index in (0, other))
+                first, second = (f"{values[index]} for {self._info.describe(index)}" for index in (0, other))
                 problems.append(f"{name} is {first}, but {second}")
         raise_problems(problems, "the hosts would not run the same job")
 
@@ -72,7 +72,7 @@ class Peers:
 
     def _listen(self) -> None:
         assert self._watchdog.stdout is not None
-        failure: list[Any] = [1, f"the watchdog of {self._place.describe(self._place.process_rank)} has died"]
+        failure: list[Any] = [1, f"the watchdog of {self._info.describe(self._info.process_rank)} has died"]
         for message in map(json.loads, self._watchdog.stdout):
             if "failure" in message:
                 failure = message["failure"]

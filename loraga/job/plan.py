@@ -36,15 +36,15 @@ from loraga.spec.tensors import linear_modules
 from loraga.tensor_file import Shape
 
 # Hosts may differ in these. Where one names a file, its content is compared instead.
-_KEYS_OF_A_HOST = set(
+_PER_HOST_KEYS = set(
     """
     model_name_or_path revision tokenizer_name_or_path chat_template dataset_name_or_path eval_dataset_name_or_path
     dataset_encoding output_dir resume_from_checkpoint loraga_init_path init_adapter_path logging_dir run_name device
     rollout_device rollout_url disable_tqdm verbose
     """.split()  # noqa: SIM905
 )
-_SAVERS_NOTES = {"_name_or_path", "transformers_version", "paddlenlp_version"}
-_FACTOR_KEYS = {"loraga_stable_gamma", "loraga_direction", "loraga_scale"}
+_CONFIG_METADATA_KEYS = {"_name_or_path", "transformers_version", "paddlenlp_version"}
+_LORA_GA_KEYS = {"loraga_stable_gamma", "loraga_direction", "loraga_scale"}
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class ModelPlan:
     device: str
     fusion: Fusion
     targets: dict[str, Shape]
-    quantized: Schemes  # The weights' files have the last word on this.
+    quantized: Schemes  # This follows config.json, until `Plan` has opened the weights' files.
 
     def __post_init__(self) -> None:
         if self.quantized and self.config.loraga_keep_base is False:
@@ -94,7 +94,7 @@ class ModelPlan:
 
     @property
     def quantized_text(self) -> str:
-        """For the end of a message. It is empty for a float model."""
+        """A clause about the quantized weights, to end a message with. It is empty for a float model."""
         names = " and ".join(sorted({scheme.name for scheme in self.quantized.values()}))
         return names and f", with {len(self.quantized)} weights quantized to {names}"
 
@@ -117,20 +117,20 @@ class Plan:
         self.data.open(self.model.architecture)
         self.encoder, self.train_data = self.data.encoder, self.data.train
         self.notes = self.data.notes()  # `announce` prints these as warnings, and then the hints.
-        if config.lora_init == "whitened" and (unused := sorted(_FACTOR_KEYS & config.model_fields_set)):
+        if config.lora_init == "whitened" and (unused := sorted(_LORA_GA_KEYS & config.model_fields_set)):
             self.notes.append(f"lora_init: whitened doesn't use {' or '.join(unused)}.")
         self.hints = list(self.train_data.column_hints)
         self._earlier_digests: dict[str, bool] = {}
 
         loraga_config = config.loraga_config()
         self.sample_size = loraga_config.sample_size(config.per_device_train_batch_size, self.model.degrees.replicas)
-        tunes = self.needs_answers and (config.learning_rate == "auto" or config.optim != "adamw")
+        tuning_needs_sample = self.needs_answers and (config.learning_rate == "auto" or config.optim != "adamw")
+        needs_sample = config.estimates or tuning_needs_sample
         self._drawn: Sample | None
-        self._drawn, self.sample_notes = self._sample(self.train_data) if config.estimates or tunes else (None, [])
+        self._drawn, self.sample_notes = self._sample(self.train_data) if needs_sample else (None, [])
         sample = self._drawn if config.estimates else None
-        folder = locate(config.model_name_or_path, revision=config.revision)
-        self.base_folder = folder
-        self._source = Checkpoint(folder, algorithm=config.weight_quantize_algo)
+        self.base_folder = locate(config.model_name_or_path, revision=config.revision)
+        self._source = Checkpoint(self.base_folder, algorithm=config.weight_quantize_algo)
         self.model = replace(self.model, quantized=self._source.schemes)
         if self.model.quantized:
             loraga_config = replace(loraga_config, keep_base=True)
@@ -152,7 +152,7 @@ class Plan:
             config.seed,
             sample,
             shown=shown,
-            had_sample=self._had_sample,
+            is_earlier_sample=self._is_earlier_sample,
             architecture=architecture,
         )
 
@@ -167,7 +167,7 @@ class Plan:
 
     @property
     def run_size(self) -> RunSize:
-        """It is estimated from the sample, so that `loraga.init` can tell it without tokenizing all of the data."""
+        """The run's size, estimated from the sample so that `loraga.init` needn't tokenize all rows."""
         config, sample = self.config, self.sample()
         rows = config.per_device_train_batch_size * config.gradient_accumulation_steps * self.model.degrees.replicas
         if config.zero_padding:
@@ -179,10 +179,10 @@ class Plan:
     def _training_rows(self, data: DataFile) -> Rows:
         return data.tokenize(hide_progress=self.config.disable_tqdm)[0]
 
-    def _had_sample(self, digest: str) -> bool:
+    def _is_earlier_sample(self, digest: str) -> bool:
         return self._by_earlier_rules(digest, lambda data: self._sample(data)[0].record()["digest"])
 
-    def had_data(self, digest: str) -> bool:
+    def is_earlier_data(self, digest: str) -> bool:
         return self._by_earlier_rules(digest, lambda data: self._training_rows(data).digest)
 
     def _by_earlier_rules(self, digest: str, digest_of: Callable[[DataFile], str]) -> bool:
@@ -218,9 +218,9 @@ class Plan:
 
     def facts(self) -> dict[str, Any]:
         """What all hosts of a job must have in common, each under the name that a message gives it."""
-        facts = {"the version of loraga": __version__} | self.config.model_dump(mode="json", exclude=_KEYS_OF_A_HOST)
+        facts = {"the version of loraga": __version__} | self.config.model_dump(mode="json", exclude=_PER_HOST_KEYS)
         model = self.model.architecture.config
-        facts |= {f"{key} in the model's config.json": model[key] for key in model if key not in _SAVERS_NOTES}
+        facts |= {f"{key} in the model's config.json": model[key] for key in model if key not in _CONFIG_METADATA_KEYS}
         facts["the device"] = self.model.device
         facts["the fingerprint of the model's weights"] = str(self.request.spec.base_fingerprint)[:16]
         facts["the date that the chat template prints"] = self.encoder.record()["date"]

@@ -42,7 +42,7 @@ class HostShare:
     def clear(self) -> None:
         """Remove the files. Results that were opened stay usable, and one that is asked for later is made again."""
         if self._folder.exists():
-            with suppress(BlockingIOError), self._locked(fcntl.LOCK_NB):  # Whoever is at work there clears it later.
+            with suppress(BlockingIOError), self._locked(fcntl.LOCK_NB):  # The lock's holder will clear it later.
                 shutil.rmtree(self._folder, ignore_errors=True)
 
     @contextmanager

@@ -23,7 +23,7 @@ from loraga.factors.whitening import Whitening, equalized
 from loraga.job.estimate import AnswerObjective
 from loraga.parallel.placement import FACTORS, Target, find_targets
 
-# The step follows the first rows of the sample, and is measured on the last ones. A few labels react several times
+# The step comes from the sample's first rows, and is measured on its last ones. A few labels react several times
 # as strongly as the rest, so short answers need more rows than long ones.
 _STEP_LABELS, _PROBE_LABELS = 48, 96
 _FEWEST_ROWS, _MOST_ROWS = 4, 16
@@ -41,15 +41,15 @@ def measure_step(setup: Setup, objective: AnswerObjective, sample: Sample, white
     a = {target.name: target.layer.lora_A.detach().astype("float32") for target in targets}
     b = {target.name: target.layer.lora_B.detach().astype("float32").T.contiguous() for target in targets}
     step = partial(_step, setup, objective, _first_rows(sample, _STEP_LABELS), whitening)
-    plus = objective.run.plan.config.lora_plus_scale
-    step_b = {name: plus * direction for name, direction in step(1, a).items()}
+    lora_plus = objective.run.plan.config.lora_plus_scale
+    step_b = {name: lora_plus * direction for name, direction in step(1, a).items()}
     step_a = step(0, {name: b[name] + 1e-6 * step_b[name] for name in b})  # A has no gradient while B is zero.
 
     outputs = _Outputs(setup, objective, _first_rows(sample.part(slice(None, None, -1)), _PROBE_LABELS), targets)
     left = {name: paddle.concat([a[name], step_a[name]], axis=1) for name in a}
     right = {name: paddle.concat([step_b[name], b[name]], axis=1) for name in a}
-    linear = _slope(partial(outputs.change, left, right), _FIRST_RATE)
-    product = _slope(partial(outputs.change, step_a, step_b), _FIRST_SQUARED_RATE)
+    linear = _change_per_unit(partial(outputs.change, left, right), _FIRST_RATE)
+    product = _change_per_unit(partial(outputs.change, step_a, step_b), _FIRST_SQUARED_RATE)
     if not linear or not math.isfinite(linear + product):
         raise InputError("learning_rate: auto found no finite effect of a trial step on the model. Give a number.")
     return Effect(linear, product)
@@ -83,8 +83,8 @@ def _step(
     return steps
 
 
-def _slope(change_at: Callable[[float], float], size: float) -> float:
-    """The change for each unit of size, from a size at which it is small but clear."""
+def _change_per_unit(change_at: Callable[[float], float], size: float) -> float:
+    """The change divided by the step's size. The size is adjusted until the change lies from `_LOW` to `_HIGH`."""
     for _ in range(_ATTEMPTS):
         change = change_at(size)
         slope = change / size

@@ -36,7 +36,7 @@ _LONGEST_LINE = 2**26
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """What a rank tells its watchdog first."""
 
     process_rank: int
@@ -49,26 +49,26 @@ class Place:
 
 
 class _Watchdog:
-    def __init__(self, place: Place) -> None:
-        self._place, self._timeout, self._rank = place, place.timeout, psutil.Process(os.getppid())
-        self._name, self._hub = place.describe(place.process_rank), len(place.endpoints) - 1
-        self._is_hub = place.process_rank == self._hub
+    def __init__(self, info: RankInfo) -> None:
+        self._info, self._timeout, self._rank = info, info.timeout, psutil.Process(os.getppid())
+        self._name, self._hub = info.describe(info.process_rank), len(info.endpoints) - 1
+        self._is_hub = info.process_rank == self._hub
         watched = range(self._hub) if self._is_hub else [self._hub]
         self._silence: dict[int, float] = dict.fromkeys(watched, -_START_SECONDS)
         self._links: dict[int, asyncio.StreamWriter] = {}
         self._parts: dict[int, Any] = {}
         self._unsent: list[Message] = []
         self._failure: Message | None = None
-        self._has_ended = self._is_over = False  # The first is about the rank, and the second about this process.
-        self._news = asyncio.Event()
+        self._rank_has_ended = self._is_stopping = False
+        self._wake_up = asyncio.Event()
 
     async def run(self, from_rank: asyncio.StreamReader) -> None:
         tasks = [asyncio.create_task(work) for work in (self._hear_rank(from_rank), self._connect())]
         frozen = failed = 0.0
-        while not self._has_ended or (self._failure and not self._all_connected() and failed < _DELIVERY_SECONDS):
+        while not self._rank_has_ended or (self._failure and not self._all_connected() and failed < _DELIVERY_SECONDS):
             with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._news.wait(), _TICK)
-            self._news.clear()
+                await asyncio.wait_for(self._wake_up.wait(), _TICK)
+            self._wake_up.clear()
             self._send({"alive": True})
             frozen = frozen + _TICK if is_frozen(self._rank) else 0.0
             if frozen > self._timeout:
@@ -77,23 +77,23 @@ class _Watchdog:
                 self._note_death()
             self._count_silence()
             failed += _TICK * bool(self._failure)
-            if self._failure and not self._has_ended and (frozen or failed > _KILL_SECONDS):
+            if self._failure and not self._rank_has_ended and (frozen or failed > _KILL_SECONDS):
                 print(f"error: {self._failure['failure'][1]}", file=sys.stderr, flush=True)
-                self._has_ended = True
+                self._rank_has_ended = True
                 with suppress(psutil.Error):
                     self._rank.kill()
         if self._failure:  # A connection that closes at once may lose its last message.
             await asyncio.sleep(2 * _TICK)
-        self._is_over = True
+        self._is_stopping = True
         for task in tasks:
             task.cancel()
 
     def _note_death(self) -> None:
-        if not self._has_ended and self._failure is None:
+        if not self._rank_has_ended and self._failure is None:
             message = f"{self._name} was killed or has crashed. If nobody killed it, its host may be out of memory."
             print(f"error: {message}", file=sys.stderr, flush=True)
             self._fail(1, message)
-        self._has_ended = True
+        self._rank_has_ended = True
 
     def _all_connected(self) -> bool:
         return len(self._links) == len(self._silence)
@@ -101,11 +101,11 @@ class _Watchdog:
     def _count_silence(self) -> None:
         for peer in self._silence:
             self._silence[peer] += _TICK
-            if self._silence[peer] > self._timeout and not self._has_ended:
+            if self._silence[peer] > self._timeout and not self._rank_has_ended:
                 cause = "Its host is down or frozen, or the link to it is cut."
                 if peer not in self._links:
                     cause = "It has never been heard: check that the hosts reach each other and have the same secret."
-                silent = f"{self._place.describe(peer)} has given no sign of life for {self._timeout:g} s"
+                silent = f"{self._info.describe(peer)} has given no sign of life for {self._timeout:g} s"
                 self._fail(1, f"{silent}, which is peer_timeout. {cause}")
 
     def _fail(self, status: int, message: str) -> None:
@@ -128,7 +128,7 @@ class _Watchdog:
             self._send({"part": part}, later=True)
             return
         self._parts[process_rank] = part
-        if len(self._parts) == len(self._place.endpoints):
+        if len(self._parts) == len(self._info.endpoints):
             message = {"parts": [self._parts.pop(index) for index in sorted(self._parts)]}
             self._send(message)
             _tell_rank(message)
@@ -137,30 +137,30 @@ class _Watchdog:
         async for message in _messages(reader):
             self._timeout = message.get("timeout", self._timeout)
             if "part" in message:
-                self._add_part(self._place.process_rank, message["part"])
+                self._add_part(self._info.process_rank, message["part"])
             if "outcome" in message:
                 status, text = message["outcome"]
-                self._has_ended = True
+                self._rank_has_ended = True
                 if status:
                     self._fail(status, f"{self._name} has ended the job: {text}")
-                self._news.set()
+                self._wake_up.set()
         self._note_death()
 
     async def _connect(self) -> None:
-        host, _, port = self._place.endpoints[self._hub].rpartition(":")
+        host, _, port = self._info.endpoints[self._hub].rpartition(":")
         if self._is_hub:
             try:
-                self._server = await asyncio.start_server(self._talk, host, port, limit=_LONGEST_LINE)
+                self._server = await asyncio.start_server(self._serve_connection, host, port, limit=_LONGEST_LINE)
             except OSError as error:
                 self._fail(1, f"{self._name} can't listen for heartbeats on port {port}: {error.strerror or error}")
-        while not self._is_hub and not self._links and not self._is_over:
+        while not self._is_hub and not self._links and not self._is_stopping:
             with suppress(OSError):
-                await self._talk(*await asyncio.open_connection(host, port, limit=_LONGEST_LINE))
+                await self._serve_connection(*await asyncio.open_connection(host, port, limit=_LONGEST_LINE))
             await asyncio.sleep(0.1)
 
-    async def _talk(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """One connection. Each side first proves that it belongs to this job, and any other is dropped."""
-        writer.write(f"{self._greeting(self._place.process_rank)}\n".encode())
+        writer.write(f"{self._greeting(self._info.process_rank)}\n".encode())
         with suppress(OSError, ValueError, asyncio.CancelledError):
             greeting = await reader.readline()
             peer = int(greeting.split(b" ")[0])
@@ -172,7 +172,7 @@ class _Watchdog:
         writer.close()
 
     def _greeting(self, process_rank: int) -> str:
-        return f"{process_rank} {hmac.new(self._place.token.encode(), b'%d' % process_rank, 'sha256').hexdigest()}"
+        return f"{process_rank} {hmac.new(self._info.token.encode(), b'%d' % process_rank, 'sha256').hexdigest()}"
 
     def _hear_peer(self, peer: int, message: Message) -> None:
         self._silence[peer] = 0.0
@@ -201,7 +201,7 @@ def _tell_rank(message: Message) -> None:
 async def _watch() -> None:
     reader = asyncio.StreamReader(_LONGEST_LINE)
     await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), sys.stdin)
-    await _Watchdog(Place(**json.loads(await reader.readline()))).run(reader)
+    await _Watchdog(RankInfo(**json.loads(await reader.readline()))).run(reader)
 
 
 def main() -> None:

@@ -76,7 +76,7 @@ def sample_advice(manifest: Manifest) -> str:
     opening = f"the halves' gradients have cosine {cosine:.2f} in the median module"
     if cosine < 0.05:
         return f"{opening}: mostly noise, so raise loraga_init_samples several times over"
-    enough = round(rows / 2 * (1 - cosine) / cosine * 0.81 / 0.19)  # for a cosine of 0.9
+    enough = round(rows / 2 * (1 - cosine) / cosine * 0.81 / 0.19)  # This many give a cosine of 0.9 = √0.81.
     return (
         f"{opening}: enough rows" if enough <= rows else f"{opening}: about {enough} rows would give a stable gradient"
     )

@@ -81,7 +81,7 @@ def _run_all(config: RunConfig, scratch: Path, results: Path, is_rank: bool) -> 
     tokens = 4 * degrees.replicas * _SMALL_LENGTH
     if config.model_name_or_path != _NO_MODEL:
         rows = config.per_device_train_batch_size * config.gradient_accumulation_steps * degrees.replicas
-        data = write_random_rows(scratch / "long.jsonl", rows, config.max_length, vocab=256)  # Any model has these.
+        data = write_random_rows(scratch / "long.jsonl", rows, config.max_length, vocab=256)  # Any model has these ids.
         runs["model"] = common | layout | sizes | {"dataset_name_or_path": str(data), "learning_rate": 1e-6}
         runs["model"] |= {"loraga_init_samples": min(rows, 2 * degrees.replicas), "chat_template": "none"}
         tokens = rows * config.max_length
@@ -132,7 +132,7 @@ def _train(keys: dict[str, Any], scratch: Path, *, in_this_rank: bool) -> None:
 
 
 def _describe(measured: dict[str, Any], tokens: int) -> tuple[list[str], list[str]]:
-    """The lines of the report, and the faults among them. A kernel that the device lacks is none."""
+    """The lines of the report, and the problems found. It is no problem if the device lacks a kernel."""
     peaks = ", ".join(map(console.byte_size, measured["peak_bytes"]))
     lines = [
         f"  speed      {tokens / measured['step_seconds']:,.0f} tokens per second, in steps of {tokens:,} tokens",
@@ -148,7 +148,10 @@ def _describe(measured: dict[str, Any], tokens: int) -> tuple[list[str], list[st
 
 
 def _differences(found: Path, expected: Path, is_mixed: bool) -> dict[str, float]:
-    """The largest relative ones. In 16 bits, rounding turns the singular vectors, so only their values are compared."""
+    """The largest relative differences between two runs.
+
+    In 16 bits, rounding turns the singular vectors, so only the singular values are compared.
+    """
     pairs: dict[str, list[tuple[Any, Any]]] = {}
     if (expected / "init").exists():
         one, other = Init.load(found), Init.load(expected)
