@@ -9,7 +9,7 @@ from loraga.model.fused import KERNELS
 from loraga.model.fused_check import check_kernels
 from loraga.model.kernels import gated
 from tests.accelerator.simulator import fused_kernels
-from tests.support import families, ours, tiny
+from tests.support import families, ours, prefixed, tiny
 from tests.support.commands import worst_error
 
 ROWS = [*tiny.token_rows(3, seed=4), tiny.long_row(), *tiny.token_rows(2, seed=5)]
@@ -47,6 +47,20 @@ def test_the_fused_decoder_has_the_plain_ones_logits_and_gradients(stand_ins, tm
     fused, expected = ours.load(folder, kernels=KERNELS - plain), ours.load(folder)
     np.testing.assert_allclose(ours.logits(fused, ROWS), ours.logits(expected, ROWS), atol=1e-4)
     assert worst_error(ours.gradients(fused, ROWS), ours.gradients(expected, ROWS)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "window"), [("llama", None), ("phi4-mini", None), ("gpt-oss", 20), ("gemma3", 20), ("mistral", 7)]
+)
+def test_rows_that_share_a_prefix_take_one_call_of_the_kernel(stand_ins, tmp_path, monkeypatch, name, window):
+    """Only the rows that fit in the window can share, and 20 tokens is the length of some."""
+    folder, rows = families.write(tmp_path, name, sliding_window=window), prefixed.awkward_rows(17)
+    decoder, calls, kernel = ours.load(folder, kernels=usable(folder)), [], paddle._C_ops.flashmask_attention
+    monkeypatch.setattr(paddle._C_ops, kernel.__name__, lambda *args: calls.append(name) or kernel(*args))
+    found = prefixed.shared_pass(decoder, rows)
+    assert len(calls) == len(decoder.builder.architecture.layers)
+    assert found.tokens < sum(len(row["input_ids"]) - 1 for row in rows)
+    prefixed.assert_as_if_alone(found, ours.load(folder), rows)
 
 
 def test_a_kernel_that_is_wrong_or_missing_is_not_used(stand_ins, llama, monkeypatch):

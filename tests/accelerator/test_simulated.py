@@ -11,7 +11,7 @@ import pytest
 from paddlenlp.peft import LoRAModel
 
 from tests.accelerator import simulator
-from tests.support import families, quantized, stock, tiny, user_script
+from tests.support import families, prefixed, quantized, stock, tiny, user_script
 from tests.support.commands import GRPO, SFT, adapter_factors, finish, flags, manifest, metrics, run, spawn, worst_error
 
 pytestmark = [pytest.mark.wide, pytest.mark.skipif(not shutil.which("g++"), reason="the device is built with g++")]
@@ -72,7 +72,7 @@ def bench(tmp_path_factory):
     }
     models |= {name: families.write(folder / name, name) for name in ("gpt-oss", "gemma2", "qwen3")}
     models["mxfp4"] = quantized.pack_experts_at_random(families.write(folder / "mxfp4", "gpt-oss"))
-    data = tiny.write_jsonl(folder / "train.jsonl", tiny.token_rows(8, seed=1))
+    data = tiny.write_jsonl(folder / "train.jsonl", prefixed.token_rows(8, seed=1))
     settings = tiny.settings("", data, "") | {"per_device_train_batch_size": 4, "loraga_init_samples": 8}
     settings |= {"learning_rate": 2e-3, "lr_scheduler_type": "constant", "max_steps": STEPS}
     return Bench(folder, settings, {name: str(path) for name, path in models.items()})

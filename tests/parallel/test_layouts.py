@@ -1,8 +1,12 @@
-"""Every layout, on real ranks, against one process. Those in WIDE are left to `make test-wide`."""
+"""Every layout, on real ranks, against one process. Those in WIDE are left to `make test-wide`.
+
+The rows start alike. The ranks compute a shared prefix once, and the one process computes it for each row.
+"""
 
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -11,11 +15,12 @@ from safetensors.numpy import load_file, save_file
 from loraga.base.checkpoint import Checkpoint
 from loraga.config.loading import check_config
 from loraga.config.schema import RunConfig
+from loraga.data.prefixes import NO_SHARING
 from loraga.job.degrees import Degrees
 from loraga.job.dry_run import stage_memory
 from loraga.job.plan import ModelPlan
 from loraga.spec.names import hugging_face_name, is_transposed
-from tests.support import families, ours, quantized, tiny
+from tests.support import families, ours, prefixed, quantized, tiny
 from tests.support.commands import (
     GRPO,
     PPO,
@@ -222,7 +227,8 @@ class Runs:
     def reference(self, case):
         twin = next(name for name, other in CASES.items() if other[:2] == CASES[case][:2])
         output = self.folder / "one-process" / twin
-        return output if output.exists() else run(command(twin), self.settings(twin, output))
+        with patch("loraga.job.run.exact_sharing", return_value=NO_SHARING):
+            return output if output.exists() else run(command(twin), self.settings(twin, output))
 
     def result(self, layout, name):
         if layout not in self.launched:
@@ -251,7 +257,10 @@ def cut_back_to_step_3(finished, copy):
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, data):
+def runs(tmp_path_factory):
+    data = tmp_path_factory.mktemp("prefixed")
+    tiny.write_jsonl(data / "train.jsonl", prefixed.token_rows(21, seed=1))
+    tiny.write_jsonl(data / "dev.jsonl", prefixed.token_rows(5, seed=2))
     return Runs(tmp_path_factory.mktemp("layouts"), data)
 
 
