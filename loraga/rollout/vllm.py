@@ -80,9 +80,7 @@ class VLLMEngine:
         try:
             return read(answer.json())
         except (ValueError, LookupError, TypeError):
-            raise LoRAGAError(
-                f"{answer.url} didn't answer as vLLM 0.10.2 or later does: {answer.text[:200]!r}"
-            ) from None
+            raise LoRAGAError(f"{answer.url} didn't answer as vLLM 0.32 does: {answer.text[:200]!r}") from None
 
     def _models(self) -> list[dict[str, Any]]:
         answer = self._call("/v1/models", short=True)
@@ -156,6 +154,7 @@ class VLLMEngine:
             "stop_token_ids": sorted(sampling.stop_ids),
             "logprobs": 0,
             "return_token_ids": True,
+            # The salt keeps the server from reusing the keys and values that earlier weights gave for a prompt.
             **({"cache_salt": weights.name} if weights else {}),
         }
 

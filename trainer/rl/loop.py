@@ -96,7 +96,8 @@ class RLTrainer(AdapterTrainer):
             step = self.state.global_step
             if self.config.save_strategy != "no" and step not in (self.saved_step, self.held_step):
                 self._save_checkpoint(self.model)
-                console.say(f"Step {step} is saved, and the run can resume from it.")
+                command = "command without overwrite_output_dir" if self.config.overwrite_output_dir else "same command"
+                console.say(f"Step {step} is saved, and the {command} resumes from it.")
             raise
 
     def _measure_log_probs(self) -> np.ndarray:
@@ -117,14 +118,9 @@ class RLTrainer(AdapterTrainer):
         self.step_metrics["gen_kl_error"] = error
         if error > 10 * self._warned_of:
             self._warned_of = error
-            cause = (
-                "rollout_ahead lags by a batch, and importance weights correct for that only in part"
-                if self.config.rollout_ahead
-                else "the engine's weights are stale, or it computes in another precision"
-            )
             console.warn(
                 f"gen_kl_error is {error:.2g} at step {self.state.global_step + 1}, above {_MISMATCH:g}, so the "
-                f"rollouts don't come from the policy being trained: {cause}."
+                f"rollouts don't come from the policy being trained: {_mismatch_cause(self.config)}."
             )
 
     def log(self, logs: dict[str, Any], **kwargs: Any) -> None:
@@ -139,7 +135,20 @@ class RLTrainer(AdapterTrainer):
         with console.progress("Evaluating", len(prompts), "row", hidden=self.config.disable_tqdm) as bar:
             for start in range(0, len(prompts), _EVAL_PROMPTS):
                 part = [prompts[index] for index in range(start, min(start + _EVAL_PROMPTS, len(prompts)))]
-                total += self.rollouts.greedy(part, self.state.global_step).rewards.sum()
+                with self._saving_on_failure():
+                    total += self.rollouts.greedy(part, self.state.global_step).rewards.sum()
                 bar.update(len(part))
         answers = self._plan.eval_rows
         return {"eval_reward": float(total / len(prompts))} | (answer_metrics(self, answers) if answers else {})
+
+
+def _mismatch_cause(config: RLConfig) -> str:
+    """The likely reason why the engine's log-probabilities are not the trainer's."""
+    if config.rollout_ahead:
+        return "rollout_ahead lags by a batch, and importance weights correct for that only in part"
+    if config.rollout_engine != "vllm":
+        return "the engine's weights are stale, or it computes in another precision"
+    precision = "the vLLM server may round more than the trainer does (see its --dtype and --quantization)"
+    if config.rollout_refit == "merged":
+        return f"{precision}, a 16-bit merge may lose the update, or another client may have replaced the weights"
+    return f"{precision}, or it may skip some of target_modules, which rollout_refit: merged would bring along"

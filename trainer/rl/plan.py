@@ -86,7 +86,7 @@ class RLPlan(TrainingPlan):
             )
             raise InputError(f"rollout_url: {error}. {remedy}.") from None
         prompts = filter(None, (self.prompts, self.eval_prompts))
-        needed = max(max(part.rows.sizes) for part in prompts) + max(config.max_new_tokens, 2)
+        needed = max(max(part.rows.sizes) for part in prompts) + config.max_new_tokens
         if client.longest and client.longest < needed:
             raise InputError(
                 f"the vLLM server takes {client.longest} tokens, but a rollout may have {needed}. "

@@ -1,4 +1,4 @@
-"""Refits the engines and collects scored rollouts. Each data replica has one engine, on its first process."""
+"""Refits the engines and collects scored rollouts. Each data replica's first process has an engine or a client."""
 
 import time
 from collections.abc import Sequence
@@ -44,6 +44,9 @@ class Rollouts:
         if self._server:
             self.engine = self._server.client
             try:
+                # Merged weights would hide a server that has another model. With a quantized base, only they match.
+                if self._config.rollout_refit == "merged" and not plan.model.quantized:
+                    check_server(run, plan, self._server.client)
                 self._server.refit()
                 check_server(run, plan, self._server.client)
             except BaseException:
@@ -96,7 +99,9 @@ class Rollouts:
         """Give the engines the present weights, which are those of `step`, unless they have them."""
         if self._ahead:
             wait([self._ahead.completions])
-        if self._fitted_step == step and not self._server:  # A server may have restarted since.
+        if self._fitted_step == step:
+            if self._server:
+                self._server.repeat_refit()
             return
         start = time.perf_counter()
         if self._server:

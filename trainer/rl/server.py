@@ -48,7 +48,10 @@ class SharedServer:
                     raise self._explained(error) from None
 
     def refit(self) -> None:
-        """Call it on every rank, once no replica is sampling any more."""
+        """Send the present policy. Call it on every rank, once that rank's own rollouts have come back.
+
+        Collecting the adapter involves every rank, so no replica is still sampling when the weights are replaced.
+        """
         self._refits += 1
         name = f"{self._name}-{self._refits}"
         weights = Weights(name, str(self._folder / name), self._sends_adapter)
@@ -59,6 +62,12 @@ class SharedServer:
                 self._send(adapter, weights)
         if self.client:
             self.client.weights = weights
+
+    def repeat_refit(self) -> None:
+        """Have the server read the last refit's files again, since a restart loses them. Call it on every rank."""
+        with self._layout.all_or_raise():
+            if self._layout.is_first and (client := self.client) and (weights := client.weights):
+                client.retrying(lambda: client.load(weights))
 
     def _no_update(self) -> Adapter:
         """An adapter that changes nothing, with the modules and the rank of those to come."""
@@ -111,11 +120,11 @@ class SharedServer:
         return InputError(f"the vLLM server can't take this run's weights. {remedy}\n{text}")
 
     def _clear(self) -> None:
+        """Remove this run's weights from the server and the disk, and those that a killed run left in `output_dir`."""
         assert self.client is not None
         try:
-            if self._sends_adapter:
-                self.client.unload_adapters(self._folder)
-            else:
+            self.client.unload_adapters(self._folder)
+            if not self._sends_adapter:
                 self.client.restore_base()
         finally:
             shutil.rmtree(self._folder, ignore_errors=True)

@@ -49,10 +49,14 @@ def check_server(run: Run, plan: RLPlan, client: VLLMEngine | None) -> None:
 def _check_temperature(client: VLLMEngine, prompt: tuple[int, ...], temperature: float) -> None:
     """By default vLLM reports log-probabilities from before the temperature, which is right only if that is 1.
 
-    With `top_k` 1, the token is certain once the sampling settings have been applied, and hardly ever before that.
+    With `top_k` 1, a token's probability after the sampling settings is 1, or 1/n if n logits tie, as they often do
+    in 16 bits. Before those settings it is hardly ever such a number, where so little text has gone before.
     """
-    (completion,) = client.sample([Request(prompt, 0)], Sampling(2, 2.0, frozenset(), top_k=1))
-    if max(completion.log_probs) > 0 or (temperature != 1 and min(completion.log_probs) < 0):
+    (completion,) = client.sample([Request(prompt[:1], 0)], Sampling(8, 2.0, frozenset(), top_k=1))
+    ties = np.exp(-np.array(completion.log_probs))
+    is_processed = np.allclose(ties, ties.round(), rtol=0, atol=1e-3)
+    are_logits = max(completion.log_probs) > 0
+    if are_logits or (temperature != 1 and not is_processed):
         raise InputError(
             f"the vLLM server at {client.url} doesn't give log-probabilities at the sampling temperature. "
             "Start it with --logprobs-mode processed_logprobs."
