@@ -1,5 +1,7 @@
 """The rollout engines of a run. Each data replica has one, on its first process."""
 
+from loraga.adapter.files import Init
+from loraga.adapter.layers import applied_init
 from loraga.adapter.live import keep_base_under, keeps_base
 from loraga.adapter.merged import adapter_updates
 from loraga.job.run import Run
@@ -14,9 +16,12 @@ def holds_engine(layout: Layout) -> bool:
 
 def local_engine(run: Run) -> LocalEngine:
     """It shares this process's base weights, except those that the init has offset or is going to."""
-    request = run.plan.request
-    is_kept = keeps_base(run.model, request.spec.method, keep_base_under(run.args, request.config.keep_base))
-    is_offset = request.spec.method == "lora_ga" and not is_kept
+    request, init = run.plan.request, applied_init(run.model)
+    if init is None and request.config.init_path is not None:
+        init = Init.load(request.config.init_path)  # Its method need not be the one in the config.
+    method = (init or request).spec.method
+    is_kept = keeps_base(run.model, method, keep_base_under(run.args, request.config.keep_base))
+    is_offset = method == "lora_ga" and not is_kept
     return LocalEngine(run.plan.engine_model, run.model, run.plan.model.targets if is_offset else ())
 
 
