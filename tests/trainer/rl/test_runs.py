@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -10,6 +11,7 @@ from paddlenlp.peft import LoRAModel
 from safetensors.numpy import load_file
 
 from loraga.rollout.engine import LocalEngine
+from loraga.rollout.interface import Completion
 from loraga.rollout.process import ProcessEngine
 from tests.support import ours, stock, tiny
 from tests.support.commands import (
@@ -27,6 +29,7 @@ from tests.support.commands import (
     worst_error,
 )
 from trainer.rl.loop import RLTrainer
+from trainer.rl.plan import RLPlan
 from trainer.rl.rollouts import Rollouts
 
 
@@ -186,11 +189,28 @@ def test_the_reward_rises_and_the_base_stays_bit_identical(settings, llama, trai
 
 
 def test_a_stale_engine_is_caught(settings, monkeypatch, capsys):
-    refit = LocalEngine.refit
-    monkeypatch.setattr(LocalEngine, "refit", lambda self, weights: self._is_fitted or refit(self, weights))
+    monkeypatch.setattr(LocalEngine, "refit", lambda self, updates: None)
     errors = metrics(run(GRPO, settings), "gen_kl_error")
     assert errors[1] < 1e-5 and errors[3] > 1e-3
     assert "warning: gen_kl_error is" in capsys.readouterr().err
+
+
+def test_16_bits_bring_importance_weights(settings, tmp_path, monkeypatch):
+    """The engine understates every probability by 1.5. A CPU has no 16 bits, so only the rule is told of them."""
+    sample, weighs_rollouts = LocalEngine.sample, RLPlan.weighs_rollouts.fget
+
+    def understated(*arguments):
+        return [Completion(c.tokens, (c.log_probs - np.log(1.5)).tolist()) for c in sample(*arguments)]
+
+    def in_16_bits(plan):
+        return weighs_rollouts(SimpleNamespace(config=plan.config, model=SimpleNamespace(amp_dtype="bfloat16")))
+
+    settings |= {"max_steps": 1, "kl_coeff": 0, "lora_init": "standard", "do_eval": False}
+    monkeypatch.setattr(LocalEngine, "sample", understated)
+    plain = run(GRPO, settings)
+    monkeypatch.setattr(RLPlan, "weighs_rollouts", property(in_16_bits))
+    weighted = run(GRPO, settings, output_dir=tmp_path / "weighted")
+    assert metrics(weighted, "grad_norm")[1] == pytest.approx(1.5 * metrics(plain, "grad_norm")[1], rel=1e-3)
 
 
 @pytest.mark.parametrize(("module", "keys"), [(GRPO, {"lora_dropout": 0.1}), (PPO, {"lora_init": "lora_one"})])
@@ -270,13 +290,14 @@ def test_equal_rewards_give_no_init(settings, tmp_path, capsys, module, generati
 @pytest.mark.parametrize(
     ("fault", "cause"), [("raise", "KeyError: 'a planted fault'"), ("nan", "nan"), ("none", "None"), ("text", "'1'")]
 )
-def test_a_failing_reward_names_the_row_and_leaves_the_checkpoints(settings, tmp_path, capsys, fault, cause):
+def test_a_failing_reward_names_the_row_and_saves_the_step(settings, tmp_path, capsys, fault, cause):
     rows = [{"src": f"row {index}", "tgt": fault if index == 4 else "fine"} for index in range(8)]
     settings |= {"dataset_name_or_path": tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "lora_init": "standard"}
-    assert status(GRPO, settings, reward="tests.support.rewards:failing", max_steps=8) == 2
-    error = capsys.readouterr().err
+    assert status(GRPO, settings, reward="tests.support.rewards:failing", max_steps=8, save_steps=100) == 2
+    said, error = capsys.readouterr()
     assert cause in error and "rows.jsonl, line 5" in error and "Traceback" not in error
-    assert (tmp_path / "out" / "checkpoint-2").exists()
+    (saved,) = (tmp_path / "out").glob("checkpoint-*")
+    assert f"Step {saved.name.removeprefix('checkpoint-')} is saved, and the same command resumes" in said
     run(GRPO, settings, max_steps=8)
     assert "Resuming from" in capsys.readouterr().out
 
@@ -313,7 +334,10 @@ def test_prompts_need_no_answers_and_long_ones_are_dropped(settings, tmp_path, b
         (GRPO, {"num_generations": 1}, "num_generations is 1"),
         (GRPO, {"num_generations": 3}, "multiple of num_generations 3"),
         (GRPO, {"save_steps": 3}, "multiple of updates_per_rollout"),
-        (GRPO, {"rollout_ahead": True}, "need rollout_engine: process"),
+        (GRPO, {"rollout_ahead": True}, "needs rollout_engine: process or vllm"),
+        (GRPO, {"rollout_engine": "vllm"}, "vllm needs rollout_url"),
+        (GRPO, {"rollout_refit": "merged"}, "need rollout_engine: vllm"),
+        (GRPO, {"rollout_engine": "vllm", "temperature": 3}, "a temperature from 0.01 to 2"),
         (GRPO, {"stop_tokens": ["ab"]}, "'ab' is no single token"),
         (GRPO, {"rollout_engine": "process", "rollout_device": "gpu:0"}, "has no GPU"),
         (GRPO, {"reward": "final_number"}, "the answer holds no number"),
