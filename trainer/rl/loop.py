@@ -119,7 +119,7 @@ class RLTrainer(AdapterTrainer):
         if error > 10 * self._warned_of:
             self._warned_of = error
             console.warn(
-                f"gen_kl_error is {error:.2g} at step {self.state.global_step + 1}, above {_MISMATCH:g}, so the "
+                f"gen_kl_error is {error:.3g} at step {self.state.global_step + 1}, above {_MISMATCH:g}, so the "
                 f"rollouts don't come from the policy being trained: {_mismatch_cause(self.config)}."
             )
 

@@ -14,8 +14,9 @@ from trainer.rl.experience import Experience, TokenValues
 from trainer.rl.plan import RLPlan
 
 _PROBE_TOKENS, _MOST_NEW_TOKENS = 96, 24
-# The mean difference of a token's log-probability. On SmolLM2-135M, a server in bfloat16 differs by about XXX, and
-# one that holds the Instruct model by about YYY.
+# This bounds the mean difference of a token's log-probability. For SmolLM2-135M, a real server differed by 2e-5 in
+# float32 and by 0.04 in bfloat16, but by 0.5 or more when it held the Instruct model. The bound is over three times
+# away from both.
 _SAME_MODEL = 0.15
 
 
