@@ -13,10 +13,14 @@ from loraga.compat.patching import do_nothing
 from loraga.tensor_file import BFLOAT16, in_row_order
 
 
+def is_mixed_precision() -> bool:
+    """Whether `auto_cast` is on."""
+    return paddle.base.framework._dygraph_tracer()._amp_level != paddle.core.AmpLevel.O0
+
+
 def full_precision() -> AbstractContextManager[Any]:
     """`auto_cast(False)`, which takes 0.1 ms to enter even when there is nothing to turn off."""
-    is_on = paddle.base.framework._dygraph_tracer()._amp_level != paddle.core.AmpLevel.O0
-    return paddle.amp.auto_cast(False) if is_on else nullcontext()
+    return paddle.amp.auto_cast(False) if is_mixed_precision() else nullcontext()
 
 
 def dtype_name(tensor: paddle.Tensor) -> str:
@@ -87,6 +91,6 @@ def pop_saved(ctx: PyLayerContext) -> Any:
     return saved
 
 
-def mask_frozen_grads(ctx: PyLayerContext, *gradients: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+def mask_frozen_grads(ctx: PyLayerContext, *gradients: paddle.Tensor | None) -> tuple[paddle.Tensor | None, ...]:
     """A `PyLayer` must return None for each input that `ctx.frozen` marks."""
     return tuple(None if frozen else gradient for frozen, gradient in zip(ctx.frozen, gradients, strict=True))

@@ -99,7 +99,9 @@ class _Spans:
     def __init__(self, spans: Sequence[np.ndarray], tokens: int, heads: int, spec: Attention) -> None:
         self._tokens, self._heads, self._spec = tokens, heads, spec
         grid = np.arange(tokens * heads).reshape(-1, heads)
-        self._order = paddle.to_tensor(np.concatenate([grid[span].T.ravel() for span in spans]))
+        order = np.concatenate([grid[span].T.ravel() for span in spans])
+        self._order = paddle.to_tensor(order)
+        self._inverse = paddle.to_tensor(np.argsort(order)) if len(order) == grid.size else None  # None overlap.
         self._bounds = list(pairwise(accumulate((len(span) * heads for span in spans), initial=0)))
 
     def split(self, x: paddle.Tensor) -> list[paddle.Tensor]:
@@ -111,6 +113,8 @@ class _Spans:
         """The transpose of `split`: where spans overlap, their parts are summed."""
         size = self._spec.head_dim
         x = paddle.concat([part.reshape([-1, size]) for part in parts])
+        if self._inverse is not None:
+            return paddle.gather(x, self._inverse).reshape([self._tokens, -1])
         whole = paddle.zeros([self._tokens * self._heads, size], "float32")
         return paddle.scatter(whole, self._order, x, overwrite=False).reshape([self._tokens, -1])
 

@@ -8,11 +8,13 @@ import paddle
 from paddle import nn
 from paddle.distributed.fleet.utils.sequence_parallel_utils import mark_as_sequence_parallel_parameter
 from paddlenlp.peft import LoRAConfig, LoRAModel
+from paddlenlp.peft.lora import LoRALinear
 from paddlenlp.transformers.model_utils import dtype_guard
 
 from loraga import console
 from loraga.base.checkpoint import Checkpoint
 from loraga.compat.layers import set_parameter
+from loraga.model.adapted import AdaptedLinear
 from loraga.model.builder import Builder, Options
 from loraga.model.decoder import Decoder, StageDecoder, WholeDecoder
 from loraga.model.quantized import QuantizedLinear
@@ -44,6 +46,8 @@ def add_lora(decoder: Decoder, targets: Collection[str], **options: Any) -> LoRA
             if placement.name.removesuffix(".weight") in targets:
                 layer.add_factors(config)
     for target in find_targets(lora_model):
+        if type(target.layer) is LoRALinear:
+            target.layer.__class__ = AdaptedLinear
         for factor in (target.layer.lora_A, target.layer.lora_B):
             factor.no_sync = target.weight.expert_local
             if decoder.builder.options.sequence_parallel and target.weight.axis is None:

@@ -26,6 +26,7 @@ def rms_norm(x: paddle.Tensor, weight: paddle.Tensor, spec: Norm, kernels: froze
 def gated(
     gate: paddle.Tensor, up: paddle.Tensor, activation: Activation, kernels: frozenset[fused.Kernel]
 ) -> paddle.Tensor:
+    """`gate` and `up` may be overwritten."""
     if isinstance(activation, ClampedSwiGLU):
         gate, up = gate.clip(max=activation.limit), up.clip(-activation.limit, activation.limit)
         return gate * F.sigmoid(gate * activation.alpha) * (up + 1)
@@ -66,16 +67,20 @@ class _RMSNorm(PyLayer):
 
 
 class _SwiGLU(PyLayer):
+    """It overwrites `gate` and `up` with what the backward pass needs."""
+
     @staticmethod
     def forward(ctx: PyLayerContext, gate: paddle.Tensor, up: paddle.Tensor) -> paddle.Tensor:
         ctx.frozen = (gate.stop_gradient, up.stop_gradient)
         with full_precision():  # The terms of the slope cancel for a large gate, so 16 bits would lose it.
-            x = gate.astype("float32")
+            x, factor = gate.detach().astype("float32"), up.detach().astype("float32")
             sigmoid = _sigmoid(x)
-            silu = x * sigmoid
-            by_gate = (silu - silu * sigmoid).add_(sigmoid).multiply_(up.astype("float32")).astype(gate.dtype)
-            ctx.saved = (by_gate, silu.astype(up.dtype))  # These are the result's derivatives by gate and by up.
-            return (ctx.saved[1] * up).astype(gate.dtype)
+            silu = x.multiply_(sigmoid)
+            result = silu * factor
+            by_gate = factor.subtract_(result).multiply_(sigmoid).add_(result)
+            # These are the result's derivatives by gate and by up.
+            ctx.saved = (by_gate.astype(gate.dtype), silu.astype(up.dtype))
+            return result.astype(gate.dtype)
 
     @staticmethod
     def backward(ctx: PyLayerContext, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
