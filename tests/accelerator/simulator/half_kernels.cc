@@ -169,6 +169,7 @@ void AddHalfKernels() {
   HALF_KERNEL(matmul_grad, In, In, In, bool, bool, Out, Out);
   HALF_KERNEL(multiply, In, In, Out);
   HALF_KERNEL(multiply_grad, In, In, In, int, Out, Out);
+  HALF_KERNEL(scatter, In, In, In, bool, Out);
   HALF_KERNEL(sigmoid, In, Out);
   HALF_KERNEL(sigmoid_grad, In, In, Out);
   HALF_KERNEL(silu, In, Out);
