@@ -148,7 +148,7 @@ def _mismatch_cause(config: RLConfig) -> str:
         return "rollout_ahead lags by a batch, and importance weights correct for that only in part"
     if config.rollout_engine != "vllm":
         return "the engine's weights are stale, or it computes in another precision"
-    precision = "the vLLM server may round more than the trainer does (see its --dtype and --quantization)"
+    precision = "the vLLM server may round more than the trainer does (--dtype float16 rounds less than bfloat16)"
     if config.rollout_refit == "merged":
         return f"{precision}, a 16-bit merge may lose the update, or another client may have replaced the weights"
     return f"{precision}, or it may skip some of target_modules, which rollout_refit: merged would bring along"
