@@ -1,6 +1,6 @@
 """PaddleNLP's training loop, made independent of the layout.
 
-The loop, AdamW and the LoRA layers are the stock ones. This class replaces how the loss is
+The loop and AdamW are the stock ones. This class replaces how the loss is
 normalized, what is logged and how checkpoints are stored.
 """
 
@@ -65,9 +65,8 @@ class AdapterTrainer(KeepsFloat32, Trainer):
         self.train_dataset = range(steps_per_epoch)  # the stock loop only asks for its length
         self.evaluates = eval_digest is not None
         self.step_metrics: dict[str, Any] = {}
-        self.critic_parameters: list[
-            tuple[Placement, paddle.Tensor]
-        ] = []  # trained and checkpointed beside the adapter
+        # These are trained and checkpointed beside the adapter.
+        self.critic_parameters: list[tuple[Placement, paddle.Tensor]] = []
         self.saved_step: int | None = None  # of the last checkpoint that this trainer wrote
         self.sigterm = DeferredSigterm()
         self._checkpoints = checkpoints

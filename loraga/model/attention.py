@@ -1,7 +1,7 @@
 """Causal attention over rows that lie end to end, and that may share their first tokens."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol
@@ -22,7 +22,9 @@ from loraga.spec.architecture import Architecture, Attention
 # the extra calls would.
 _BLOCK_TOKENS = 96
 # A longer row is cut into tiles of queries. Each takes its own copy of the keys and values that it sees.
-_TILE_TOKENS, _MOST_TILES = 160, 8
+_TILE_TOKENS, _MOST_TILES = 96, 8
+# Up to this many keys for the mean query, a layer keeps its attention weights, which adds a sixth to its activations.
+_KEYS_KEPT = 256
 _MASKED = -1e30
 
 
@@ -181,6 +183,10 @@ class AttentionPlan:
         return tiles
 
     @cached_property
+    def keeps_weights(self) -> bool:
+        return sum(len(queries) * len(keys) for queries, keys in self._tiles) <= _KEYS_KEPT * len(self._positions)
+
+    @cached_property
     def masks(self) -> list[paddle.Tensor]:
         return [additive_mask(self._allowed(*tile)) for tile in self._tiles]
 
@@ -221,7 +227,7 @@ class _Tiling:
 
 
 class _TiledAttention(PyLayer):
-    """The backward pass computes the weights again, so that what a layer keeps is linear in a row's length."""
+    """For long rows, the backward pass computes the weights again, so that what a layer keeps stays linear."""
 
     @staticmethod
     def forward(
@@ -230,16 +236,19 @@ class _TiledAttention(PyLayer):
         plan = tiling.plan
         ctx.frozen = (q.stop_gradient, k.stop_gradient, v.stop_gradient)
         inputs = (plan.rotate.queries(q), plan.rotate.keys(k), v.detach())
-        ctx.saved = (tiling, inputs)
-        return plan.queries.join([tile.weights @ tile.v for tile in tiling.tiles(*inputs)])
+        tiles: Iterable[_Tile] = tiling.tiles(*inputs)
+        if plan.keeps_weights:
+            tiles = list(tiles)
+        ctx.saved = (plan, tiles if plan.keeps_weights else tiling.tiles(*inputs))  # A generator runs when it is read.
+        return plan.queries.join([tile.weights @ tile.v for tile in tiles])
 
     @staticmethod
     def backward(ctx: PyLayerContext, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
-        tiling, inputs = pop_saved(ctx)
-        queries, keys, rotate = tiling.plan.queries, tiling.plan.keys, tiling.plan.rotate
+        plan, tiles = pop_saved(ctx)
+        queries, keys, rotate = plan.queries, plan.keys, plan.rotate
         dq, dk, dv = [], [], []
         with full_precision():
-            for tile, dy in zip(tiling.tiles(*inputs), queries.split(gradient), strict=True):
+            for tile, dy in zip(tiles, queries.split(gradient), strict=True):
                 # A sink has no value, so it adds no term to the softmax's gradient.
                 d_scores = paddle._C_ops.softmax_grad(tile.weights, paddle.matmul(dy, tile.v, transpose_y=True), -1)
                 if tile.tanh is not None:

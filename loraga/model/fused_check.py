@@ -23,6 +23,7 @@ from loraga.spec.architecture import Architecture, Attention
 _TOLERANCE = 0.03
 SHORT_ROWS, LONG_ROWS = (21, 1, 12), (700, 1, 420)  # From 1,024 tokens on, the attention kernel skips masked blocks.
 _WINDOW = 9  # A model's own window would not show in so few tokens.
+_FORKED_ROWS = (np.arange(7), np.arange(4, _WINDOW))  # Every trial also has two rows that share four tokens.
 
 Compute = Callable[..., paddle.Tensor]  # It takes the kernels to use, and then the inputs.
 
@@ -58,7 +59,7 @@ def check_kernels(
         verdicts["attention"] = Verdict(lack="it can't cap this model's scores")
     if not all(map(fused.fits_rotary, specs)):
         verdicts["rotary"] = Verdict(lack="it can't turn only a part of each head")
-    positions = np.concatenate([np.arange(length) for length in rows])
+    positions = np.concatenate([*(np.arange(length) for length in rows), *_FORKED_ROWS])
     for kernel, compute, widths in _cases(architecture, weight_dtype, positions):
         if kernel == "rotary" and not verdicts["attention"].is_usable:
             verdicts[kernel] = Verdict(lack="the plain attention turns its own queries and keys")
