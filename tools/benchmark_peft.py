@@ -30,7 +30,6 @@ from trainer.plan import SFTPlan
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 TORCH = [common.ROOT / ".venv-peers" / "bin" / "python", common.ROOT / "tools" / "bench" / "torch_runs.py"]
-PEFT_WAYS = {"PEFT, a step's rows padded into one batch": True, "PEFT, a row at a time": False}
 
 
 def _some_rows(data: Path, task: str, count: int, folder: Path) -> Path:
@@ -71,22 +70,27 @@ def _train_peft(plan: SFTPlan, folder: Path, *, padded: bool) -> common.Cost:
     return common.measure([*TORCH, "train", locate(MODEL), folder / "job.json", folder / "peft"], threads=1)
 
 
-def _compare_training(data: Path, task: str, folder: Path, instructions: str = "") -> None:
+def _compare_training(data: Path, task: str, folder: Path, our_rows: list[int], instructions: str = "") -> None:
+    """Steps of four rows. We take `our_rows` of them at a time, and PEFT takes one, or all four with padding."""
     keys = Run(task, "135M", rows=4, steps=12, rate=1e-3).keys(data)
     keys["dataset_name_or_path"] = str(_some_rows(data, task, 48, folder))
     keys["prompt_template"] = instructions + keys["prompt_template"]
     plan = _plan(keys, folder)
-    costs = {"loraga": _train_ours(keys, folder / "ours")}
-    costs |= {name: _train_peft(plan, folder, padded=padded) for name, padded in PEFT_WAYS.items()}
-    print(f"\n| 48 rows of {task}, {sum(plan.steps.rows.sizes):,} tokens | Time | Over loraga's | Peak memory |")
+    print(f"\n| 48 rows of {task}, {sum(plan.steps.rows.sizes):,} tokens | Rows at a time | Time | Peak memory |")
     print("| --- | --- | --- | --- |")
-    for name, cost in costs.items():
-        ratio = cost.seconds / costs["loraga"].seconds
-        print(f"| {name} | {cost.seconds:.1f} s | {ratio:.2f} | {cost.peak_bytes / 1e9:.2f} GB |", flush=True)
+
+    def report(name: str, rows: int, cost: common.Cost) -> None:
+        print(f"| {name} | {rows} | {cost.seconds:.1f} s | {cost.peak_bytes / 1e9:.2f} GB |", flush=True)
+
+    for rows in our_rows:
+        split = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": 4 // rows}
+        report("loraga", rows, _train_ours(keys | split, folder / f"ours-{rows}"))
+    for rows in (1, 4):
+        report("PEFT", rows, _train_peft(plan, folder, padded=rows > 1))
 
 
 def sft(data: Path, folder: Path) -> None:
-    _compare_training(data, "gsm8k", folder)
+    _compare_training(data, "gsm8k", folder, [2, 4])
 
 
 def prefix(data: Path, folder: Path) -> None:
@@ -95,7 +99,7 @@ def prefix(data: Path, folder: Path) -> None:
         intents = ", ".join(dict.fromkeys(row["category"] for row in csv.DictReader(file)))
     tokenizer = Tokenizer(locate(MODEL))
     tokens = tokenizer.encode(f"Name the intent of a bank customer's query. Some intents are {intents}")[:199]
-    _compare_training(data, "banking77", folder, tokenizer.decode_answer(tokens, frozenset()) + "\n")
+    _compare_training(data, "banking77", folder, [4], tokenizer.decode_answer(tokens, frozenset()) + "\n")
 
 
 def loss(data: Path, folder: Path) -> None:

@@ -1,26 +1,21 @@
 """The shipped GRPO and PPO recipes: their reward beside standard LoRA's, and what a refit costs.
 
-    python -m tools.benchmark_rl --output outputs/rl curves refit
+    python -m tools.benchmark_rl --output outputs/rl curves refit vllm
 
-`curves` writes rl.png, and goes on where it was if it is stopped. `refit` needs glibc.
+`curves` writes rl.png, and goes on where it was if it is stopped. `vllm` needs the server that docs/rl.md starts.
 """
 
 import argparse
-import ctypes
 import itertools
 import os
 import subprocess
-import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 from matplotlib.figure import Figure
 
-from loraga.console import byte_size
-from tools.bench.common import ROOT, command
+from tools.bench.common import ROOT, command, measure
 from trainer.metrics import read_metrics
 
 ALGORITHMS = ("grpo", "ppo")
@@ -56,56 +51,48 @@ def curves(args: argparse.Namespace) -> None:
     print("\n".join(table))
 
 
-class _Heap(ctypes.Structure):
-    """glibc's `struct mallinfo2`. Resident memory would hide a refit, since freed blocks are used again."""
-
-    _fields_ = (("counters", ctypes.c_size_t * 10),)
-
-    @classmethod
-    def in_use(cls) -> int:
-        read = ctypes.CDLL(None).mallinfo2
-        read.restype = cls
-        counters = read().counters
-        return counters[4] + counters[7]  # in mapped blocks, and in the heap
+def _medians(folder: Path) -> str:
+    """Two cells of a table: the median step with its refit, and the median refit."""
+    lines = [line for line in read_metrics(folder / "metrics.jsonl") if "step_seconds" in line]
+    step, own = (median(line[key] for line in lines) for key in ("step_seconds", "refit_seconds"))
+    return f"{step:.1f} s | {own:.2f} s"
 
 
 def refit(args: argparse.Namespace) -> None:
-    """GRPO's recipe in this process, with each engine. The memory is the trainer's process's."""
-    from loraga.compat import cpu
-
-    cpu.choose_mkl_kernels()
-    from trainer import grpo
-    from trainer.rl import rollouts
-
-    stream, growth = rollouts.engine_weights, []
-
-    def measured(model: Any) -> Iterator[Any]:
-        before = peak = _Heap.in_use()
-        for item in stream(model):
-            peak = max(peak, _Heap.in_use())
-            yield item
-        growth.append(peak - before)
-
-    rollouts.engine_weights = measured
-    table = ["| Engine | Step, with its refit | Refit | Added memory during a refit |", "| --- " * 4 + "|"]
+    """Five steps of GRPO's recipe with each built-in engine."""
+    print("| `rollout_engine` | Step, with its refit | Refit |\n| --- | --- | --- |")
     with tempfile.TemporaryDirectory() as scratch:
         for engine in ("local", "process"):
-            output = Path(scratch, engine)
             keys = {"rollout_engine": engine, "max_steps": 5, "do_eval": False, "loraga_init_samples": 32}
-            if status := grpo.main(_recipe("grpo", output, **keys)[3:]):
-                sys.exit(status)
-            lines = read_metrics(output / "metrics.jsonl")
-            step, own = (median(line[key] for line in lines) for key in ("step_seconds", "refit_seconds"))
-            table.append(f"| {engine} | {step:.2f} s | {own:.2f} s | {byte_size(max(growth[-5:]))} |")
-    print("\n".join(table))
+            measure(_recipe("grpo", Path(scratch, engine), **keys), args.threads)
+            print(f"| `{engine}` | {_medians(Path(scratch, engine))} |", flush=True)
+
+
+def vllm(args: argparse.Namespace) -> None:
+    """Both recipes in full, and both kinds of refit."""
+    print("| Recipe | `rollout_refit` | Stages | Step, with its refit | Refit | Held-out reward | `gen_kl_error` |")
+    print("| --- " * 7 + "|")
+    with tempfile.TemporaryDirectory() as scratch:
+        for algorithm, kind, stages in (("grpo", "adapter", 1), ("ppo", "adapter", 2), ("grpo", "merged", 1)):
+            folder = Path(scratch, f"{algorithm}-{kind}")
+            keys = {"rollout_engine": "vllm", "rollout_url": args.url, "rollout_refit": kind}
+            measure(_recipe(algorithm, folder, **keys, pipeline_parallel_degree=stages), args.threads)
+            first, *steps = read_metrics(folder / "metrics.jsonl")
+            reward = f"from {first['eval_reward']:.2f} to {steps[-1]['eval_reward']:.2f}"
+            error = max(line["gen_kl_error"] for line in steps)
+            print(
+                f"| {algorithm.upper()} | `{kind}` | {stages} | {_medians(folder)} | {reward} | {error:.0e} |",
+                flush=True,
+            )
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (curves, refit)}
+    parts = {part.__name__: part for part in (curves, refit, vllm)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--output", type=Path, default=Path("outputs/rl"))
     parser.add_argument("--seeds", type=int, nargs="+", default=[42, 43])
+    parser.add_argument("--url", default="http://127.0.0.1:8000", help="of the vLLM server")
     parser.add_argument("--threads", type=int, default=1)
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = str(args.threads)
