@@ -32,6 +32,12 @@ def unfused(adapter: Adapter, base: Checkpoint, kinds: tuple[str, ...] = (QKV, G
     return replace(adapter, factors=split(adapter.factors), start=adapter.start and split(adapter.start))
 
 
+def difference_pair(now: Pair, start: Pair) -> Pair:
+    """A·B − A₀·B₀ as [A − A₀, A₀]·[B; B − B₀], which is exactly zero at step 0 and cancels no small update away."""
+    (a, b), (a0, b0) = now, start
+    return np.hstack([a - a0, a0]), np.vstack([b, b - b0])
+
+
 def joined_pair(parts: Sequence[tuple[Place, Pair]]) -> Pair:
     """One pair for modules that lie side by side in a stored weight. Parts that share their left matrix add no rank."""
     lefts: list[np.ndarray] = []
@@ -62,8 +68,8 @@ class Update:
         if adapter.start is None:
             return None if self._offset else (scaling * a, b)
         a0, b0 = (adapter.start[key] for key in keys)
-        # A·B − A₀·B₀ in a form that is exactly zero at step 0, and loses no small update to cancellation.
-        return (-scaling * a0, b0) if self._offset else (scaling * np.hstack([a - a0, a0]), np.vstack([b, b - b0]))
+        left, right = (-a0, b0) if self._offset else difference_pair((a, b), (a0, b0))
+        return scaling * left, right
 
 
 @dataclass

@@ -39,8 +39,9 @@ class AnswerObjective:
         budget, shares = run.batch_tokens * run.layout.replicas, [sample.rows[part] for part in parts]
         counts = [(rows, -(-sharing.size(rows) // budget)) for rows in shares]
         batches = replace(run.packer, sharing=sharing).batches_by_part(counts)
-        for batch in chain(*batches) if counts_tokens else []:
-            del batch["label_rows"]
+        if counts_tokens:
+            for batch in chain(*batches):
+                del batch["label_rows"]  # Without it, the last layer computes the tokens that have no label too.
         return batches
 
     def forward(self, batch: Batch) -> paddle.Tensor:

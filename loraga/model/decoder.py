@@ -51,9 +51,9 @@ class Decoder(PretrainedModel):
         index = paddle.to_tensor(labelled)
         return self.head(paddle.gather(hidden, index), paddle.gather(labels, index), temperature)
 
-    def _rows(self, guide: np.ndarray) -> PackedRows:
-        wanted = np.flatnonzero(guide[1] != NO_ROW) if len(guide) > 1 else None
-        return PackedRows(guide[0], self.builder.options.kernels, wanted)
+    def _rows(self, table: np.ndarray) -> PackedRows:
+        wanted = np.flatnonzero(table[1] != NO_ROW) if len(table) > 1 else None
+        return PackedRows(table[0], self.builder.options.kernels, wanted)
 
     def init_weights(self) -> None:
         """Weights always come from a checkpoint, so PaddleNLP is kept from drawing random ones."""
@@ -98,7 +98,7 @@ class WholeDecoder(Decoder):
     def forward(
         self, input_ids: paddle.Tensor, position_ids: paddle.Tensor, label_rows: paddle.Tensor | None = None
     ) -> paddle.Tensor:
-        return self.run(input_ids, self._rows(_guide(position_ids, label_rows).numpy()))
+        return self.run(input_ids, self._rows(_position_table(position_ids, label_rows).numpy()))
 
     def run(self, input_ids: paddle.Tensor, rows: Rows) -> paddle.Tensor:
         """The forward pass, with `rows` deciding what each token attends to."""
@@ -138,15 +138,15 @@ class StageDecoder(Decoder, PipelinePretrainedModel, PipelineLayer):
         return (chunks[-1].get_run_function() if chunks else self.run_function)[-1]
 
     def forward(self, inputs: Pair, chunk_id: int | None = None) -> Pair | paddle.Tensor:
-        """Maps ids or activations, with their `_guide`, to the same for the next stage or to final hidden states."""
+        """Maps ids or activations, with their `_position_table`, to the next stage's input or to final states."""
         (x, sent), options = inputs, self.builder.options
         # Stages exchange tensors of one length, but compute only on the part that holds rows.
         shards = self.builder.layout.tp_degree if options.sequence_parallel else 1
-        guide = sent.numpy()
-        positions = guide[0]
+        table = sent.numpy()
+        positions = table[0]
         used = max(1, int((positions != PADDING).sum()))
         used += -used % shards
-        x, rows = x[: used * len(x) // len(positions)], self._rows(guide[:, :used])
+        x, rows = x[: used * len(x) // len(positions)], self._rows(table[:, :used])
         self.update_run_function(chunk_id)
         for part in self.run_function:
             if isinstance(part, Head):
@@ -159,10 +159,10 @@ class StageDecoder(Decoder, PipelinePretrainedModel, PipelineLayer):
     @staticmethod
     def _prepare_pipeline_inputs_func(batch: dict[str, paddle.Tensor]) -> tuple[Pair, paddle.Tensor]:
         """PaddleNLP's name for what the first stage and the last stage each take from a batch."""
-        return (batch["input_ids"], _guide(batch["position_ids"], batch.get("label_rows"))), batch["labels"]
+        return (batch["input_ids"], _position_table(batch["position_ids"], batch.get("label_rows"))), batch["labels"]
 
 
-def _guide(position_ids: paddle.Tensor, label_rows: paddle.Tensor | None) -> paddle.Tensor:
+def _position_table(position_ids: paddle.Tensor, label_rows: paddle.Tensor | None) -> paddle.Tensor:
     """Both in one tensor of [1 or 2, tokens], which takes one message to the next stage and one copy to the host."""
     return paddle.stack([position_ids] if label_rows is None else [position_ids, label_rows])
 

@@ -117,6 +117,20 @@ def test_the_loss_and_gradients_are_those_of_each_row_alone(tmp_path, name):
     prefixed.assert_as_if_alone(found, ours.load(folder), rows)
 
 
+@pytest.mark.parametrize("name", ["mistral", "gemma2", "gpt-oss"])
+def test_attention_weights_that_are_computed_again_give_the_same_gradients(tmp_path, monkeypatch, name):
+    folder, rows = families.write(tmp_path, name), prefixed.awkward_rows(17)
+    kept = prefixed.shared_pass(ours.load(folder), rows)
+    monkeypatch.setattr(AttentionPlan, "keeps_weights", False)
+    assert worst_error(prefixed.shared_pass(ours.load(folder), rows).gradients, kept.gradients) < 1e-6
+
+
+def test_only_short_rows_keep_their_attention_weights(llama):
+    spec = ours.load(llama).builder.architecture.layers[0].attention
+    assert AttentionPlan(np.tile(np.arange(200), 5), spec).keeps_weights
+    assert not AttentionPlan(np.arange(1000), spec).keeps_weights
+
+
 def test_the_last_layer_goes_on_with_the_labelled_tokens_alone(llama):
     decoder, seen = ours.load(llama), {}
     for name, layer in decoder.named_sublayers():

@@ -15,7 +15,8 @@ from safetensors.numpy import load_file, save_file
 from loraga.base.checkpoint import Checkpoint
 from loraga.config.loading import check_config
 from loraga.config.schema import RunConfig
-from loraga.data.prefixes import NO_SHARING
+from loraga.data.packing import deal
+from loraga.data.prefixes import NO_SHARING, Sharing
 from loraga.job.degrees import Degrees
 from loraga.job.dry_run import stage_memory
 from loraga.job.plan import ModelPlan
@@ -262,6 +263,14 @@ def runs(tmp_path_factory):
     tiny.write_jsonl(data / "train.jsonl", prefixed.token_rows(21, seed=1))
     tiny.write_jsonl(data / "dev.jsonl", prefixed.token_rows(5, seed=2))
     return Runs(tmp_path_factory.mktemp("layouts"), data)
+
+
+def test_the_micro_batches_of_these_runs_hold_shared_prefixes(runs):
+    """In every layout, a step's eight rows are dealt into four micro-batches."""
+    rows = ours.as_rows(tiny.read_jsonl(runs.data / "train.jsonl"))
+    for start in range(len(rows) - 7):
+        step = rows[start : start + 8]
+        assert sum(map(Sharing().size, deal(step, 4, Sharing()))) < NO_SHARING.size(step)
 
 
 @every_case()

@@ -6,16 +6,15 @@ from http import HTTPStatus
 from pathlib import Path
 from secrets import token_hex
 
-import numpy as np
-
 from loraga import console
-from loraga.adapter.files import Adapter
+from loraga.adapter.files import Adapter, module_shapes
 from loraga.adapter.layers import applied_init
 from loraga.adapter.live import collect_adapter
 from loraga.base.checkpoint import Checkpoint
 from loraga.errors import InputError, LoRAGAError
 from loraga.export.formats import write_merged_weights
 from loraga.export.peft import write_peft_factors
+from loraga.export.update import difference_pair
 from loraga.factors.methods import standard_factors
 from loraga.job.engines import holds_engine
 from loraga.job.run import Run
@@ -141,15 +140,13 @@ class SharedServer:
 
 
 def _as_difference(adapter: Adapter) -> Adapter:
-    """LoRA-GA's update as [A − A₀, A₀]·[B; B − B₀].
-
-    The server rounds each factor to 16 bits. In the usual form, A·B − A₀·B₀, that would drown a small update.
-    """
+    """A server may round each factor to 16 bits. In the usual form, A·B − A₀·B₀, that would drown a small update."""
     if adapter.start is None:
         return adapter
     factors = {}
-    for name, now in adapter.factors.items():
-        start = adapter.start[name]
-        factors[name] = np.hstack([now - start, start]) if name.endswith("lora_A") else np.vstack([now, now - start])
+    for module in module_shapes(adapter.factors):
+        a, b = f"{module}.lora_A", f"{module}.lora_B"
+        now, start = ((tensors[a], tensors[b]) for tensors in (adapter.factors, adapter.start))
+        factors[a], factors[b] = difference_pair(now, start)
     spec, doubled = adapter.spec, 2 * adapter.spec.lora_rank
     return Adapter(replace(spec, lora_rank=doubled, lora_alpha=spec.scaling * doubled, rslora=False), factors, None)
