@@ -43,7 +43,9 @@ def _sigmoid(x: paddle.Tensor) -> paddle.Tensor:
 
 
 def _times(x: paddle.Tensor, factor: paddle.Tensor) -> paddle.Tensor:
-    return x * factor.expand(x.shape)
+    """`factor` is a row or a column. The product overwrites its copies while they are still in the cache."""
+    repeats = [*x.shape[:-1], 1] if factor.ndim == 1 else [x.shape[-1]]
+    return factor.tile(repeats).multiply_(x)
 
 
 def _row_means(x: paddle.Tensor) -> paddle.Tensor:
@@ -63,7 +65,7 @@ class _RMSNorm(PyLayer):
     def backward(ctx: PyLayerContext, gradient: paddle.Tensor) -> tuple[paddle.Tensor, None]:
         unit, scale, weight = pop_saved(ctx)
         gradient = _times(gradient, weight)
-        return _times(gradient - _times(unit, _row_means(gradient * unit)), scale), None
+        return _times(gradient.subtract_(_times(unit, _row_means(gradient * unit))), scale), None
 
 
 class _SwiGLU(PyLayer):

@@ -32,8 +32,8 @@ class Rotation:
         """With `back`, it is the transpose, which takes a gradient back through the rotation."""
         with full_precision():
             heads = x.astype("float32").reshape(self._cos.shape)
-            kept, turned = heads * self._cos, self._partner(heads) * self._sin
-            return (kept - turned if back else kept + turned).reshape(x.shape).astype(x.dtype)
+            kept, turned = heads * self._cos, self._partner(heads).multiply_(self._sin)
+            return (kept.subtract_(turned) if back else kept.add_(turned)).reshape(x.shape).astype(x.dtype)
 
     def _partner(self, heads: paddle.Tensor) -> paddle.Tensor:
         """Swaps the two features of each pair. Both forms are far quicker on CPU than slices or a roll."""
