@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +15,7 @@ _WEIGHTS = ["model*.safetensors", "model_state*.pdparams", "model*.index.json"]
 # A cached copy is complete if it has these of the Hub's files. Without tokenizer.json, it also needs the older forms.
 _NEEDED = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*chat_template*"]
 _OLDER_VOCABULARY = ["*.model", "vocab.json", "merges.txt", "added_tokens.json"]
+_DOWNLOADS_AT_ONCE = 8
 _TEMPLATE_FOLDER = "additional_chat_templates/"  # Other sub-folders hold other formats of the same model.
 
 _unchecked: set[Path] = set()  # The Hub didn't answer about these, so this process doesn't wait for it again.
@@ -79,18 +81,19 @@ def _download(name: str, cached: Path | None, revision: str | None, weights: boo
 
     folder = cached or Path(snapshot_download(name, revision=revision, allow_patterns="config.json"))
     if (files := _listed_files(folder)) is None:
-        files = [file.rfilename for file in model_info(name, revision=folder.name, timeout=10).siblings or []]
+        info = model_info(name, revision=revision, timeout=10)  # Some mirrors list a branch, but not a commit.
+        if info.sha != folder.name:
+            info = model_info(name, revision=folder.name, timeout=10)
+        files = [file.rfilename for file in info.siblings or []]
         with suppress(LoRAGAError):  # Without it, the Hub is asked again next time.
             write_lines(_listing_path(folder), [json.dumps({"files": files})])
     ours = [file for file in files if "/" not in file.removeprefix(_TEMPLATE_FOLDER)]
     patterns = _NEEDED + _OLDER_VOCABULARY * ("tokenizer.json" not in ours) + _WEIGHTS * weights
-    needed = list(filter_repo_objects(ours, allow_patterns=patterns))
-    if not all((folder / file).is_file() for file in needed):
-        wanted = list(filter_repo_objects(ours, allow_patterns=_SMALL_FILES + _WEIGHTS * weights))
-        snapshot_download(name, revision=folder.name, allow_patterns=wanted)
-    for file in needed:
-        if not (folder / file).is_file():  # Offline, `snapshot_download` returns an incomplete folder without error.
-            hf_hub_download(name, file, revision=folder.name)
+    if not all((folder / file).is_file() for file in filter_repo_objects(ours, allow_patterns=patterns)):
+        wanted = filter_repo_objects(ours, allow_patterns=patterns + _SMALL_FILES)
+        # `snapshot_download` would ask for the list again, and offline it returns an incomplete folder without error.
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            list(pool.map(lambda file: hf_hub_download(name, file, revision=folder.name), wanted))
     return folder
 
 

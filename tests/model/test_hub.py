@@ -24,9 +24,11 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         self.server.requests += 1
-        kind, revision, file = re.search(r"/(resolve|revision)/(\w+)/?([^?]*)", self.path).groups()
+        found = re.search(r"/(resolve|revision)/(\w+)/?([^?]*)", self.path)
+        kind, revision, file = found.groups() if found else ("revision", "main", "")
         commit = self.server.refs.get(revision, revision)
-        files = self.server.commits.get(commit, {})
+        is_served = kind == "resolve" or revision in self.server.refs or self.server.lists_commits
+        files = self.server.commits.get(commit, {}) if is_served else {}
         listing = json.dumps({"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in files]}).encode()
         body = files.get(file, b"") if kind == "resolve" else listing
         self.send_response(403 if self.server.is_down else 200 if files else 404)
@@ -44,6 +46,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.refs, server.commits, server.requests, server.is_down = {"main": NEW, "v1": OLD}, {}, 0, False
+    server.lists_commits = True
     for seed, commit in enumerate((NEW, OLD)):
         folder = tiny.write_model(tmp_path / commit, seed=seed, shards=2, num_hidden_layers=1)
         server.commits[commit] = {path.name: path.read_bytes() for path in folder.iterdir()}
@@ -82,6 +85,11 @@ def test_a_partial_download_is_finished_at_its_own_commit_and_then_needs_no_hub(
     hub.is_down = True
     with pytest.raises(InputError, match="did not provide the rest of it"):
         locate(NAME)
+
+
+def test_a_mirror_that_lists_only_branches(hub):
+    hub.lists_commits = False
+    assert {path.name for path in locate(NAME).iterdir()} == hub.commits[NEW].keys() - {"onnx/config.json"}
 
 
 def test_a_copy_that_cannot_be_checked_is_used_with_a_warning(hub, capsys):
