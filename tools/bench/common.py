@@ -83,15 +83,15 @@ def measure(
         "MKL_NUM_THREADS": str(threads),
         **(environment or {}),
     }
-    with tempfile.TemporaryFile() as log:
+    with tempfile.TemporaryFile() as log, tempfile.NamedTemporaryFile() as peak:
+        watched = [sys.executable, ROOT / "tools" / "bench" / "peak_memory.py", peak.name, *words]
         start = time.perf_counter()
-        process = subprocess.Popen(list(map(str, words)), env=variables, cwd=folder, stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
+        status = subprocess.call(list(map(str, watched)), env=variables, cwd=folder, stdout=log, stderr=log)
         seconds = time.perf_counter() - start
         if status:
             log.seek(0)
-            sys.exit(f"{words[:3]} failed with wait status {status}:\n{log.read().decode()[-3000:]}")
-    return Cost(seconds, usage.ru_maxrss * 1024)
+            sys.exit(f"{words[:3]} failed:\n{log.read().decode()[-3000:]}")
+        return Cost(seconds, int(peak.read()))
 
 
 def manifest(output: Path) -> dict[str, Any]:
