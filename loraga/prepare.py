@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from loraga import console
 from loraga.base.cache import converted
 from loraga.base.checkpoint import Checkpoint
+from loraga.base.digest import checkpoint_digests
 from loraga.base.fingerprint import checkpoint_fingerprint
 from loraga.base.hub import locate
 from loraga.config.loading import load_training_keys
@@ -27,7 +28,9 @@ def _prepare(argv: list[str]) -> None:
     if config.tokenizer_name_or_path not in (None, name):
         tokenizer = locate(str(config.tokenizer_name_or_path), weights=False, key="tokenizer_name_or_path")
     choose_template(config.chat_template, name, tokenizer)
-    ready = converted(source, checkpoint_fingerprint(source), hide_progress=config.disable_tqdm)
+    fingerprint = checkpoint_fingerprint(source)
+    checkpoint_digests(source, fingerprint, hide_progress=config.disable_tqdm)  # The job finds them in the cache.
+    ready = converted(source, fingerprint, hide_progress=config.disable_tqdm)
     console.say(f"{name} is ready. Runs will load its weights from {ready.folder}.")
 
 

@@ -149,6 +149,7 @@ class Checkpoints:
         problems += config_changes(saved.adapter.record.get(BASE_CONFIG), self._plan.model.architecture)
         if request.config.init_path is None:
             return problems + request.differences(init)
+        problems += misfits(init, request.spec, request.modules)  # The named init may have no digest of the base.
         named = request.find_stored(self._folder / "init", overwrite=False)
         assert named is not None
         start = saved.adapter.start or {}

@@ -4,7 +4,7 @@ import hashlib
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -39,15 +39,23 @@ class Spec:
     lora_alpha: float
     rslora: bool
     base_revision: str | None = None  # If the run named a Hub revision, this is its commit.
-    # The fingerprint is taken before this quantization, from the weights as they are stored.
+    # The fingerprint and the digest are taken before this quantization, from the weights as they are stored.
     base_quantization: Quantization = field(default_factory=Quantization)
+    # An older record of the same factors has no digest, so `==` leaves it out. `has_same_base` compares it.
+    base_digest: str | None = field(default=None, compare=False)
 
     @property
     def scaling(self) -> float:
         return lora_scaling(self.lora_alpha, self.lora_rank, self.rslora)
 
+    def has_same_base(self, other: "Spec") -> bool:
+        """The digests of all the weights decide. If either is unknown, the fingerprints of a sample do."""
+        if self.base_digest and other.base_digest:
+            return self.base_digest == other.base_digest
+        return self.base_fingerprint == other.base_fingerprint
+
     def record(self) -> dict[str, Any]:
-        optional = {"revision": self.base_revision, "quantization": self.base_quantization}
+        optional = {"digest": self.base_digest, "revision": self.base_revision, "quantization": self.base_quantization}
         given = {key: str(value) for key, value in optional.items() if value}
         return {
             "format_version": FORMAT_VERSION,
@@ -71,10 +79,18 @@ class Spec:
             )
         try:
             base, settings = record["base"], record["settings"]
-            scale = (settings[key] for key in ("lora_init", "lora_rank", "lora_alpha", "rslora"))
-            spec = cls(base["name"], base["fingerprint"], *scale)
-            quantization = Quantization.parse(base.get("quantization", "none"))
-            return replace(spec, base_revision=base.get("revision"), base_quantization=quantization), record
+            spec = cls(
+                base_name=base["name"],
+                base_fingerprint=base["fingerprint"],
+                method=settings["lora_init"],
+                lora_rank=settings["lora_rank"],
+                lora_alpha=settings["lora_alpha"],
+                rslora=settings["rslora"],
+                base_revision=base.get("revision"),
+                base_quantization=Quantization.parse(base.get("quantization", "none")),
+                base_digest=base.get("digest"),
+            )
+            return spec, record
         except (KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged: it lacks {error}. Restore or remove it.") from error
 
@@ -117,7 +133,7 @@ class Init:
 
     `factors` maps names such as `llama.layers.0.self_attn.q_proj.lora_A` to whole float32 arrays.
     `manifest` is the content of manifest.json, and `path` the folder, for an init that is stored.
-    `whitening` is what the whitened init measured for its optimizer.
+    `whitening` is what the init measured for the whitened optimizer, if it did.
     """
 
     spec: Spec
@@ -136,7 +152,7 @@ class Init:
         factors = TensorFiles(folder / INIT_TENSORS).verified()
         check_factors(factors, spec.lora_rank, folder / INIT_TENSORS)
         whitening = None
-        if spec.method == "whitened":
+        if spec.method == "whitened" or (folder / WHITENING).exists():
             whitening = TensorFiles(folder / WHITENING).verified()
             check_whitening(whitening, module_shapes(factors), folder / WHITENING)
         return cls(spec, factors, manifest, folder, whitening)

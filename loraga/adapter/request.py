@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,7 @@ class InitRequest:
                 raise InputError(f"loraga_init_path: the folder {self.config.init_path} does not exist")
             init = Init.load(self.config.init_path)
             raise_problems(misfits(init, self.spec, self.modules), f"the init in {init.path} doesn't fit this run")
-            return init
+            return self.with_base_digest(init)
         if not folder.exists():
             return None
         try:
@@ -63,7 +63,11 @@ class InitRequest:
                 refuse_to_orphan(folder)
                 return None
             raise
-        return init
+        return self.with_base_digest(init)
+
+    def with_base_digest(self, init: Init) -> Init:
+        """What is trained from a fitting init records the digest of its base, even if that init has none."""
+        return replace(init, spec=replace(init.spec, base_digest=self.spec.base_digest))
 
     def differences(self, init: Init) -> list[str]:
         problems = misfits(init, self.spec, self.modules)
@@ -97,7 +101,7 @@ def misfits(init: Init, spec: Spec, modules: dict[str, Shape]) -> list[str]:
     """Why `init` can't be applied to the model that `spec` and `modules` describe."""
     stored, stored_modules = init.spec, module_shapes(init.factors)
     problems = []
-    if stored.base_fingerprint != spec.base_fingerprint:
+    if not stored.has_same_base(spec):
         problems.append(
             f"the base model has other weights (another fingerprint) than the one it was made for, {stored.base_name}"
         )

@@ -9,6 +9,7 @@ from filelock import FileLock
 
 from loraga import console
 from loraga.base.checkpoint import Checkpoint
+from loraga.base.digest import checkpoint_digests
 from loraga.base.stored import CachedWeight
 from loraga.errors import InputError
 from loraga.storage import cache_root, look_again, staged_folder, writing
@@ -22,10 +23,9 @@ def converted(source: Checkpoint, fingerprint: str, *, hide_progress: bool = Fal
     """
     if not source.is_hugging_face and not source.schemes and isinstance(source.in_files, TensorFiles):
         return source
-    # The fingerprint only samples the weights, so the files' sizes and times are part of the key.
-    stamps = [(path.stat().st_size, path.stat().st_mtime_ns) for path in source.files]
+    digest = checkpoint_digests(source, fingerprint, hide_progress=hide_progress).exact
     quantization = [str(source.quantization)] if source.schemes else []
-    key = hashlib.sha256(json.dumps([fingerprint, stamps, *quantization]).encode()).hexdigest()[:24]
+    key = hashlib.sha256(json.dumps([digest, *quantization]).encode()).hexdigest()[:24]
     folder = cache_root() / "models" / key
     with writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)

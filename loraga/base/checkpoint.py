@@ -1,7 +1,7 @@
 """Reads a base model's tensors under the names of the tensor table, whatever format stores them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,6 +32,7 @@ class Checkpoint:
         self.folder = folder
         self.architecture = architecture = architecture or open_architecture(folder)
         self.files, self.in_files = _open(folder)
+        self.statuses = {path: path.stat() for path in self.files}  # The paths may lead to other files later on.
         self.stored = StoredTensors(self.in_files)
         self.is_hugging_face = not any(name.startswith(f"{architecture.prefix}.") for name in self.stored)
         self.table = tensor_table(architecture)
@@ -143,6 +144,20 @@ class Checkpoint:
             rows, columns = positions
             return self._stored_packed(name, columns).values()[rows]
         return self._read_stored(name)[np.ix_(*positions)]
+
+    def stored_columns(self, name: str, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """An unfused tensor's stored values, `count` columns at a time, each time with the numbers of those columns."""
+        tensor = self._stored_packed(name) if name in self._stored_schemes else self._read_stored(name)
+        numbers = np.arange(self.table[name].shape[-1])
+        for start in range(0, len(numbers), count):
+            columns = slice(start, start + count)
+            values = tensor.take_outputs(columns).values() if isinstance(tensor, Packed) else tensor[..., columns]
+            yield numbers[columns], values
+
+    def stored_form(self, name: str) -> str:
+        """The name of the dtype or quantized format in which the files hold an unfused tensor."""
+        scheme = self._stored_schemes.get(name)
+        return scheme.name if scheme else self.stored[self.places[name].name].dtype.name
 
 
 def _open(folder: Path) -> tuple[list[Path], Mapping[str, np.ndarray]]:

@@ -1,4 +1,4 @@
-"""A base model's identity: a hash of a fixed sample of each tensor.
+"""A hash of a fixed sample of each tensor, which identifies the base of a record that has no digest.
 
 Values are rounded to bfloat16 and tensors are taken unfused under PaddleNLP's names, so the path, the
 file format, the layout and the fusion make no difference. Stored inits and adapters hold fingerprints:
@@ -24,7 +24,7 @@ def sample_bits(values: np.ndarray) -> np.ndarray:
     return values.astype(np.float32).astype(BFLOAT16).view(np.uint16)
 
 
-def digest(samples: Mapping[str, np.ndarray]) -> str:
+def fingerprint_of_samples(samples: Mapping[str, np.ndarray]) -> str:
     state = hashlib.sha256()
     for name in sorted(samples):
         state.update(name.encode() + samples[name].astype("<u2").tobytes())
@@ -32,5 +32,5 @@ def digest(samples: Mapping[str, np.ndarray]) -> str:
 
 
 def checkpoint_fingerprint(checkpoint: Checkpoint) -> str:
-    table = checkpoint.table
-    return digest({name: sample_bits(checkpoint.sample(name, sample_positions(table[name].shape))) for name in table})
+    positions = {name: sample_positions(entry.shape) for name, entry in checkpoint.table.items()}
+    return fingerprint_of_samples({name: sample_bits(checkpoint.sample(name, at)) for name, at in positions.items()})

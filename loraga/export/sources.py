@@ -7,6 +7,7 @@ from pathlib import Path
 from loraga import console
 from loraga.adapter.files import LORA_CONFIG, MANIFEST, RECORD, Adapter, Init, module_shapes
 from loraga.base.checkpoint import Checkpoint
+from loraga.base.digest import checkpoint_digests
 from loraga.base.fingerprint import checkpoint_fingerprint
 from loraga.base.hub import locate, portable_name
 from loraga.errors import InputError, abbreviate
@@ -51,17 +52,18 @@ def open_source(args: argparse.Namespace, *, float_base: bool = False) -> tuple[
     if foreign := [module for module, shape in module_shapes(adapter.factors).items() if shapes.get(module) != shape]:
         raise InputError(f"{name} is not this adapter's base: it has no layers that fit {abbreviate(foreign)}")
     fingerprint = checkpoint_fingerprint(base)
+    digest = checkpoint_digests(base, fingerprint).rounded
+    found = replace(spec, base_fingerprint=fingerprint, base_digest=digest)
     if spec.base_fingerprint is None:
         console.warn(f"{args.adapter} has no fingerprint of its base, so only the shapes of {name} were checked")
     elif float_base and spec.base_quantization.is_stored_in_nf4:
         console.warn(f"{args.adapter} has the fingerprint of an NF4 model, so only the shapes of {name} were checked")
-    elif fingerprint != spec.base_fingerprint:
+    elif not spec.has_same_base(found):
         raise InputError(
             f"{name} is not this adapter's base: its weights have another fingerprint. Give --base the model "
             f"that the adapter was made for{f', {spec.base_name}' * bool(spec.base_name)}."
         )
-    spec = replace(spec, base_name=portable_name(name), base_fingerprint=fingerprint, base_revision=revision)
-    return replace(adapter, spec=spec), base
+    return replace(adapter, spec=replace(found, base_name=portable_name(name), base_revision=revision)), base
 
 
 def _configured_base(folder: Path) -> str | None:

@@ -12,6 +12,7 @@ from loraga.adapter.files import BASE_CONFIG, Init, Spec, factors_digest
 from loraga.adapter.request import InitRequest
 from loraga.base.cache import converted
 from loraga.base.checkpoint import Checkpoint
+from loraga.base.digest import checkpoint_digests
 from loraga.base.fingerprint import checkpoint_fingerprint
 from loraga.base.hub import locate, portable_name
 from loraga.config.rates import RunSize
@@ -136,9 +137,11 @@ class Plan:
             loraga_config = replace(loraga_config, keep_base=True)
             if self._source.files[0].suffix == ".pdparams":
                 self.notes.append("a .pdparams model is read whole, in floats. Save it as safetensors to avoid that.")
-        base = (portable_name(config.model_name_or_path), checkpoint_fingerprint(self._source))
+        fingerprint = checkpoint_fingerprint(self._source)
+        digest = checkpoint_digests(self._source, fingerprint, hide_progress=config.disable_tqdm).rounded
+        base = (portable_name(config.model_name_or_path), fingerprint)
         spec = Spec(*base, config.lora_init, config.lora_rank, config.alpha, config.rslora)
-        spec = replace(spec, base_quantization=self._source.quantization)
+        spec = replace(spec, base_digest=digest, base_quantization=self._source.quantization)
         if config.revision:  # The Hub's cache names a model's folder after its commit.
             spec = replace(spec, base_revision=self._source.folder.name)
         architecture = self.model.architecture
@@ -222,7 +225,7 @@ class Plan:
         model = self.model.architecture.config
         facts |= {f"{key} in the model's config.json": model[key] for key in model if key not in _CONFIG_METADATA_KEYS}
         facts["the device"] = self.model.device
-        facts["the fingerprint of the model's weights"] = str(self.request.spec.base_fingerprint)[:16]
+        facts["the digest of the model's weights"] = str(self.request.spec.base_digest)[:16]
         facts["the date that the chat template prints"] = self.encoder.record()["date"]
         facts["the number of training rows"] = len(self.train_data)
         facts["the digest of the sampled tokens"] = self._drawn and self._drawn.record()["digest"][:16]

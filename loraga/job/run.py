@@ -167,6 +167,7 @@ class Run:
 
     def start_from(self, init: Init) -> None:
         """Apply an init that is known to fit."""
+        init = self.plan.request.with_base_digest(init)
         apply(self.model, init, keep_base_under(self.args, self.plan.request.config.keep_base), self.layout)
 
     @property

@@ -72,7 +72,7 @@ def test_fused_tensor_shards_with_split_logits(job, tmp_path, sequence_parallel)
     layout = {"tensor_parallel_degree": 2, "sequence_parallel": sequence_parallel}
     output = on_ranks(job, tmp_path / "two", layout, fused=True, unified_checkpoint=sequence_parallel)
     assert_last_checkpoint_exports_as_the_adapter(job, output)
-    assert manifest(output)["base"]["fingerprint"] == manifest(tmp_path / "one")["base"]["fingerprint"]
+    assert manifest(output)["base"] == manifest(tmp_path / "one")["base"]
     assert worst_error(init_factors(output), init_factors(tmp_path / "one")) < 1e-3
     assert worst_error(adapter_factors(output / "adapter"), adapter_factors(tmp_path / "one" / "adapter")) < 1e-3
 
