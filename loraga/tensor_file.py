@@ -81,10 +81,7 @@ class TensorFiles(Mapping[str, np.ndarray]):
     @classmethod
     def from_index(cls, index: Path) -> "TensorFiles":
         """The files that a `*.safetensors.index.json` lists."""
-        names = read_json(index).get("weight_map")
-        if not isinstance(names, dict):
-            raise InputError(f"{index} is damaged: it has no weight_map. Restore or remove it.")
-        return cls(*(index.parent / name for name in sorted(set(names.values()))))
+        return cls(*indexed_files(index))
 
     def verified(self) -> "TensorFiles":
         for name in self:
@@ -132,6 +129,13 @@ class TensorFiles(Mapping[str, np.ndarray]):
 
     def __len__(self) -> int:
         return len(self._entries)
+
+
+def indexed_files(index: Path) -> list[Path]:
+    names = read_json(index).get("weight_map")
+    if not isinstance(names, dict):
+        raise InputError(f"{index} is damaged: it has no weight_map. Restore or remove it.")
+    return [index.parent / name for name in sorted(set(names.values()))]
 
 
 def stream_tensors(

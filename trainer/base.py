@@ -336,6 +336,7 @@ class _Events(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        state.best_model_checkpoint = None  # The stock loop would unpickle a file in the folder that this names.
         if state.global_step == 0:
             self._trainer.evaluate_once()
         self._bar = console.progress(

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from loraga.base.packed import Packed, quantize, side_by_side
+from loraga.base.pdparams import read_pdparams
 from loraga.base.stored import StoredTensors
 from loraga.errors import InputError, abbreviate, raise_problems
 from loraga.families import families, open_architecture
@@ -17,8 +18,7 @@ from loraga.spec.names import HEAD
 from loraga.spec.quantization import NF4, STORED_NF4, Quantization, choose_schemes, stored_format
 from loraga.spec.storage import Columns, Place, Storage, paddlenlp_storage
 from loraga.spec.tensors import tensor_table
-from loraga.storage import read_json
-from loraga.tensor_file import BFLOAT16, READABLE_QUANTIZATIONS, TensorFiles
+from loraga.tensor_file import READABLE_QUANTIZATIONS, TensorFiles, indexed_files
 
 
 class Checkpoint:
@@ -167,7 +167,7 @@ def _open(folder: Path) -> tuple[list[Path], Mapping[str, np.ndarray]]:
     elif (index := folder / "model.safetensors.index.json").is_file():
         tensors = TensorFiles.from_index(index)
     elif (index := folder / "model_state.pdparams.index.json").is_file():
-        files = [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+        files = indexed_files(index)
         return files, read_pdparams(*files)
     elif (single := folder / "model_state.pdparams").is_file():
         return [single], read_pdparams(single)
@@ -176,19 +176,3 @@ def _open(folder: Path) -> tuple[list[Path], Mapping[str, np.ndarray]]:
     else:
         raise InputError(f"{folder} has no weights: expected model.safetensors or model_state.pdparams")
     return list(tensors.paths), tensors
-
-
-def read_pdparams(*paths: Path) -> dict[str, np.ndarray]:
-    """The tensors of files that `paddle.save` wrote. They are pickles, so they load whole."""
-    import paddle
-
-    tensors = {}
-    for path in paths:
-        try:
-            loaded = paddle.load(str(path), return_numpy=True)
-        except Exception as error:  # unpickling a damaged file can raise anything
-            raise InputError(f"{path} is missing, truncated or damaged. Restore it.") from error
-        for name, array in loaded.items():
-            if isinstance(array, np.ndarray):
-                tensors[name] = array.view(BFLOAT16) if array.dtype == np.uint16 else array
-    return tensors
