@@ -5,9 +5,6 @@ import sys
 
 from tqdm import tqdm
 
-# Set for ranks whose output is relayed to a terminal, which they can't see themselves.
-TERMINAL_VARIABLE = "LORAGA_TERMINAL_COLUMNS"
-
 
 def process_rank() -> int:
     return int(os.environ.get("PADDLE_TRAINER_ID", "0"))
@@ -38,8 +35,7 @@ def warn_from_any_rank(message: str) -> None:
 
 def progress(description: str, total: int | None, unit: str, *, hidden: bool = False, done: int = 0) -> tqdm:
     """A progress bar. Short phases never show one, and a log file gets an update twice a minute."""
-    columns = os.environ.get(TERMINAL_VARIABLE)
-    terminal = columns is not None or sys.stderr.isatty()
+    terminal = sys.stderr.isatty()
     return tqdm(
         desc=description,
         total=total,
@@ -49,7 +45,6 @@ def progress(description: str, total: int | None, unit: str, *, hidden: bool = F
         delay=0.5 if terminal else 5,
         mininterval=0.2 if terminal else 30,
         maxinterval=60,
-        ncols=int(columns) if columns else None,
     )
 
 

@@ -128,7 +128,6 @@ def _interface_of(host: str) -> str | None:
 def install() -> None:
     groups = _Groups()
     collective._new_process_group_impl = parallel._new_process_group_impl = groups.create
-    core.create_or_get_global_tcp_store = stores.without_delay(core.create_or_get_global_tcp_store)
 
     for name in _COLLECTIVES:
         setattr(_Gloo, name, _after_meeting(getattr(_Gloo, name), groups))

@@ -1,9 +1,4 @@
-"""Opens the TCP stores through which CPU ranks find each other.
-
-A store's server logs each client that leaves, and sets that log line up when the first one does. If that is
-while the server's process exits, the logger is gone and the process aborts. So the process that hosts a store
-connects to it once, at the start.
-"""
+"""Opens the TCP stores through which ranks find each other. Each is a `StoreServer`, with Paddle's clients."""
 
 import functools
 import os
@@ -16,46 +11,62 @@ from typing import Any
 from paddle.base import core
 
 from loraga import console
+from loraga.compat.store_server import StoreServer
+from loraga.errors import LoRAGAError
 
 _POLL_SECONDS = 10  # After this long, Paddle's own retries and its error take over.
+_ARRIVAL_SECONDS = 900  # Paddle's own store waits as long.
+
+
+def install(*, is_served: bool) -> None:
+    """Make every rank a client of the job's store. Unless it `is_served` already, rank 0 serves it."""
+    join = functools.partial(_join_job, core.create_or_get_global_tcp_store, is_served)
+    core.create_or_get_global_tcp_store = functools.cache(join)
 
 
 def for_group(shared: Any, host: str, group_id: int, *, hosting: bool) -> Any:
     """A new store, whose address goes through the `shared` one."""
     key = f"loraga/store/{group_id}"
-    if not hosting:
-        host, port = shared.get(key).decode().split(":")
-        return core.TCPStore(host, int(port), False, 1)
-    with socket.create_server(("", 0)) as probe:
-        port = probe.getsockname()[1]
-    store = core.TCPStore(host, port, True, 1)
-    _connect_once(host, port)
-    shared.set(key, f"{host}:{port}")
+    if hosting:
+        shared.set(key, StoreServer(host).address)
+    host, port = shared.get(key).decode().split(":")
+    return core.TCPStore(host, int(port), False, 1)
+
+
+def _join_job(open_store: Callable[[], Any], is_served: bool) -> Any:
+    address = os.environ.get("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"].split(",")[0]
+    host, port = address.split(":")
+    if console.process_rank() == 0 and not is_served:
+        StoreServer(host, int(port))
+    deadline = time.monotonic() + _POLL_SECONDS
+    while not _is_open(host, int(port)) and time.monotonic() < deadline:
+        time.sleep(0.1)  # Paddle would sleep for three seconds.
+
+    # Paddle opens its own server on rank 0. With a world of no ranks it also sends no request, which matters
+    # because this call keeps Python's lock from a server in the same process.
+    true_values = {name: os.environ[name] for name in ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM")}
+    os.environ.update(PADDLE_TRAINER_ID="1", PADDLE_TRAINERS_NUM="0")
+    try:
+        store = open_store()
+    finally:
+        os.environ.update(true_values)
+
+    _wait_for_all(store, int(os.environ["PADDLE_TRAINERS_NUM"]))
     return store
 
 
-def without_delay(open_store: Callable[[], Any]) -> Callable[[], Any]:
-    """A rank that comes before rank 0 has opened the job's store would sleep for three seconds."""
-
-    @functools.cache
-    def open_when_ready() -> Any:
-        host, _, port = os.environ.get("PADDLE_MASTER", "").rpartition(":")
-        if not host:
-            return open_store()
-        if console.process_rank() == 0:
-            store = open_store()
-            _connect_once(host, int(port))
-            return store
-        deadline = time.monotonic() + _POLL_SECONDS
-        while not _connect_once(host, int(port)) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        return open_store()
-
-    return open_when_ready
+def _wait_for_all(store: Any, processes: int) -> None:
+    """Gloo gives up on a peer after 30 seconds, so no rank goes on until all are here."""
+    deadline = time.monotonic() + _ARRIVAL_SECONDS
+    arrived = store.add("loraga/arrivals", 1)
+    while arrived < processes:
+        if time.monotonic() > deadline:
+            raise LoRAGAError(f"only {arrived} of the job's {processes} ranks have started after {_ARRIVAL_SECONDS} s")
+        time.sleep(0.02)
+        arrived = store.add("loraga/arrivals", 0)
 
 
-def _connect_once(host: str, port: int) -> bool:
-    """Connect and leave. False if nobody listens."""
+def _is_open(host: str, port: int) -> bool:
     try:
         with socket.create_connection((host, port), timeout=1) as connection:
             if connection.getsockname() != connection.getpeername():

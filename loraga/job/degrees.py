@@ -8,7 +8,7 @@ from loraga.spec.architecture import Architecture
 
 
 def launched_processes() -> int | None:
-    """The world size, if Paddle's launcher started this process."""
+    """The world size, if a launcher started this process as a rank."""
     return int(os.environ["PADDLE_TRAINERS_NUM"]) if "PADDLE_TRAINERS_NUM" in os.environ else None
 
 

@@ -1,16 +1,14 @@
-"""Starts Paddle's launcher on this host and supervises its ranks.
+"""Starts a command's ranks on this host and supervises them.
 
-Left alone, the launcher shows rank 0's output seconds late, buries an error in its own log, and leaves
-ranks behind when it is killed. So the ranks report to the supervisor through a temporary folder.
+Paddle's launcher is not used: it writes the environment, with any token in it, into its logs, and its ranks listen on
+every interface. Here rank 0 prints straight to the command's output, and each rank leaves its outcome in a temporary
+folder.
 """
 
 import contextlib
-import itertools
 import json
 import os
-import re
 import secrets
-import shutil
 import signal
 import subprocess
 import sys
@@ -18,19 +16,20 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 import psutil
 
 from loraga import console
+from loraga.compat.distributed import SERVED_STORE_VARIABLE
+from loraga.compat.store_server import StoreServer
 from loraga.job.degrees import launched_processes
 from loraga.job.liveness import is_alive, is_frozen
 from loraga.job.preemption import DeferredSigterm
 from loraga.secret import SECRET_VARIABLE
 
 _RELAY, _SUPERVISOR = "LORAGA_RELAY", "LORAGA_SUPERVISOR"
-_STREAMS = {"stdout": 1, "stderr": 2}
+_LOOPBACK = "127.0.0.1"
 _TICK = 0.1  # seconds
 
 TERMINATED = 128 + signal.SIGTERM  # the exit status
@@ -40,115 +39,127 @@ Outcome = tuple[int, str]  # an exit status, and the message for a failure
 
 def launch(module: str, argv: Sequence[str], processes: int, device: str, peer_timeout: float) -> Outcome:
     """Run `module`'s `main` on `processes` ranks. No rank outlives this call."""
-    with tempfile.TemporaryDirectory(prefix="loraga-", ignore_cleanup_errors=True) as folder:
-        relay = Path(folder)
+    with contextlib.ExitStack() as stack:
+        sigterm = DeferredSigterm()
+        sigterm.begin()
+        stack.callback(sigterm.end)
+        relay = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="loraga-", ignore_cleanup_errors=True)))
+        store = stack.enter_context(contextlib.closing(StoreServer(_LOOPBACK)))
         root = str(Path(__file__).parents[2])
         (relay / "rank.py").write_text(
             f"import sys\nif {root!r} not in sys.path:\n    sys.path.insert(0, {root!r})\n"
             f"from {module} import main\nsys.exit(main())\n"
         )
         (relay / "secret").write_text(secrets.token_hex())
-        environment = os.environ | {_RELAY: folder, _SUPERVISOR: str(os.getpid()), SECRET_VARIABLE: f"{folder}/secret"}
-        if device == "cpu":
-            # The launcher needs a device's number for each rank, and reads an empty list as one. No rank uses them.
-            environment |= {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(processes))), "CUSTOM_DEVICE_ROOT": ""}
-        if sys.stderr.isatty():
-            environment[console.TERMINAL_VARIABLE] = str(shutil.get_terminal_size().columns)
-        command = [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node", str(processes)]
-        command += ["--host", "127.0.0.1", "--log_dir", folder, "--enable_gpu_log", "false"]
-        command += [str(relay / "rank.py"), *argv, "--device", device]
-        with (relay / "launcher").open("wb") as log:
-            launcher = psutil.Popen(
-                command,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                # Given SIGTERM, the launcher would kill the ranks after 30 seconds, perhaps before they have saved.
-                preexec_fn=partial(signal.pthread_sigmask, signal.SIG_BLOCK, {signal.SIGTERM}),
-            )
-        return _supervise(launcher, relay, processes, peer_timeout)
-
-
-def _supervise(launcher: psutil.Popen, relay: Path, processes: int, peer_timeout: float) -> Outcome:
-    job_processes: set[psutil.Process] = {launcher}
-    ranks: dict[int, psutil.Process] = {}
-    frozen: dict[int, float] = {}  # This says for how many seconds each rank has been frozen.
-    sigterm, is_passed_on = DeferredSigterm(), False
-    shown, turns = dict.fromkeys(_STREAMS, 0), itertools.count()
-
-    def show_output() -> None:
-        for name in _STREAMS:
-            with contextlib.suppress(FileNotFoundError), (relay / name).open("rb") as file:
-                file.seek(shown[name])
-                shown[name] += os.write(_STREAMS[name], file.read())
-
-    try:
-        sigterm.begin()
-        while True:
-            if next(turns) % 10 == 0:  # Listing the children reads every process of the host, so it is done rarely.
-                with contextlib.suppress(psutil.Error):
-                    job_processes.update(launcher.children(recursive=True))
-            if len(ranks) < processes:
-                ranks |= _started_ranks(relay)
-            if sigterm.has_arrived and not is_passed_on:
-                if len(ranks) < processes:
-                    return TERMINATED, "terminated"
-                is_passed_on = True
-                for rank in ranks.values():
-                    with contextlib.suppress(psutil.Error):
-                        rank.terminate()
-            ended = launcher.poll() is not None
-            reports = sorted(relay.glob("outcome.*"), key=lambda path: path.stat().st_mtime_ns)
-            outcomes = [json.loads(path.read_text()) for path in reports]
-            show_output()
-            for status, message in outcomes:
-                if status:
-                    return status, message
-            if len(outcomes) == processes:
-                return 0, ""
-            if ended:
-                return (
-                    (TERMINATED, "terminated") if is_passed_on else (1, _unreported_death(relay, launcher.returncode))
+        command = [sys.executable, "-u", str(relay / "rank.py"), *argv, "--device", device]
+        ranks = []
+        for number in range(processes):
+            with (relay / f"log.{number}").open("wb") as log:
+                output = None if number == 0 else log
+                rank = psutil.Popen(
+                    command,
+                    env=_environment(number, processes, device, store.address, relay),
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,  # Ctrl-C is the supervisor's to handle.
                 )
-            frozen = {number: frozen.get(number, 0) + _TICK for number, rank in ranks.items() if is_frozen(rank)}
-            if overdue := [number for number, seconds in frozen.items() if seconds > peer_timeout]:
-                return 1, f"rank {overdue[0]} has been frozen for {peer_timeout:g} s, which is peer_timeout"
-            time.sleep(_TICK)
-    finally:
-        with contextlib.suppress(psutil.Error):
-            launcher.suspend()  # It must not start another rank meanwhile.
-            job_processes.update(launcher.children(recursive=True))
-        for process in job_processes:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        deadline = time.monotonic() + 10
-        while any(map(is_alive, job_processes)) and time.monotonic() < deadline:
-            time.sleep(0.02)
-        launcher.wait()
+            stack.callback(_kill, rank)
+            ranks.append(rank)
+        stack.callback(_suspend, ranks)  # Otherwise the last ranks to be killed could report the loss of the first.
+        outcome = _supervise(ranks, relay, sigterm, peer_timeout)
         sigterm.has_arrived = False  # The outcome already reports the signal, so it is not raised again.
-        sigterm.end()
+        return outcome
 
 
-def _started_ranks(relay: Path) -> dict[int, psutil.Process]:
-    ranks = {}
-    for _, process_rank, pid in (path.name.split(".") for path in relay.glob("started.*")):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            ranks[int(process_rank)] = psutil.Process(int(pid))
-    return ranks
+def _environment(number: int, processes: int, device: str, store_address: str, relay: Path) -> dict[str, str]:
+    """This process's environment, with what Paddle's launcher would add to it for rank `number`."""
+    endpoints = [f"{_LOOPBACK}:{6170 + index}" for index in range(processes)]  # They only name the ranks.
+    added = {
+        _RELAY: relay,
+        _SUPERVISOR: os.getpid(),
+        SECRET_VARIABLE: relay / "secret",
+        SERVED_STORE_VARIABLE: 1,
+        "PADDLE_MASTER": store_address,
+        "PADDLE_NNODES": 1,
+        "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
+        "PADDLE_CURRENT_ENDPOINT": endpoints[number],
+        # Left alone, these libraries listen at the host's outside address.
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+    for name in ("PADDLE_TRAINERS_NUM", "PADDLE_GLOBAL_SIZE", "PADDLE_LOCAL_SIZE"):
+        added[name] = processes
+    for name in ("PADDLE_TRAINER_ID", "PADDLE_GLOBAL_RANK", "PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE"):
+        added[name] = number
+    if device == "cpu":
+        added |= {"PADDLE_DISTRI_BACKEND": "gloo", "CUSTOM_DEVICE_ROOT": ""}
+    else:
+        added[f"FLAGS_selected_{device}s"] = number  # Paddle counts among the visible devices.
+    if device not in ("cpu", "gpu"):
+        added |= {"PADDLE_DISTRI_BACKEND": "xccl", "PADDLE_XCCL_BACKEND": device}
+    environment = os.environ | {name: str(value) for name, value in added.items()}
+    environment.pop("NCCL_COMM_ID", None)  # NCCL would listen at this address, whatever the interface.
+    return environment
 
 
-def _unreported_death(relay: Path, launcher_status: int) -> str:
-    log = (relay / "launcher").read_text(errors="replace")
-    failed = re.search(r"Container rank (\d+) status failed .*? code (-?\d+) log", log, re.DOTALL)
-    if not failed:
-        return f"Paddle's launcher ended with status {launcher_status}:\n{log[-2000:]}"
-    process_rank, status = int(failed[1]), int(failed[2])
+def _supervise(ranks: list[psutil.Popen], relay: Path, sigterm: DeferredSigterm, peer_timeout: float) -> Outcome:
+    frozen_seconds = [0.0] * len(ranks)
+    is_passed_on = False
+    while True:
+        if sigterm.has_arrived and not is_passed_on:
+            is_passed_on = True
+            for rank in ranks:
+                with contextlib.suppress(psutil.Error):
+                    rank.terminate()
+        # A rank reports before it ends, so the reports are read second.
+        ended = [number for number, rank in enumerate(ranks) if not is_alive(rank)]
+        reports = sorted(relay.glob("outcome.*"), key=lambda path: path.stat().st_mtime_ns)
+        for path in reports:
+            status, message = json.loads(path.read_text())
+            if status:
+                return status, message
+        if len(reports) == len(ranks):
+            return 0, ""
+        for number, rank in enumerate(ranks):
+            if number in ended and relay / f"outcome.{number}" not in reports:
+                return _unreported_death(number, int(rank.wait() or 0), relay)
+            frozen_seconds[number] = frozen_seconds[number] + _TICK if is_frozen(rank) else 0.0
+            if frozen_seconds[number] > peer_timeout:
+                return 1, f"rank {number} has been frozen for {peer_timeout:g} s, which is peer_timeout"
+        time.sleep(_TICK)
+
+
+def _unreported_death(number: int, status: int, relay: Path) -> Outcome:
+    if status == -signal.SIGTERM:
+        return TERMINATED, "terminated"
     if status == -signal.SIGKILL:
-        return f"rank {process_rank} was killed (SIGKILL). If nobody killed it, the host ran out of memory."
+        return 1, f"rank {number} was killed (SIGKILL). If nobody killed it, the host ran out of memory."
     cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-    return f"rank {process_rank} {cause}\n{(relay / f'workerlog.{process_rank}').read_text(errors='replace')[-2000:]}"
+    last_output = (relay / f"log.{number}").read_text(errors="replace")[-2000:]
+    return 1, f"rank {number} {cause}\n{last_output}".rstrip()
+
+
+def _suspend(ranks: list[psutil.Popen]) -> None:
+    for rank in ranks:
+        with contextlib.suppress(psutil.Error):
+            rank.suspend()
+
+
+def _kill(rank: psutil.Popen) -> None:
+    """Kill a rank and what it has started. Its process group holds even the children that it has left behind."""
+    members: list[psutil.Process] = [rank]
+    with contextlib.suppress(psutil.Error):
+        members += rank.children(recursive=True)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(rank.pid, signal.SIGKILL)
+    for member in members:
+        with contextlib.suppress(psutil.Error):
+            member.kill()
+    deadline = time.monotonic() + 10
+    while any(map(is_alive, members)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    rank.poll()  # This removes the dead process from the system's table.
 
 
 def is_supervised() -> bool:
@@ -161,24 +172,18 @@ def starter_of_ranks() -> int:
 
 
 def become_rank() -> None:
-    """End this process when its launcher or supervisor does, and send rank 0's output to the supervisor."""
+    """End this process when the one that started it ends."""
     try:
-        ancestors = [psutil.Process(int(pid)) for pid in (os.getppid(), os.environ.get(_SUPERVISOR)) if pid]
+        starter = psutil.Process(starter_of_ranks())
     except psutil.NoSuchProcess:
         os._exit(1)
 
     def watch() -> None:
-        while all(map(is_alive, ancestors)):
+        while is_alive(starter):
             time.sleep(0.2)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
-    if is_supervised():
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
-        Path(os.environ[_RELAY], f"started.{console.process_rank()}.{os.getpid()}").touch()
-    if is_supervised() and console.process_rank() == 0:
-        for name, descriptor in _STREAMS.items():
-            os.dup2(os.open(Path(os.environ[_RELAY], name), os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
 
 
 def report_to_supervisor(outcome: Outcome) -> bool:

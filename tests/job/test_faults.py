@@ -1,6 +1,8 @@
-"""Crashes, kills, slow ranks and full disks."""
+"""Crashes, kills, slow ranks and full disks, and what a running job exposes."""
 
 import resource
+import secrets
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,9 +11,11 @@ import time
 import psutil
 import pytest
 
+from tests.accelerator import simulator
 from tests.support.commands import ROOT, SFT, assert_same_run, child, finish, flags, launch, run, spawn, status
 
 TWO_STAGES = {"pipeline_parallel_degree": 2}
+NEEDS_COMPILER = pytest.mark.skipif(not shutil.which("g++"), reason="the simulated device is built with g++")
 
 
 @pytest.fixture
@@ -23,10 +27,10 @@ def settings(settings):
 def faulty(settings, tmp_path):
     """Starts a run with a fault, and returns once the fault has struck."""
 
-    def start(fault, **keys):
+    def start(fault, variables=None, /, **keys):
         sign = tmp_path / "struck"
         command = [sys.executable, "-m", "tests.support.faulty", *flags(settings | keys)]
-        process = spawn(command, env={"FAULT": fault, "FAULT_SIGN": str(sign)})
+        process = spawn(command, env={"FAULT": fault, "FAULT_SIGN": str(sign)} | (variables or {}))
         deadline = time.monotonic() + 120
         while not sign.exists() and process.poll() is None and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -76,7 +80,7 @@ def test_one_failing_rank_ends_all_and_shows_its_cause(faulty, settings, fault, 
 @pytest.mark.wide
 def test_no_rank_outlives_the_command(faulty, settings, sent, expected):
     process = faulty("estimate:600:1", **TWO_STAGES)
-    assert len(survivors(settings)) == 4  # the command, the launcher and two ranks
+    assert len(survivors(settings)) == 3  # the command and two ranks
     process.send_signal(sent)
     code, output = finish(process, 60)
     assert code == expected and "Traceback" not in output
@@ -107,6 +111,45 @@ def test_a_frozen_rank_ends_a_run_on_one_host(faulty, settings, tmp_path):
     psutil.Process(int((tmp_path / "struck").read_text())).suspend()
     code, output = finish(process, 60)
     assert code == 1 and "rank 1 has been frozen for 2 s" in output and not survivors(settings)
+
+
+@pytest.mark.parametrize(
+    ("layout", "processes"),
+    [
+        (TWO_STAGES, 2),
+        pytest.param(TWO_STAGES | {"tensor_parallel_degree": 2}, 4, marks=pytest.mark.wide),
+        pytest.param({"data_parallel_degree": 2, "device": "sim"}, 2, marks=[pytest.mark.wide, NEEDS_COMPILER]),
+    ],
+    ids=["two ranks", "four ranks", "an accelerator"],
+)
+def test_a_command_listens_on_loopback_alone_and_writes_no_token(faulty, tmp_path, layout, processes):
+    """The job is looked at during its first step, when all its groups exist and so do its temporary files."""
+    token, temporary = f"hf_{secrets.token_hex()}", tmp_path / "temporary"
+    temporary.mkdir()
+    variables = {"HF_TOKEN": token, "TMPDIR": str(temporary)}
+    if "device" in layout:
+        variables |= simulator.environment(tmp_path)
+    process = faulty("1:pause:0", variables, **layout, max_steps=1)
+    members = [process, *process.children(recursive=True)]
+    sockets = [found for member in members for found in member.net_connections("inet")]
+    listening = {found.laddr.ip for found in sockets if found.status in (psutil.CONN_LISTEN, psutil.CONN_NONE)}
+    environments = [member.environ() for member in members]
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    with_token = [path.name for path in files if token.encode() in _content(path)]
+    (tmp_path / "struck").unlink()
+    code, output = finish(process)
+
+    assert code == 0, output
+    assert (listening, with_token) == ({"127.0.0.1"}, [])
+    assert [own["HF_TOKEN"] for own in environments if "PADDLE_TRAINER_ID" in own] == [token] * processes
+    assert any(path.is_relative_to(temporary) for path in files) and not list(temporary.glob("loraga-*"))
+
+
+def _content(path):
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:  # The other ranks are still at work.
+        return b""
 
 
 @pytest.mark.wide
