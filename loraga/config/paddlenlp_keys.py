@@ -2,13 +2,13 @@
 
 from typing import Any
 
-# Keys that choose how PaddleNLP computes or stores a result, where this package has one way of its own,
+# Keys that choose how PaddleNLP computes, stores or logs a result, where this package has one way of its own,
 # and keys that only qualify a feature below.
 NO_EFFECT = frozenset(
     """
-    amp_master_grad attention_probs_dropout_prob bf16_full_eval count_trained_tokens dataloader_num_workers
+    amp_master_grad bf16_full_eval count_trained_tokens dataloader_num_workers
     dataset_batch_size dataset_num_proc ddp_find_unused_parameters distributed_dataloader
-    eval_accumulation_steps flash_mask fp16_full_eval fuse_sequence_parallel_allreduce hidden_dropout_prob
+    eval_accumulation_steps flash_mask fp16_full_eval fuse_sequence_parallel_allreduce
     lazy lazy_data_processing load_sharded_model local_rank log_on_each_node pad_to_max_length
     pad_to_multiple_of pad_token_id pipeline_parallel_config pp_recompute_interval prediction_loss_only
     recompute_granularity recompute_use_reentrant refined_recompute no_recompute_layers release_grads
@@ -16,12 +16,14 @@ NO_EFFECT = frozenset(
     sharding_parallel_config skip_memory_metrics skip_profile_timer tensor_parallel_config
     tensor_parallel_output unified_checkpoint unified_checkpoint_config use_async_save use_fast_layer_norm
     use_fused_dropout_add use_fused_linear use_fused_linear_cross_entropy use_fused_rms_norm use_fused_rope
-    save_generation_output use_quick_lora data_parallel_config output_signal_dir force_reshard_pp
-    aistudio_repo_id aistudio_repo_license aistudio_repo_private aistudio_token lokr_dim neftune_noise_alpha
-    num_prefix_tokens ssa_group_size_ratio strategy_name strategy_type vera_rank weight_blocksize
-    weight_double_quant_block_size
+    use_quick_lora data_parallel_config output_signal_dir force_reshard_pp
+    aistudio_repo_id aistudio_repo_license aistudio_repo_private aistudio_token lokr_dim
+    num_prefix_tokens ssa_group_size_ratio strategy_name strategy_type vera_rank weight_double_quant_block_size
     """.split()  # noqa: SIM905
 )
+_DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
+# Whether these ask for anything depends on other keys. `_lost_requests` decides.
+_CONDITIONAL = {*_DROPOUTS, "neftune_noise_alpha", "save_generation_output", "weight_blocksize"}
 
 _OFF = (False, None)
 _ONE = (None, -1, 0, 1)
@@ -57,16 +59,19 @@ _REMEDIES = {
 }
 _RENAMED = {"gradient_offload": "loraga_gradient_offload", "sharding_degree": "sharding_parallel_degree"}
 SWITCHES = ("lora", "loraga")
-KNOWN = NO_EFFECT | set(UNSUPPORTED) | set(_RENAMED) | set(SWITCHES)
+KNOWN = NO_EFFECT | _CONDITIONAL | set(UNSUPPORTED) | set(_RENAMED) | set(SWITCHES)
 
 
 def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """`given` in this package's own keys, and the problems found on the way."""
     values = {key: value for key, value in given.items() if key not in KNOWN}
-    problems = []
+    problems = _lost_requests(given)
     for old, new in _RENAMED.items():
-        if old in given:
-            values.setdefault(new, given[old])
+        if given.get(old, -1) == -1:  # This is PaddleNLP's "not set".
+            continue
+        if given.get(new, -1) not in (-1, given[old]):
+            problems.append(f"{old}: {given[old]!r} contradicts {new}: {given[new]!r}. Keep one.")
+        values[new] = given[old]
     for key, off in UNSUPPORTED.items():
         if key in given and given[key] not in off:
             problems.append(f"{key}: {given[key]!r} is not supported. {_REMEDIES.get(key, 'Remove the key.')}")
@@ -90,8 +95,6 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
             del values[key]
     if values.get("weight_quantize_algo") is False:
         del values["weight_quantize_algo"]
-    if values.get("weight_quantize_algo") == "nf4" and given.get("weight_blocksize") not in (None, 64):
-        problems.append(f"weight_blocksize: {given['weight_blocksize']!r} is not supported. NF4 has blocks of 64.")
     if "sharding" in values and (isinstance(values["sharding"], bool) or values["sharding"] == ""):
         values["sharding"] = "stage1" if values["sharding"] else None
     for key in ("evaluation_strategy", "save_strategy", "logging_strategy"):
@@ -103,3 +106,21 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     if isinstance(loggers, list):
         values["report_to"] = ["visualdl" if name == "all" else name for name in loggers if name != "none"]
     return values, problems
+
+
+def _lost_requests(given: dict[str, Any]) -> list[str]:
+    """The conditional keys that ask for something which this run would not do."""
+    reasons = {}
+    # In TRL and LLaMA-Factory this key alone turns the noise on, so it passes only beside PaddleNLP's own switch.
+    if given.get("neftune_noise_alpha") and "neftune" not in given:
+        reasons["neftune_noise_alpha"] = "No noise is added to the embeddings. Remove the key."
+    for key in _DROPOUTS:
+        # A recipe may spell out PaddleNLP's default, which its classes for these families don't use either.
+        is_recipes_default = "lora" in given and given.get(key) == 0.1
+        if given.get(key) and not is_recipes_default:
+            reasons[key] = "The frozen base has no dropout. Use lora_dropout."
+    if given.get("save_generation_output") and given.get("eval_with_do_generation") and not given.get("do_predict"):
+        reasons["save_generation_output"] = "Use do_predict: true, which writes the answers to predictions.jsonl."
+    if given.get("weight_quantize_algo") == "nf4" and given.get("weight_blocksize") not in (None, 64):
+        reasons["weight_blocksize"] = "NF4 has blocks of 64."
+    return [f"{key}: {given[key]!r} is not supported. {reason}" for key, reason in reasons.items()]

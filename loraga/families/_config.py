@@ -14,13 +14,17 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 # These settings change the function of some model. Unless a family reads one, it must have this value or be null.
 _NEUTRAL: dict[str, Any] = {
     "alibi": False,
+    "attention_chunk_size": None,
     "attention_dropout": 0,
     "attn_logit_softcapping": None,
     "decoder_sparse_step": 1,
     "embd_pdrop": 0,
     "final_logit_softcapping": None,
+    "is_causal": True,
+    "llama_4_scaling": None,
     "mlp_bias": False,
     "mlp_only_layers": [],
+    "moe_gate_act": "softmax",
     "partial_rotary_factor": 1,
     "qkv_bias": False,
     "resid_pdrop": 0,
@@ -97,11 +101,15 @@ class Config:
             f"{key} = {value!r} is not supported for {self.model_type}{f' ({supported})' if supported else ''}"
         )
 
+    def require_neutral(self, neutral_values: Mapping[str, Any]) -> None:
+        """Refuse each of these keys that has another value, unless the family has read it."""
+        for key, neutral in neutral_values.items():
+            if key not in self._read and self._values.get(key) not in (None, neutral):
+                self.refuse(key, self._values[key], "" if neutral is None else f"only {neutral!r} is")
+
     def problems(self) -> list[str]:
         """Everything that can't be honoured. Call it after the family has read what it knows."""
-        for key, neutral in _NEUTRAL.items():
-            if key not in self._read and self._values.get(key) not in (None, neutral):
-                self.refuse(key, self._values[key])
+        self.require_neutral(_NEUTRAL)
         if (quantized := stored_format(self.stored)) not in (None, MXFP4.name, STORED_NF4):
             self.complain(f"quantization_config: {quantized} is not supported. {READABLE_QUANTIZATIONS}")
         return list(dict.fromkeys(self._problems))

@@ -66,6 +66,11 @@ def read_experts(config: Config, count_key: str, top_k_key: str, expert: MLP, **
     top_k = config.size(top_k_key, config.get("num_experts_per_tok"))
     if top_k > count:
         config.refuse(top_k_key, top_k, f"there are {count} experts")
+    if config.flag("output_router_logits") and config.get("router_aux_loss_coef") != 0:
+        config.notes.append(
+            "output_router_logits in config.json asks for a load-balancing loss. This run has none, since its routers "
+            "are frozen."
+        )
     return Experts(count, top_k, expert, **fields)
 
 
@@ -85,6 +90,6 @@ def read_model(config: Config, layers: Iterable[Layer], *, norm_offset: float = 
         tied=config.flag("tie_word_embeddings"),
         context_length=longest if isinstance(longest := config.get("max_position_embeddings"), int) else None,
         config=config.stored,
-        notes=tuple(config.notes),
+        notes=tuple(dict.fromkeys(config.notes)),
     )
     return replace(architecture, **fields)

@@ -11,6 +11,9 @@ from loraga.spec.rotary import Rotary, base_frequencies, llama3_frequencies, yar
 
 _TYPES = ("default", "linear", "llama3", "yarn", "longrope")
 _CONTEXT = "original_max_position_embeddings"
+_DUAL_CHUNKS = "dual_chunk_attention_config"
+# Other engines scale the attention by these, but Transformers doesn't, and the exports are made to match it.
+_OF_OTHER_ENGINES = ("attn_factor", "extrapolation_factor", "llama_4_scaling_beta", "long_mscale", "short_mscale")
 
 
 def rope_settings(config: Config, layer_type: str = FULL) -> dict[str, Any]:
@@ -24,6 +27,27 @@ def rope_settings(config: Config, layer_type: str = FULL) -> dict[str, Any]:
 
 def read_rotary(config: Config, rope: dict[str, Any], head_dim: int, share: float = 1.0) -> Rotary:
     """`share` is the part of each head that turns."""
+    if unused := [name for name in _OF_OTHER_ENGINES if name in rope]:
+        config.notes.append(f"like Transformers, this run doesn't use the {' or '.join(unused)} in config.json")
+    return replace(_scaled_rotary(config, rope, head_dim, share), longest_row=_first_chunk(config))
+
+
+def _first_chunk(config: Config) -> int | None:
+    """Dual chunk attention (An et al., 2024) is plain attention within its first chunk. This is that chunk's length."""
+    chunks = config.typed(_DUAL_CHUNKS, dict)
+    if not chunks:
+        return None
+    size, local = chunks.get("chunk_size"), chunks.get("local_size", 0)
+    unscaled = chunks.get(_CONTEXT) or size  # The scores of a longer row are scaled.
+    if not all(type(value) is int for value in (size, local, unscaled)) or not 0 <= local < size:
+        config.complain(f"{_DUAL_CHUNKS} needs whole numbers, and a chunk_size above its local_size")
+        return None
+    length = min(size - local, unscaled)
+    config.notes.append(f"{_DUAL_CHUNKS} in config.json changes nothing up to {length} tokens. No row may be longer.")
+    return length
+
+
+def _scaled_rotary(config: Config, rope: dict[str, Any], head_dim: int, share: float) -> Rotary:
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
 
     def number(name: str, default: float | None = None) -> float:

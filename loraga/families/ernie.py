@@ -7,6 +7,16 @@ from loraga.families._parts import read_attention, read_experts, read_mlp, read_
 from loraga.spec.architecture import Architecture, Attention, Layer
 from loraga.spec.storage import Stack, Storage
 
+# Baidu's own code follows these keys, and computes this file's function only at these values.
+_NEUTRAL = {
+    "attention_probs_dropout_prob": 0,
+    "compression_ratio": 1,
+    "hidden_dropout_prob": 0,
+    "moe_group_experts": False,
+    "moe_norm_gate_logits": True,
+    "use_rmsnorm": True,
+}
+
 
 def read_dense(config: Config) -> Architecture:
     bias = config.flag("use_bias")
@@ -29,6 +39,7 @@ def read_moe(config: Config) -> Architecture:
 
 
 def _attentions(config: Config, bias: bool) -> list[Attention]:
+    config.require_neutral(_NEUTRAL)
     biases = {"qkv_bias": True, "output_bias": True} if bias else {}
     attentions = [read_attention(config, window, **biases) for window in read_windows(config, in_transformers=False)]
     return [replace(attention, rotary=replace(attention.rotary, interleaved=True)) for attention in attentions]

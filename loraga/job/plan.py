@@ -17,6 +17,7 @@ from loraga.base.fingerprint import checkpoint_fingerprint
 from loraga.base.hub import locate, portable_name
 from loraga.config.rates import RunSize
 from loraga.config.schema import RunConfig
+from loraga.config.unused import unused_keys
 from loraga.data.dataset import DataFile, every_time
 from loraga.data.display import pieces_of
 from loraga.data.earlier_rules import WHY_TOKENS_CHANGED
@@ -45,7 +46,6 @@ _PER_HOST_KEYS = set(
     """.split()  # noqa: SIM905
 )
 _CONFIG_METADATA_KEYS = {"_name_or_path", "transformers_version", "paddlenlp_version"}
-_LORA_GA_KEYS = {"loraga_stable_gamma", "loraga_direction", "loraga_scale"}
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,7 @@ class ModelPlan:
     @classmethod
     def make(cls, config: RunConfig, device: str) -> "ModelPlan":
         architecture = open_architecture(locate(config.model_name_or_path, weights=False, revision=config.revision))
+        architecture.layers[0].attention.rotary.check_length(config.max_length)
         degrees = Degrees.from_config(config)
         problems = degrees.problems(config, architecture, device)
         asked = (config.fuse_attention_qkv, config.fuse_attention_ffn)
@@ -118,8 +119,7 @@ class Plan:
         self.data.open(self.model.architecture)
         self.encoder, self.train_data = self.data.encoder, self.data.train
         self.notes = self.data.notes()  # `announce` prints these as warnings, and then the hints.
-        if config.lora_init == "whitened" and (unused := sorted(_LORA_GA_KEYS & config.model_fields_set)):
-            self.notes.append(f"lora_init: whitened doesn't use {' or '.join(unused)}.")
+        self.notes += unused_keys(config, is_sharded=self.model.degrees.sharding > 1)
         self.hints = list(self.train_data.column_hints)
         self._earlier_digests: dict[str, bool] = {}
 

@@ -1,9 +1,11 @@
 """Rotary position embeddings, and the ways in which models stretch them to a longer context."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
+
+from loraga.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,14 @@ class Rotary:
     interleaved: bool = False  # Pair i is features 2i and 2i + 1. Otherwise it is i and i + the number of pairs.
     long_frequencies: tuple[float, ...] = ()  # These apply to the whole of a row that is longer than `long_after`.
     long_after: int | None = None
+    longest_row: int | None = field(default=None, compare=False)  # Beyond this, the model uses dual chunk attention.
+
+    def check_length(self, tokens: int) -> None:
+        if self.longest_row is not None and tokens > self.longest_row:
+            raise InputError(
+                f"rows of {tokens} tokens need the model's dual_chunk_attention_config, which is not supported. "
+                f"Keep max_length, and each prompt with its answer, within {self.longest_row} tokens."
+            )
 
     def pairs(self) -> tuple[np.ndarray, np.ndarray]:
         """The first and the second feature of each pair."""
@@ -29,6 +39,7 @@ class Rotary:
 
         `partner` swaps the features of each pair. `row_lengths` gives the length of each token's row.
         """
+        self.check_length(int(positions.max(initial=0)) + 1)
         frequencies = np.array(self.frequencies, np.float32)
         if self.long_after is not None:
             is_long = row_lengths[:, None] > self.long_after
