@@ -1,6 +1,7 @@
 """A client of vLLM's HTTP server. Token ids go in and out, so neither vLLM nor torch is needed here."""
 
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ T = TypeVar("T")
 _ATTEMPTS = 3
 _POLL_SECONDS = 0.5
 _SHORT_SECONDS = 10.0  # A request that makes the server compute nothing gets no longer than this.
+_RESET_SECONDS = 30.0  # For so long, the server's running requests may keep it from emptying its prefix cache.
 
 
 class ServerError(LoRAGAError):
@@ -108,7 +110,32 @@ class VLLMEngine:
     def restore_base(self) -> None:
         """Undo any whole model that was loaded, also for the server's other clients."""
         self.load(Weights(self._base_name, str(self.base_path), is_adapter=False))
-        self._call("/reset_prefix_cache", {}, short=True)
+        seconds = min(self._timeout, _RESET_SECONDS)
+        deadline = time.monotonic() + seconds
+        while not self._reset_prefix_cache():
+            if time.monotonic() > deadline:
+                raise ServerError(
+                    f"{self.url}/reset_prefix_cache failed for {seconds:g} s, so the server's prefix cache may be that "
+                    "of other weights. Stop its other clients, or restart it."
+                )
+            time.sleep(_POLL_SECONDS)
+
+    def _reset_prefix_cache(self) -> bool:
+        """Whether it worked. Versions that can't tell send an empty answer."""
+        answer = self._call("/reset_prefix_cache", {}, short=True)
+        return not answer.content or self._read(answer, lambda body: body is None or body["success"] is True)
+
+    def weight_dtype(self) -> str | None:
+        """The dtype to which the server rounds the weights that it reads, or None if it doesn't tell."""
+        try:
+            answer = self._call("/server_info")
+        except ServerError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return None
+            raise
+        pattern = r"\bdtype=torch\.(float32|float16|bfloat16)\b"
+        found = self._read(answer, lambda body: re.search(pattern, body["vllm_config"]))
+        return found[1] if found else None
 
     # Sampling
 

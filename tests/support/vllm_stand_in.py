@@ -10,6 +10,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 from safetensors.numpy import load_file
 
@@ -27,6 +28,7 @@ class StandIn:
         self,
         model,
         *,
+        dtype="float32",
         enable_lora=True,
         max_lora_rank=8,
         lora_modules=("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
@@ -36,16 +38,20 @@ class StandIn:
         max_model_len=256,
         api_key=None,
         sees_files=True,
+        tells_dtype=True,
     ):
         self._model, self._config = model, json.loads((model / "config.json").read_text())
         self._enable_lora, self._max_lora_rank, self._lora_modules = enable_lora, max_lora_rank, lora_modules
         self._mode, self._max_model_len = logprobs_mode, max_model_len
-        self._api_key, self._sees_files = api_key, sees_files
+        self._api_key, self._sees_files, self._dtype = api_key, sees_files, dtype
         self._routes = {"/health": dict, "/v1/models": self._list_models, COMPLETIONS: self._complete}
         if runtime_lora_updating:
             self._routes |= {"/v1/load_lora_adapter": self._load_adapter, "/v1/unload_lora_adapter": self._unload}
         if dev_mode:
             self._routes |= {"/collective_rpc": self._reload, "/reset_prefix_cache": self._reset_prefix_cache}
+        if dev_mode and tells_dtype:
+            self._routes["/server_info"] = lambda: {"vllm_config": f"model='m', dtype=torch.{dtype}, seed=0"}
+        self.failing_resets = 0  # So many further resets of the prefix cache fail, as they do while requests run.
         self.before = lambda path, body: None
         self.requests = []
         self._lock = threading.RLock()
@@ -64,7 +70,7 @@ class StandIn:
         with self._lock:
             self._back_at = time.monotonic() + after
             self.adapters, self._prefix_cache = {}, {}
-            self.weights_path, self._weights = self._model, _read_model(self._model)
+            self.weights_path, self._weights = self._model, _read_model(self._model, self._dtype)
 
     def answer(self, path, body, authorization):
         """The status and the body, or None while the server is down."""
@@ -114,10 +120,14 @@ class StandIn:
         folder = Path(kwargs["weights_path"])
         if not (folder == self._model or (self._sees_files and folder.exists())):
             raise RefusalError(500, "Internal Server Error")
-        self.weights_path, self._weights = folder, _read_model(folder)
+        self.weights_path, self._weights = folder, _read_model(folder, self._dtype)
 
     def _reset_prefix_cache(self):
+        if self.failing_resets:
+            self.failing_resets -= 1
+            return {"success": False}
         self._prefix_cache = {}
+        return {"success": True}
 
     def _complete(self, model, prompt, seed, max_tokens, temperature, top_k, stop_token_ids, cache_salt=None, **rest):
         if model != BASE and model not in self.adapters:
@@ -163,8 +173,10 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def _read_model(folder):
-    return {name: t.astype("float64") for path in folder.glob("*.safetensors") for name, t in load_file(path).items()}
+def _read_model(folder, dtype):
+    rounded = ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype
+    files = [load_file(path) for path in folder.glob("*.safetensors")]
+    return {name: tensor.astype(rounded).astype("float64") for file in files for name, tensor in file.items()}
 
 
 def _log_softmax(scores):

@@ -24,6 +24,7 @@ from loraga.tensor_file import FLOAT_DTYPES
 from trainer.rl.plan import RLPlan
 
 _SERVER_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # These are the values that --max-lora-rank takes.
+_LEAST_KEPT = 0.9  # A merged refit must keep this share of the update.
 
 
 class SharedServer:
@@ -43,8 +44,20 @@ class SharedServer:
                 self._base = Checkpoint(plan.base_folder, algorithm=plan.config.weight_quantize_algo)
                 try:
                     self._clear()
+                    self._merged_dtype = None if self._sends_adapter else self._server_dtype()
                 except ServerError as error:
                     raise self._explained(error) from None
+
+    def _server_dtype(self) -> str:
+        """Merging in the server's own dtype rounds once, and here, where the loss can be measured."""
+        assert self.client is not None
+        dtype = self.client.weight_dtype()
+        if dtype is None:
+            console.warn(
+                "the vLLM server doesn't tell its dtype at /server_info, so it gets float32. If it runs in 16 bits, "
+                "only gen_kl_error will show what it rounds away."
+            )
+        return dtype or "float32"
 
     def refit(self) -> None:
         """Send the present policy. Call it on every rank, once that rank's own rollouts have come back.
@@ -79,10 +92,10 @@ class SharedServer:
         assert client is not None
         with writing(folder):
             folder.mkdir(parents=True)
-        if self._sends_adapter:
-            lora_rank = write_peft_factors(_as_difference(adapter), self._base, folder, None)["r"]
+        if self._merged_dtype:
+            self._write_merged(adapter, folder, self._merged_dtype)
         else:
-            write_merged_weights(adapter, self._base, folder, FLOAT_DTYPES[self._plan.model.weight_dtype], quiet=True)
+            lora_rank = write_peft_factors(_as_difference(adapter), self._base, folder, None)["r"]
 
         def replace_weights() -> None:
             client.load(weights)
@@ -99,6 +112,15 @@ class SharedServer:
         for old in set(self._folder.iterdir()) - {folder}:
             shutil.rmtree(old, ignore_errors=True)
 
+    def _write_merged(self, adapter: Adapter, folder: Path, dtype: str) -> None:
+        _, rounding = write_merged_weights(adapter, self._base, folder, FLOAT_DTYPES[dtype], quiet=True)
+        # What float32 loses is too small for the trainer's own arithmetic as well.
+        if dtype != "float32" and rounding.survived < _LEAST_KEPT:
+            raise InputError(
+                f"the vLLM server's {dtype} weights would keep only {rounding.survived:.0%} of the policy's update. "
+                "Set rollout_refit: adapter, or start the server with --dtype float32."
+            )
+
     def _explained(self, error: ServerError, lora_rank: int = 0) -> LoRAGAError:
         """`error`, with what to change about the server."""
         text = str(error)
@@ -106,11 +128,16 @@ class SharedServer:
         lora_flags = f"--enable-lora --max-lora-rank {fitting}"
         if error.status is None:
             return error
-        if error.status == HTTPStatus.NOT_FOUND and str(self._folder) not in text:
+        if fitting is None:
+            remedy = (
+                f"The adapter that it gets has rank {lora_rank}, and it takes {_SERVER_RANKS[-1]} at most. "
+                "Lower lora_rank, or set rollout_refit: merged."
+            )
+        elif error.status == HTTPStatus.NOT_FOUND and str(self._folder) not in text:
             needed = f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and {lora_flags}"
             remedy = f"Start it with {needed if self._sends_adapter else 'VLLM_SERVER_DEV_MODE=1'}."
         elif "max_lora_rank" in text or "LoRA is not enabled" in text:
-            remedy = f"Start it with {lora_flags}." if fitting else "Set rollout_refit: merged."
+            remedy = f"Start it with {lora_flags}."
         elif "target modules" in text:
             remedy = "It can't adapt some of target_modules. Leave those out, or set rollout_refit: merged."
         else:

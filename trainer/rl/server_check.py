@@ -38,7 +38,7 @@ def check_server(run: Run, plan: RLPlan, client: VLLMEngine | None) -> None:
         own = TokenValues(len(probe), layout).measured(setup.passes(AnswerObjective(run)), batches, measure)
     difference = float(np.abs(own - probe.engine_log_probs).mean())
     if not difference <= _SAME_MODEL:
-        wanted = f"--model {plan.config.model_name_or_path}, unquantized"
+        wanted = f"`vllm serve {plan.config.model_name_or_path}`, unquantized"
         if plan.model.quantized:
             wanted = "a model that has the same quantized values, such as the merged export of this run's init"
         raise InputError(

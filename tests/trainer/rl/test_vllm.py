@@ -163,6 +163,37 @@ def test_what_a_killed_run_left_is_cleared_and_other_adapters_stay(settings, ser
     assert list(server.adapters) == ["theirs"] and not left.parent.exists()
 
 
+def test_a_prefix_cache_of_other_weights_is_emptied_or_stops_the_run(settings, server, tmp_path, capsys):
+    client = VLLMEngine(server.url, timeout=20)
+    expected = client.sample(REQUESTS, SAMPLING)
+    server.restart(after=0)
+    client.load(vllm.Weights("other", str(other_model(tmp_path / "other")), is_adapter=False))
+    assert client.sample(REQUESTS, SAMPLING) != expected
+    server.failing_resets = 5
+    client.restore_base()
+    assert client.sample(REQUESTS, SAMPLING) == expected
+
+    server.failing_resets = math.inf
+    server.requests.clear()
+    assert status(GRPO, settings | QUICK | MERGED, rollout_timeout=1) == 1
+    assert "/reset_prefix_cache failed for 1 s" in capsys.readouterr().err
+    assert COMPLETIONS not in [path for path, _ in server.requests]
+
+
+def test_a_merged_refit_never_rounds_the_update_away(settings, serve, model, tmp_path, capsys):
+    """At this rate, a step moves a weight by far less than bfloat16's spacing."""
+    settings |= QUICK | MERGED | {"learning_rate": 1e-5, "max_steps": 2}
+    server = serve(dtype="bfloat16")
+    assert status(GRPO, settings, rollout_url=server.url) == 2
+    said = capsys.readouterr()
+    assert "bfloat16 weights would keep only" in said.err and "--dtype float32" in said.err
+    assert "Step 1 is saved" in said.out
+    assert_left_as_found(server, model, tmp_path / "out")
+    assert metrics(run(GRPO, settings, rollout_url=serve(tells_dtype=False).url), "gen_kl_error")[2] < EXACT
+    assert "doesn't tell its dtype" in capsys.readouterr().err
+    run(GRPO, settings, rollout_url=server.url, learning_rate=1e-2, output_dir=tmp_path / "large steps")
+
+
 def test_after_a_stall_only_the_missing_completions_are_asked_for(server, capsys):
     client = VLLMEngine(server.url, timeout=0.5)
     expected = client.sample(REQUESTS, SAMPLING)
@@ -215,6 +246,7 @@ def other_model(folder):
     ("flags", "keys", "remedy"),
     [
         ({"max_lora_rank": 8}, {"lora_rank": 5}, "Start it with --enable-lora --max-lora-rank 16."),
+        ({"runtime_lora_updating": False}, QUICK | {"lora_rank": 513}, "rank 513, and it takes 512 at most"),
         ({"enable_lora": False}, {}, "Start it with --enable-lora --max-lora-rank 8."),
         ({"runtime_lora_updating": False}, {}, "Start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
         ({"dev_mode": False}, MERGED, "Start it with VLLM_SERVER_DEV_MODE=1."),
@@ -239,7 +271,7 @@ def test_a_server_with_another_model_is_refused(settings, serve, model, tmp_path
     server = serve(other_model(tmp_path / "other"))
     assert status(GRPO, settings | keys, rollout_url=server.url) == 2
     error = capsys.readouterr().err
-    assert "doesn't hold this run's base model" in error and f"Start it with --model {model}" in error
+    assert "doesn't hold this run's base model" in error and f"Start it with `vllm serve {model}`" in error
 
 
 def test_a_key_opens_the_server_and_temperature_1_needs_no_flag(settings, serve, monkeypatch):
