@@ -1,5 +1,6 @@
 """What needs no Transformers to check about the families. tests/peers compares their functions with it."""
 
+import json
 import re
 
 import numpy as np
@@ -29,8 +30,13 @@ def test_published_configs_pass_a_dry_run_on_two_stages(capsys):
     for folder in sorted(path.parent for path in PUBLISHED.glob("*/config.json")):
         code = status(INIT, {"model_name_or_path": folder, "pipeline_parallel_degree": 2, "dry_run": True})
         printed = capsys.readouterr()
-        if "3.5" in folder.name:
-            assert code == 2 and "linear_attention" in printed.err and "qwen3_moe" in printed.err
+        model_type = json.loads((folder / "config.json").read_text())["model_type"]
+        if model_type not in known_families():
+            assert code == 2 and f"{model_type!r} is not supported" in printed.err and "qwen3_moe" in printed.err
+            assert "3.5" not in folder.name or "linear_attention" in printed.err
+            continue
+        if "FP8" in folder.name:
+            assert code == 2 and "fp8 is not supported" in printed.err
             continue
         assert code == 0 and "stage 1" in printed.out, printed.err
         if folder.name in PARAMETERS:
