@@ -23,6 +23,7 @@ INIT_TENSORS, WHITENING, MANIFEST = "init.safetensors", "whitening.safetensors",
 WHITENING_PARTS = ("scale", "directions")  # A factor's whitening is stored as FACTOR.scale and so on.
 BASE_CONFIG = "base_config"  # Under this key, a manifest or record holds the config.json that the run had.
 RECORD, LORA_CONFIG = "loraga.json", "lora_config.json"
+LORA_WEIGHTS = "lora_model_state.pdparams"  # Stock PaddleNLP saves whole factors here, unless they are unified.
 ADAPTER_TENSORS, ADAPTER_INDEX = "peft_model-00001-of-00001.safetensors", "peft_model.safetensors.index.json"
 
 Tensors = Mapping[str, np.ndarray]
@@ -247,6 +248,12 @@ def write_lora_folder(folder: Path, factors: Tensors, layers: int, options: dict
     patterns = _patterns(sorted(modules), layers)
     config = {"target_modules": patterns, "lora_dropout": 0.0, "loraga": False, "tensor_parallel_degree": -1}
     write_json(folder / LORA_CONFIG, config | options)
+
+
+def is_wide_save(folder: Path) -> bool:
+    """Whether stock PaddleNLP saved LoRA-GA's factors there together with their start."""
+    path = folder / LORA_CONFIG
+    return path.is_file() and read_json(path).get("settings", {}).get("lora_init") == "lora_ga"
 
 
 def _patterns(modules: list[str], layers: int) -> list[str]:

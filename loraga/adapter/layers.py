@@ -50,6 +50,19 @@ def cancel_start(layer: nn.Layer, *, keep_base: bool) -> None:
         layer.forward = partial(_forward_with_offset, layer)
 
 
+def cancelled_start(layer: nn.Layer) -> tuple[paddle.Tensor, paddle.Tensor] | None:
+    """The A₀ and B₀ that a save has to subtract for this layer, in its factors' dtype, if it has any.
+
+    A weight that is trained too is saved with its offset, so B₀ is zero there.
+    """
+    start = vars(layer).get("_loraga_start")
+    if start is None:
+        return None
+    is_offset_saved = not start.keep_base and not layer.weight.stop_gradient
+    b = paddle.zeros_like(start.b) if is_offset_saved else start.b
+    return start.a.astype(layer.lora_A.dtype), b.astype(layer.lora_B.dtype)
+
+
 def update_factors(
     layer: nn.Layer, dtype: paddle.dtype | str, *, to_original: bool = False
 ) -> tuple[paddle.Tensor, paddle.Tensor]:

@@ -14,6 +14,7 @@ from loraga.adapter.inspect import base_name, describe_model
 from loraga.adapter.layers import applied_init, cancel_start, mark_applied
 from loraga.adapter.request import misfits
 from loraga.adapter.stock_repairs import repair_fused_split, repair_stock_routing
+from loraga.adapter.stock_saves import repair_stock_saves
 from loraga.compat.layers import dtype_name, set_parameter, to_array
 from loraga.errors import InputError, abbreviate, raise_problems
 from loraga.parallel.assemble import assemble
@@ -36,6 +37,8 @@ def apply_init(model: nn.Layer, path: str | Path, *, keep_base: KeepBase = "auto
     spec, modules = describe_model(model, init.spec.method, layout)
     raise_problems(misfits(init, spec, modules), f"the init in {init.path} doesn't fit this model")
     repair_stock_routing(model)
+    if keep_base == "auto" and paddle.get_device() != "cpu":
+        keep_base = True  # A Trainer may yet turn on mixed precision, which would round the offset.
     apply(model, init, keep_base, layout)
     return init
 
@@ -106,6 +109,7 @@ def apply(model: nn.Layer, init: Init, keep_base: KeepBase, layout: Layout) -> N
         if layout.tp_degree > 1:
             repair_fused_split(lora_model_of(model))
         mark_applied(model, init)
+        repair_stock_saves(lora_model_of(model))
 
 
 def _same(first: Init, second: Init) -> bool:

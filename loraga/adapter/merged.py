@@ -51,7 +51,7 @@ def merged_weights(
         raise InputError(f"naming is {naming!r}, but must be 'paddlenlp' or 'huggingface'")
     if dtype is not None and dtype not in FLOAT_DTYPES:
         raise InputError(f"dtype is {dtype!r}, but must be one of {', '.join(FLOAT_DTYPES)}")
-    stream = _whole_tensors(_all_merged(model, dtype))
+    stream = whole_tensors(_all_merged(model, dtype), Layout.current())
     return stream if naming == "paddlenlp" else _renamed(stream, unwrap(model).config)
 
 
@@ -61,7 +61,7 @@ def adapter_updates(model: nn.Layer) -> Iterator[tuple[str, tuple[np.ndarray, np
     Every rank must run the generator to its end.
     """
     waiting: dict[str, np.ndarray] = {}
-    for name, tensor in _whole_tensors(_update_parts(model)):
+    for name, tensor in whole_tensors(_update_parts(model), Layout.current()):
         module, _, which = name.rpartition(".")
         if which == "lora_A":
             waiting[module] = tensor.numpy()
@@ -69,7 +69,7 @@ def adapter_updates(model: nn.Layer) -> Iterator[tuple[str, tuple[np.ndarray, np
             yield module, (waiting.pop(module), tensor.numpy())
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     """This process's part of a tensor of the stream."""
 
     placement: Placement
@@ -83,28 +83,28 @@ class _Home(NamedTuple):
     dtype: str
 
 
-def _all_merged(model: nn.Layer, dtype: str | None) -> Iterator[_Part]:
+def _all_merged(model: nn.Layer, dtype: str | None) -> Iterator[Part]:
     layers = {target.weight.name: target.layer for target in find_targets(model)}
     for placement, tensor in base_tensors(model):
         own = dtype or dtype_name(tensor)
-        yield _Part(placement, own, partial(_merged, tensor.detach, layers.get(placement.name), own))
+        yield Part(placement, own, partial(_merged, tensor.detach, layers.get(placement.name), own))
     for placement, layer in quantized_layers(model):
         own = dtype or unwrap(model).config.dtype
-        yield _Part(placement, own, partial(_merged, layer.quantized_weight.values, layers.get(placement.name), own))
+        yield Part(placement, own, partial(_merged, layer.quantized_weight.values, layers.get(placement.name), own))
 
 
-def _update_parts(model: nn.Layer) -> Iterator[_Part]:
+def _update_parts(model: nn.Layer) -> Iterator[Part]:
     for target in find_targets(model):
         with paddle.no_grad(), full_precision():
             left, right = update_factors(target.layer, "float32", to_original=True)
             pair = left * target.layer.scaling, right.detach()
         (inputs, outputs), lora_rank = target.weight.shape, len(right)
         for which, shape, factor in zip(FACTORS, [(inputs, lora_rank), (lora_rank, outputs)], pair, strict=True):
-            yield _Part(replace(target.factor(which), shape=shape), "float32", factor.detach)
+            yield Part(replace(target.factor(which), shape=shape), "float32", factor.detach)
 
 
-def _whole_tensors(parts: Iterable[_Part]) -> Iterator[tuple[str, paddle.Tensor]]:
-    layout = Layout.current()
+def whole_tensors(parts: Iterable[Part], layout: Layout) -> Iterator[tuple[str, paddle.Tensor]]:
+    """Each tensor that any process of `layout` has a part of, whole and on all of them."""
     held = {part.placement.name: part for part in parts}
     own = [
         (part.placement, _Home(layout.stage, layout.dp_rank, part.dtype))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from loraga.adapter.files import BASE_CONFIG, LORA_CONFIG, RECORD, Init, Spec, module_shapes
+from loraga.adapter.files import BASE_CONFIG, LORA_CONFIG, RECORD, Init, Spec, is_wide_save, module_shapes
 from loraga.config.method import LoRAGAConfig
 from loraga.data.sample import Sample
 from loraga.errors import InputError, abbreviate, raise_problems
@@ -27,6 +27,7 @@ class InitRequest:
     # It tells whether a stored sample's digest is that of the same rows, as the first release tokenized them.
     is_earlier_sample: Callable[[str], bool] = lambda digest: False
     architecture: Architecture | None = None  # A script's own model has none.
+    code: str | None = None  # the digest of the user's code that decides the gradient: a reward's, or a script's loss's
 
     def __post_init__(self) -> None:
         if self.sample is not None:
@@ -39,6 +40,8 @@ class InitRequest:
         if self.sample is not None:
             manifest["settings"] |= self.config.recorded(self.spec.lora_rank)
             manifest["sample"] = self.sample.record()
+        if self.code is not None:
+            manifest["code"] = self.code
         return manifest
 
     def find_stored(self, folder: Path, *, overwrite: bool) -> Init | None:
@@ -77,6 +80,8 @@ class InitRequest:
         for key, value in wanted["settings"].items():
             if key not in ("lora_rank", "lora_alpha", "rslora") and stored["settings"].get(key, value) != value:
                 problems.append(f"{key} was {stored['settings'][key]} and is now {value}")
+        if self.code is not None and stored.get("code", self.code) != self.code:
+            problems.append("the code of the reward or the loss has changed, or a setting that this code reads")
         before, now = stored.get("sample"), wanted.get("sample")
         if before and now and before["digest"] != now["digest"] and not self.is_earlier_sample(before["digest"]):
             problems.append(
@@ -88,9 +93,9 @@ class InitRequest:
 
 
 def refuse_to_orphan(folder: Path) -> None:
-    """A stock Trainer's checkpoints would silently resume and export wrong with another init."""
-    configs = sorted(folder.parent.glob(f"checkpoint-*/{LORA_CONFIG}"))
-    if dependent := [path.parent.name for path in configs if not path.with_name(RECORD).exists()]:
+    """A stock Trainer's rank-r checkpoints don't hold their start, so they could resume wrong with another init."""
+    saves = [path.parent for path in sorted(folder.parent.glob(f"checkpoint-*/{LORA_CONFIG}"))]
+    if dependent := [save.name for save in saves if not (save / RECORD).exists() and not is_wide_save(save)]:
         raise InputError(
             f"{folder} can't be replaced, because {abbreviate(dependent)} beside it mean nothing without it. "
             "Use a new output_dir, or remove them first."

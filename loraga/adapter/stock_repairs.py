@@ -13,7 +13,6 @@ from paddlenlp.transformers.qwen2_moe.modeling import Qwen2MoeSparseMoEBlock
 
 from loraga.compat.layers import full_precision
 from loraga.model.routing import mix, route
-from loraga.spec.fusion import GATE_UP
 
 
 def repair_stock_routing(model: nn.Layer) -> None:
@@ -35,16 +34,18 @@ def _routed(block: nn.Layer, x: paddle.Tensor) -> tuple[paddle.Tensor, None]:
 
 
 def repair_fused_split(lora_model: LoRAModel) -> None:
-    """Make `LoRAModel` split and merge a fused gate_up's lora_B as it does the base weight.
+    """Make `LoRAModel` split and merge a fused layer's lora_B as it does the base weight.
 
-    It cuts B into consecutive blocks, while each rank holds a block of gate and a block of up.
+    It cuts B into consecutive blocks, while each rank holds a block of each part, such as gate and up.
     """
     stock = type(lora_model)._get_tensor_parallel_mappings
 
     def mappings(config: PretrainedConfig, is_split: bool = True) -> dict[str, Callable]:
-        return {
-            name: partial(action, is_naive_2fuse=True) if f"{GATE_UP}.lora_B" in name else action
-            for name, action in stock(lora_model, config, is_split).items()
-        }
+        actions = stock(lora_model, config, is_split)
+        of_base = lora_model.model._get_tensor_parallel_mappings(config, is_split=is_split)
+        for name in [name for name in actions if name.endswith(".lora_B")]:
+            weight = name.removesuffix("lora_B") + "weight"
+            actions[name] = of_base.get(weight) or of_base.get(weight.partition(".")[2]) or actions[name]
+        return actions
 
     lora_model._get_tensor_parallel_mappings = mappings

@@ -14,6 +14,7 @@ from loraga.compat.layers import full_precision
 from loraga.data.examples import IGNORE
 from loraga.data.sample import Sample
 from loraga.errors import InputError
+from loraga.estimate.code import digest_of_callables
 from loraga.estimate.stock_batches import StockBatches, label_count
 from loraga.parallel.layout import Layout
 from loraga.parallel.passes import Batch, call_without_labels, is_pipeline
@@ -40,9 +41,8 @@ class ScriptObjective:
         self._is_stock_lm = _is_stock(model, "ForCausalLM", "ForCausalLMPipe", "LMHeadModel")
         self._is_token_classifier = _is_stock(model, "ForTokenClassification")
         criterion = model._loss_fn[0] if is_pipeline(model) else getattr(model, "criterion", None)
-        self._is_cross_entropy = (self._is_stock_lm or self._is_token_classifier) and (
-            criterion is None or _is_stock(criterion, "PretrainingCriterion")
-        )
+        self._own_criterion = None if _is_stock(criterion, "PretrainingCriterion") else criterion
+        self._is_cross_entropy = (self._is_stock_lm or self._is_token_classifier) and self._own_criterion is None
         self._trainer_has_loss = trainer.criterion is not None or type(trainer).compute_loss is not Trainer.compute_loss
         self._stage_loss = criterion if is_pipeline(model) and not self._is_cross_entropy else None
 
@@ -66,6 +66,12 @@ class ScriptObjective:
         is_seq2seq = getattr(self._model.config, "is_encoder_decoder", False)
         per_token = not self._has_own_loss or (self._data.has_token_labels() and not is_seq2seq)
         return self._data.sample(size, seed, per_token=per_token)
+
+    def code_digest(self) -> str:
+        """A digest of all that the user wrote on the way from a batch to its loss, which is alike in every layout."""
+        trainer = self._trainer
+        criteria = [criterion for criterion in (trainer.criterion, self._own_criterion) if criterion is not None]
+        return digest_of_callables([trainer.compute_loss, self._model.forward, *criteria])
 
     def sample(self, planned: Sample) -> Sample:
         return planned

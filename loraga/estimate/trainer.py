@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 import paddle
 from paddlenlp.trainer import Trainer
 
-from loraga import console
 from loraga.adapter.files import Init
 from loraga.adapter.inspect import describe_model
 from loraga.adapter.live import apply, keep_base_under, keeps_base
@@ -38,8 +37,8 @@ class LoRAGATrainer(Trainer):
     def initialize(self) -> Init:
         """Set the factors, write `<output_dir>/init/` and return the init. Call it on every rank.
 
-        If that folder holds the init for the same model, tokens and settings, it is applied instead. If
-        it holds another, this raises `InputError` unless `args.overwrite_output_dir` is set.
+        If that folder holds the init for the same model, tokens, loss and settings, it is applied instead.
+        If it holds another, this raises `InputError` unless `args.overwrite_output_dir` is set.
         """
         config, args, layout = self.loraga_config, self.args, self._layout
         with random_state_kept():
@@ -47,19 +46,15 @@ class LoRAGATrainer(Trainer):
             objective.align_weights()
             spec, modules = describe_model(self.model, config.method, layout)
             with layout.all_or_raise():
-                sample = None
+                sample, code = None, None
                 if config.init_path is None and config.method != "standard":
                     size = config.sample_size(args.per_device_train_batch_size, layout.replicas)
-                    sample = objective.draw(size, args.seed)
-                request = InitRequest(spec, modules, config, args.seed, sample)
+                    sample, code = objective.draw(size, args.seed), objective.code_digest()
+            code = layout.gather(code)[0]  # A loss may hold its rank's number, but all ranks must decide alike.
+            with layout.all_or_raise():
+                request = InitRequest(spec, modules, config, args.seed, sample, code=code)
             repair_stock_routing(self.model)
-            init = self.initialize_from(request, objective, Phases())
-        if init.spec.method == "lora_ga":
-            console.say(
-                "LoRA-GA is applied. A stock Trainer's checkpoints and save_pretrained() hold factors that are wrong "
-                "without init/. Use loraga.save_adapter(), or convert them with python -m loraga.export."
-            )
-        return init
+            return self.initialize_from(request, objective, Phases())
 
     def initialize_from(
         self, request: InitRequest, objective: Objective, phases: Phases, *, afresh: bool = False

@@ -6,7 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from loraga.adapter.files import ADAPTER_INDEX, LORA_CONFIG, Adapter, Init, Spec, check_factors, module_shapes
+from loraga.adapter.files import (
+    ADAPTER_INDEX,
+    LORA_CONFIG,
+    LORA_WEIGHTS,
+    Adapter,
+    Init,
+    Spec,
+    check_factors,
+    module_shapes,
+)
 from loraga.adapter.request import misfits
 from loraga.base.checkpoint import read_pdparams
 from loraga.errors import InputError, raise_problems
@@ -20,7 +29,7 @@ _VARIANTS = ("pissa", "use_mora", "lora_use_mixer", "do_qat")
 
 
 def read_stock_adapter(folder: Path, named_init: Path | None) -> Adapter:
-    """An adapter of PaddleNLP's own LoRA-GA, or a stock Trainer's checkpoint of a run from our init."""
+    """A stock save of a run from our init, or an adapter of PaddleNLP's own LoRA-GA."""
     config = read_json(folder / LORA_CONFIG)
     problems = [f"{key} is not supported" for key in _VARIANTS if config.get(key)]
     problems += [f"it has no {key}" for key in ("r", "lora_alpha") if not isinstance(config.get(key), int | float)]
@@ -31,6 +40,8 @@ def read_stock_adapter(folder: Path, named_init: Path | None) -> Adapter:
     stored = _read_factors(folder, degree)
     factors = {name: tensor.astype(np.float32) for name, tensor in stored.items()}
 
+    if "format_version" in config:  # The save holds its record, and any start that it has to cancel.
+        return Adapter.from_plain(Spec.read(folder / LORA_CONFIG)[0], factors, folder, {})
     if config.get("loraga"):  # PaddleNLP saves [A, A₀] and [B; −B₀], but leaves the config's `r` as it was.
         if (folder / ADAPTER_INDEX).exists():
             for name in [name for name in factors if name.endswith(f"{GATE_UP}.lora_B")]:
@@ -67,6 +78,8 @@ def _likeness(factors: dict[str, np.ndarray], init: Init) -> float:
 def _read_factors(folder: Path, degree: int) -> dict[str, np.ndarray]:
     if (folder / ADAPTER_INDEX).exists():
         return dict(TensorFiles.from_index(folder / ADAPTER_INDEX).verified())
+    if degree == 1 and (folder / LORA_WEIGHTS).exists():  # Any files of single ranks are for resuming.
+        return dict(read_pdparams(folder / LORA_WEIGHTS))
     files = sorted(folder.glob("lora_model_state*.pdparams"))
     if not files:
         raise InputError(f"{folder} has a {LORA_CONFIG} but no LoRA weights")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from secrets import token_hex
 from typing import TypeVar
@@ -41,6 +41,8 @@ class Layout:
     tp_group: Group | None = None
     dp_group: Group | None = None
     sharding_group: Group | None = None
+    # `gather` then reaches only the stages and tensor shards of this replica.
+    is_one_replica: bool = field(default=False, kw_only=True)
 
     @classmethod
     def current(cls) -> "Layout":
@@ -61,6 +63,11 @@ class Layout:
         groups = [group if group is not None and group.nranks > 1 else None for group in groups]
         places = [number for group in groups for number in ((group.rank, group.nranks) if group else (0, 1))]
         return cls(rank, size, *places, *groups)
+
+    def own_replica(self) -> "Layout":
+        """For an exchange that the other data replicas take no part in."""
+        alone = replace(self, dp_rank=0, dp_degree=1, dp_group=None, is_one_replica=True)
+        return replace(alone, sharding_rank=0, sharding_degree=1, sharding_group=None)
 
     @property
     def replica(self) -> int:
@@ -105,10 +112,13 @@ class Layout:
         """Every process's small `value`, in rank order. `classes` are the dataclasses and named tuples inside it."""
         if self.world_size == 1:
             return [value]
-        data = np.frombuffer(encode(value), np.uint8)
-        sizes = [int(size[0]) for size in _gathered(np.array([len(data)], np.int64))]
-        parts = _gathered(np.pad(data, (0, max(sizes) - len(data))))
-        return [decode(part[:size].tobytes(), classes) for part, size in zip(parts, sizes, strict=True)]
+        if not self.is_one_replica:
+            return _gathered_values(value, classes, None)
+        values = [value]
+        for group in (self.tp_group, self.pp_group):
+            if group is not None:
+                values = [item for theirs in _gathered_values(values, classes, group) for item in theirs]
+        return values
 
     @contextmanager
     def all_or_raise(self) -> Iterator[None]:
@@ -156,7 +166,14 @@ class Layout:
                 marker.unlink()
 
 
-def _gathered(array: np.ndarray) -> list[np.ndarray]:
+def _gathered_values(value: T, classes: tuple[type, ...], group: Group | None) -> list[T]:
+    data = np.frombuffer(encode(value), np.uint8)
+    sizes = [int(size[0]) for size in _gathered(np.array([len(data)], np.int64), group)]
+    parts = _gathered(np.pad(data, (0, max(sizes) - len(data))), group)
+    return [decode(part[:size].tobytes(), classes) for part, size in zip(parts, sizes, strict=True)]
+
+
+def _gathered(array: np.ndarray, group: Group | None) -> list[np.ndarray]:
     parts: list[paddle.Tensor] = []
-    dist.all_gather(parts, paddle.to_tensor(array))
+    dist.all_gather(parts, paddle.to_tensor(array), group)
     return [part.numpy() for part in parts]

@@ -134,3 +134,10 @@ def test_saving_twice_agrees_and_leaves_the_live_model_alone(settings, llama, tm
     loraga.save_adapter(model, init, tmp_path / "a", overwrite=True)
     loaded = LoRAModel.from_pretrained(stock.load(llama), str(tmp_path / "a"))
     np.testing.assert_allclose(stock.logits(loaded, ROWS), stock.logits(model, ROWS), atol=1e-5)
+
+
+def test_applying_an_init_on_an_accelerator_keeps_the_base(settings, llama, monkeypatch):
+    output, model = run(INIT, settings), stock.with_lora(stock.load(llama))
+    monkeypatch.setattr(paddle, "get_device", lambda: "gpu:0")
+    loraga.apply_init(model, output)
+    assert base_weights(model.model) == base_weights(stock.load(llama))

@@ -93,31 +93,6 @@ def test_stock_paddlenlp_trains_from_the_offset_base_as_we_do(settings, llama, d
     assert losses == pytest.approx(list(metrics(output, "loss").values()), rel=1e-5) and losses[3] < losses[0] - 0.05
 
 
-def test_a_stock_trainers_checkpoint_is_converted_with_the_init_beside_it(llama, data, dev, tmp_path, capsys):
-    model, rows = stock.with_lora(stock.load(llama)), tiny.read_jsonl(data / "train.jsonl")
-    args = stock.arguments(tmp_path / "run", max_steps=2, save_steps=2, learning_rate=1e-2)
-    common = {"model": model, "args": args, "train_dataset": rows, "data_collator": stock.collate}
-    loraga.LoRAGATrainer(**common).initialize()
-    assert "wrong without init/" in capsys.readouterr().out
-    Trainer(**common).train()
-    merged = export(tmp_path / "run" / "checkpoint-2", "merged", tmp_path / "merged", "--base", llama)
-    np.testing.assert_allclose(stock.logits(stock.load(merged), dev), stock.logits(model, dev), atol=1e-5)
-
-    args.overwrite_output_dir = True
-    with pytest.raises(loraga.InputError, match="checkpoint-2 beside it mean nothing without it"):
-        loraga.LoRAGATrainer(
-            **common | {"model": stock.with_lora(stock.load(llama)), "train_dataset": rows[:9]}
-        ).initialize()
-    stock.with_lora(stock.load(llama)).save_pretrained(str(tmp_path / "run" / "unrelated"))
-    assert export_status(tmp_path / "run" / "unrelated", "peft", tmp_path / "peft", "--base", llama) == 2
-    assert "don't resemble" in capsys.readouterr().err
-
-    moved = shutil.copytree(tmp_path / "run" / "checkpoint-2", tmp_path / "far" / "checkpoint-2")
-    assert export_status(moved, "peft", tmp_path / "peft", "--base", llama) == 2
-    assert "mean nothing without the init" in capsys.readouterr().err
-    export(moved, "peft", tmp_path / "peft", "--base", llama, "--init", tmp_path / "run" / "init")
-
-
 @pytest.mark.parametrize("unified", [False, True])
 @pytest.mark.parametrize("rslora", [False, True])
 def test_imports_paddlenlps_own_lora_ga(llama, data, dev, tmp_path, monkeypatch, unified, rslora):

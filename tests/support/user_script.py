@@ -25,7 +25,7 @@ class InOrder(Trainer):
         )
 
 
-def build(model, output, layout, fused=False, **options):
+def build_base(model, output, layout, fused=False, **options):
     steps = {"max_steps": 4, "save_steps": 2, "learning_rate": 1e-3, "gradient_accumulation_steps": 2}
     args = stock.arguments(output, **steps | {"per_device_train_batch_size": 2} | layout | options)
     config = AutoConfig.from_pretrained(model)
@@ -34,7 +34,12 @@ def build(model, output, layout, fused=False, **options):
     config.tensor_parallel_rank = args.tensor_parallel_rank
     config.sequence_parallel, config.seq_length = args.sequence_parallel, stock.PADDED
     model_class = LlamaForCausalLMPipe if args.pipeline_parallel_degree > 1 else LlamaForCausalLM
-    return args, stock.with_lora(model_class.from_pretrained(model, config=config))
+    return args, model_class.from_pretrained(model, config=config)
+
+
+def build(model, output, layout, **options):
+    args, base = build_base(model, output, layout, **options)
+    return args, stock.with_lora(base)
 
 
 def main(model, data, output, layout, resume=None, **options):

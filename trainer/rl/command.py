@@ -46,7 +46,7 @@ class RLCommand(Command):
                 if plan.adapter and not checkpoints.resume:
                     continue_adapter(run, plan.adapter)
                 elif plan.config.init_from == "rollouts":
-                    # The reward's code may have changed, which no stored init would show.
+                    # A reward may also depend on files or servers, so starting afresh takes new rollouts.
                     afresh = plan.config.overwrite_output_dir and plan.config.estimates
                     start_adapter(run, checkpoints, PolicyGradientObjective(run, plan, rollouts), afresh=afresh)
                 else:

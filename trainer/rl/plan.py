@@ -65,7 +65,8 @@ class RLPlan(TrainingPlan):
         if self.request.sample and config.init_from == "rollouts" and resume_folder(self) is None:
             answers = [self.prompts[index].answer for index in self.request.sample.indices]
             origin = {key: getattr(config, key) for key in ("init_from", "num_generations", *_ROLLOUT_KEYS)}
-            self.request = replace(self.request, origin=origin | {"answers_digest": _digest(repr(answers).encode())})
+            origin["answers_digest"] = _digest(repr(answers).encode())
+            self.request = replace(self.request, origin=origin, code=self.reward.code_digest)
         if (config.rollout_device or "cpu") != "cpu" and model.device == "cpu":
             raise InputError(f"rollout_device is {config.rollout_device}, but this run has no GPU or other accelerator")
         self.check_stored_init()
@@ -156,6 +157,7 @@ class RLPlan(TrainingPlan):
 
     def facts(self) -> dict[str, Any]:
         facts = super().facts() | {"reward": Path(self.config.reward).name}  # A file may lie elsewhere on each host.
+        facts["the digest of the reward's code"] = self.reward.code_digest
         for kind, prompts in (("training", self.prompts), ("held-out", self.eval_prompts)):
             if prompts:
                 answers = [prompts[index].answer for index in range(len(prompts))]

@@ -11,6 +11,7 @@ from typing import Any
 
 from loraga.data.prompts import Prompt
 from loraga.errors import InputError
+from loraga.estimate.code import digest_of_global
 from trainer.rl.numbers import are_equal, final_expression
 
 
@@ -29,7 +30,13 @@ _BUILT_IN = {function.__name__: function for function in (exact_match, final_num
 class Reward:
     def __init__(self, name: str) -> None:
         self._name = name
-        self._function: Callable[..., Any] = _BUILT_IN.get(name) or _imported(name)
+        self._function: Callable[..., Any]
+        self.code_digest: str | None = None  # A built-in reward is known by its name.
+        if name in _BUILT_IN:
+            self._function = _BUILT_IN[name]
+        else:
+            module, attribute = _imported(name)
+            self._function, self.code_digest = getattr(module, attribute), digest_of_global(module, attribute)
 
     def check(self, prompts: Iterable[Prompt]) -> None:
         """Refuse a row that a built-in reward can't score."""
@@ -56,8 +63,8 @@ class Reward:
         return float(value)
 
 
-def _imported(name: str) -> Callable[..., Any]:
-    """The function that `module:function`, `module.function` or `file.py:function` names."""
+def _imported(name: str) -> tuple[ModuleType, str]:
+    """The module and the function's name in it, for `module:function`, `module.function` or `file.py:function`."""
     source, _, attribute = name.rpartition(":" if ":" in name else ".")
     if not source:
         raise InputError(f"reward is {name!r}, but must be {', '.join(_BUILT_IN)}, module:function or file.py:function")
@@ -67,9 +74,9 @@ def _imported(name: str) -> Callable[..., Any]:
         module = _module_in(Path(source).expanduser()) if source.endswith(".py") else import_module(source)
     except Exception as error:  # the user's code can raise anything
         raise InputError(f"reward: could not load {source}: {type(error).__name__}: {error}") from error
-    if not callable(function := getattr(module, attribute, None)):
+    if not callable(getattr(module, attribute, None)):
         raise InputError(f"reward: {source} has no function {attribute}")
-    return function
+    return module, attribute
 
 
 def _module_in(path: Path) -> ModuleType:

@@ -1,0 +1,188 @@
+"""Makes what stock PaddleNLP saves of a `LoRAModel` an ordinary adapter for the original base.
+
+After LoRA-GA the live model keeps its rank r and adds `s·(A·B − A₀·B₀)`. A save holds `[A, A₀]` and `[B; −B₀]`,
+under a config of rank 2r with the same `s`. Loading takes A and B back, bit for bit.
+
+PaddleNLP saves by `LoRAModel.save_pretrained` or as a unified checkpoint. Both take the tensors from
+`get_trainable_state_dict`, and both come back through `set_state_dict`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import nn
+from paddlenlp.peft import LoRAModel
+from paddlenlp.trainer import TrainingArguments
+from paddlenlp.trainer.unified_checkpoint import UnifiedCheckpointHandler, load_dynamic, unified_checkpoint
+from paddlenlp.transformers.utils import weight_name_suffix
+
+from loraga.adapter.files import LORA_CONFIG, LORA_WEIGHTS, is_wide_save
+from loraga.adapter.layers import applied_init, cancelled_start
+from loraga.adapter.merged import Part, whole_tensors
+from loraga.compat.layers import dtype_name, full_precision
+from loraga.compat.patching import overridden
+from loraga.errors import InputError
+from loraga.parallel.layout import Layout
+from loraga.parallel.placement import FACTORS, base_tensors, find_targets
+from loraga.storage import json_text, write_lines
+
+State = dict[str, paddle.Tensor]
+
+# Training moves the factors mostly at right angles to their start, so about all of it stays in them.
+_LEAST_SHARE_OF_START = 0.2
+_HOW_TO_RESUME = (
+    "To resume, apply the init/ that their run began with, by LoRAGAConfig(init_path=...) or loraga.apply_init(), "
+    "to a model with that run's LoRAConfig and dtype. To start anew, don't resume from them."
+)
+
+
+def repair_stock_saves(model: LoRAModel) -> None:
+    """From now on, every stock way to save or load `model` takes account of the init that it has."""
+    model.save_pretrained = partial(_save_pretrained, model)
+    model.set_state_dict = partial(_set_state_dict, model)
+    _patch_unified_checkpoints()
+
+
+def _save_pretrained(
+    model: LoRAModel, save_directory: str | Path, merge_tensor_parallel: bool = False, **options: Any
+) -> None:
+    layout, state = Layout.current(), _saved_state(model)
+    is_main = options.get("is_main_process", layout.is_first)
+    is_split = layout.stages > 1 or (layout.tp_degree > 1 and not merge_tensor_parallel)
+    if layout.stages > 1 and not options.get("variant"):
+        options["variant"] = weight_name_suffix()  # Otherwise all stages would write the same file.
+
+    # `from_pretrained` finds no stage's file, and a tensor shard's only in the same layout, so they are joined too.
+    # It would split a joined fused layer wrongly, so there the shards' own files are the better ones.
+    joins = is_split and (layout.stages > 1 or not _has_fused_shards(model))
+    whole = _joined_state(model, state, layout, keep=is_main) if joins else {}
+
+    with overridden(model, get_trainable_state_dict=lambda **unused: dict(state)):
+        type(model).save_pretrained(model, save_directory, merge_tensor_parallel, **options)
+    if is_main:
+        if joins:
+            paddle.save(whole, str(Path(save_directory, LORA_WEIGHTS)))
+        _write_config(model, Path(save_directory), layout.tp_degree if is_split and not joins else -1)
+
+
+def _saved_state(model: LoRAModel) -> State:
+    """This process's trainable tensors, and any frozen factors too, since no loader could draw those again."""
+    state = dict(type(model).get_trainable_state_dict(model))
+    for target in find_targets(model):
+        a, b = target.layer.lora_A, target.layer.lora_B
+        if start := cancelled_start(target.layer):
+            with paddle.no_grad(), full_precision():
+                a, b = paddle.concat([a, start[0]], axis=1), paddle.concat([b, -start[1]], axis=0)
+        state[f"{target.name}.lora_A"], state[f"{target.name}.lora_B"] = a, b
+    return state
+
+
+def _has_fused_shards(model: LoRAModel) -> bool:
+    """Whether a tensor shard holds columns of a target that don't lie side by side, as it does of gate and up."""
+    held = [target.weight.indices for target in find_targets(model)]
+    return any((np.diff(indices) != 1).any() for indices in held if indices is not None)
+
+
+def _joined_state(model: LoRAModel, state: State, layout: Layout, *, keep: bool) -> dict[str, np.ndarray]:
+    """The whole tensors, for the processes that `keep` them. A `Trainer` calls this in its first replica alone."""
+    placements = [placement for placement, _ in base_tensors(model) if placement.name in state]
+    for target in find_targets(model):
+        inputs, outputs = target.weight.shape
+        saved_rank = len(state[f"{target.name}.lora_B"])
+        placements.append(replace(target.factor("lora_A"), shape=(inputs, saved_rank)))
+        placements.append(replace(target.factor("lora_B"), shape=(saved_rank, outputs)))
+    parts = [Part(place, dtype_name(state[place.name]), state[place.name].detach) for place in placements]
+    return {name: tensor.numpy() for name, tensor in whole_tensors(parts, layout.own_replica()) if keep}
+
+
+def _write_config(model: LoRAModel, folder: Path, shard_files: int) -> None:
+    """Replace the stock `lora_config.json`. PaddleNLP skips the record's keys in it, and the export reads them."""
+    init = applied_init(model)
+    assert init is not None
+    config = model.lora_config.to_dict() | {"scaling": init.spec.scaling, "tensor_parallel_degree": shard_files}
+    if init.spec.method == "lora_ga":
+        config["r"] *= 2
+        config["lora_alpha"] *= 2**0.5 if init.spec.rslora else 2
+    write_lines(folder / LORA_CONFIG, [json_text(config | init.spec.record())])
+
+
+def _set_state_dict(model: LoRAModel, state_dict: Mapping[str, Any]) -> None:
+    """A unified checkpoint comes one file at a time, so `state_dict` may hold any of the factors."""
+    state = dict(state_dict)
+    overlaps = {which: np.zeros(2) for which in FACTORS}  # ⟨factor, start⟩ and ⟨start, start⟩ of rank-r factors
+    for target in find_targets(model):
+        starts = cancelled_start(target.layer) or (None, None)
+        for which, axis, start in zip(FACTORS, (1, 0), starts, strict=True):
+            name = f"{target.name}.{which}"
+            if name not in state:
+                continue
+            saved = paddle.to_tensor(state[name])
+            if saved.shape[axis] != target.layer.r:
+                state[name] = _narrowed(name, saved, start, axis, target.layer.r)
+            elif start is not None and saved.shape == start.shape:
+                factor, origin = _floats(saved), _floats(start)
+                overlaps[which] += np.vdot(factor, origin), np.vdot(origin, origin)
+    if any(shared < _LEAST_SHARE_OF_START * whole for shared, whole in overlaps.values()):
+        raise InputError(f"the factors being loaded did not start from this model's LoRA-GA init. {_HOW_TO_RESUME}")
+    type(model).set_state_dict(model, state)
+
+
+def _narrowed(name: str, saved: paddle.Tensor, start: paddle.Tensor | None, axis: int, lora_rank: int) -> paddle.Tensor:
+    """A of `[A, A₀]`, or B of `[B; −B₀]`, if the second half is the `start` that the layer cancels."""
+    if start is None or saved.shape[axis] != 2 * lora_rank:
+        raise InputError(
+            f"the factors being loaded belong to another lora_init or rank: {name} has rank {saved.shape[axis]}, "
+            f"and this model saves rank {lora_rank if start is None else 2 * lora_rank}. {_HOW_TO_RESUME}"
+        )
+    factor, second = paddle.split(saved, 2, axis=axis)
+    sign = 1 if name.endswith("lora_A") else -1
+    if not np.array_equal(sign * _floats(second.astype(start.dtype)), _floats(start)):
+        raise InputError(
+            f"the factors being loaded started from another init than this model's: {name} differs. {_HOW_TO_RESUME}"
+        )
+    return factor.contiguous()
+
+
+def _floats(tensor: paddle.Tensor) -> np.ndarray:
+    return tensor.astype("float32").numpy()
+
+
+@cache
+def _patch_unified_checkpoints() -> None:
+    """A `Trainer` builds its own handler, so the class is patched. Models without an init are treated as before."""
+    stock_save = UnifiedCheckpointHandler.save_unified_checkpoint
+    stock_load = unified_checkpoint.load_unified_checkpoint_dynamically
+    stock_exchange = load_dynamic.distributed_send_recv
+
+    def save(handler: Any, model: nn.Layer, optimizer: Any, output_dir: str, signal_dir: str | None = None) -> None:
+        if not _has_init(model):
+            stock_save(handler, model, optimizer, output_dir, signal_dir)
+            return
+        state = _saved_state(model)
+        with overridden(model, get_trainable_state_dict=lambda **unused: dict(state)):
+            stock_save(handler, model, optimizer, output_dir, signal_dir)
+        if handler.args.should_save:
+            _write_config(model, Path(output_dir), -1)
+
+    def load_from_peers(args: TrainingArguments, model: nn.Layer, folder: str, **options: Any) -> None:
+        """A host that lacks a file receives its tensors into those of the model, which are too narrow."""
+        exchange = stock_exchange
+        if _has_init(model) and any(Layout.current().gather(is_wide_save(Path(folder)))):
+            exchange = partial(exchange_wide, model)
+        with overridden(load_dynamic, distributed_send_recv=exchange):
+            stock_load(args, model, folder, **options)
+
+    def exchange_wide(model: LoRAModel, narrow: State, *routes: Any) -> State:
+        return stock_exchange(_saved_state(model), *routes)
+
+    UnifiedCheckpointHandler.save_unified_checkpoint = save
+    unified_checkpoint.load_unified_checkpoint_dynamically = load_from_peers
+
+
+def _has_init(model: nn.Layer) -> bool:
+    return isinstance(model, LoRAModel) and applied_init(model) is not None
