@@ -21,7 +21,7 @@ from paddlenlp.trainer import TrainingArguments
 from paddlenlp.trainer.unified_checkpoint import UnifiedCheckpointHandler, load_dynamic, unified_checkpoint
 from paddlenlp.transformers.utils import weight_name_suffix
 
-from loraga.adapter.files import LORA_CONFIG, LORA_WEIGHTS, is_wide_save
+from loraga.adapter.files import ADAPTER_INDEX, LORA_CONFIG, LORA_WEIGHTS, RECORD, is_wide_save
 from loraga.adapter.layers import applied_init, cancelled_start
 from loraga.adapter.merged import Part, whole_tensors
 from loraga.compat.layers import dtype_name, full_precision
@@ -67,6 +67,7 @@ def _save_pretrained(
     if is_main:
         if joins:
             paddle.save(whole, str(Path(save_directory, LORA_WEIGHTS)))
+        Path(save_directory, ADAPTER_INDEX).unlink(missing_ok=True)  # Loaders would prefer the save being replaced.
         _write_config(model, Path(save_directory), layout.tp_degree if is_split and not joins else -1)
 
 
@@ -109,6 +110,7 @@ def _write_config(model: LoRAModel, folder: Path, shard_files: int) -> None:
         config["r"] *= 2
         config["lora_alpha"] *= 2**0.5 if init.spec.rslora else 2
     write_lines(folder / LORA_CONFIG, [json_text(config | init.spec.record())])
+    (folder / RECORD).unlink(missing_ok=True)  # It would describe the adapter that this save has replaced.
 
 
 def _set_state_dict(model: LoRAModel, state_dict: Mapping[str, Any]) -> None:

@@ -37,6 +37,11 @@ def train(base, output, resume=None, **settings):
     return trainer
 
 
+def untrained(base, output, lora):
+    model = stock.with_lora(stock.load(base), **lora)
+    return model, loraga.apply_init(model, output / "init")
+
+
 def reloaded_logits(base, folder):
     model = LoRAModel.from_pretrained(base, str(folder))
     model.eval()
@@ -62,6 +67,7 @@ def test_every_save_loads_and_exports_without_the_init_and_resumes_exactly(llama
     trainer = train(llama, output, **settings)
     trained, live_config = stock.logits(trainer.model, PROBE), trainer.model.lora_config.to_dict()
     assert np.abs(trained - stock.logits(stock.load(llama), PROBE)).max() > 0.1
+    loraga.save_adapter(*untrained(llama, output, lora), output / "model")  # The next save has to replace it.
     trainer.save_model(str(output / "model"))
     trainer.model.save_pretrained(str(output / "pretrained"))
     assert trainer.model.lora_config.to_dict() == live_config and live_config["r"] == 4
