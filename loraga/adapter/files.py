@@ -196,42 +196,54 @@ class Adapter:
         if not doubled:
             return cls(spec, {name: np.array(plain[name], np.float32) for name in plain}, None, record)
         factors, start = {}, {}
+        is_difference = record.get("form") == "difference"
         for name in plain:
             is_a = name.endswith("lora_A")
-            factors[name], second = np.split(np.array(plain[name], np.float32), 2, axis=int(is_a))
-            start[name] = second if is_a else -second
-        return cls(spec, factors, start, record)
+            first, second = np.split(np.array(plain[name], np.float32), 2, axis=int(is_a))
+            if is_a:
+                factors[name], start[name] = first + second if is_difference else first, second
+            else:
+                factors[name], start[name] = first, first - second if is_difference else -second
+        return cls(spec, factors, start, {key: record[key] for key in record if key != "form"})
 
     def as_init(self, manifest: dict[str, Any]) -> Init:
         """The init that this adapter started from. Only LoRA-GA needs A₀ and B₀, so other methods give A and B."""
         return Init(self.spec, self.start or self.factors, manifest)
 
-    def plain(self) -> tuple[dict[str, np.ndarray], int, float]:
+    def plain(self, *, as_difference: bool = False) -> tuple[dict[str, np.ndarray], int, float]:
         """The factors, rank and alpha of the ordinary LoRA adapter that has the same effect.
 
-        For LoRA-GA they are [A, A₀] and [B; −B₀] at rank 2r, with alpha raised to keep `s`.
+        For LoRA-GA they are [A, A₀] and [B; −B₀] at rank 2r, with alpha raised to keep `s`. That holds every bit of
+        the trained factors, but its two terms are large and cancel. The difference form, [A − A₀, A₀] and [B; B − B₀],
+        has terms as small as the update, so a server may round each factor to 16 bits.
         """
         spec = self.spec
         if self.start is None:
             return dict(self.factors), spec.lora_rank, spec.lora_alpha
-        joined = {
-            name: np.hstack([factor, self.start[name]])
-            if name.endswith("lora_A")
-            else np.vstack([factor, -self.start[name]])
-            for name, factor in self.factors.items()
-        }
+        joined = {}
+        for name, factor in self.factors.items():
+            start = self.start[name]
+            if name.endswith("lora_A"):
+                joined[name] = np.hstack([factor - start if as_difference else factor, start])
+            else:
+                joined[name] = np.vstack([factor, factor - start if as_difference else -start])
         return joined, 2 * spec.lora_rank, spec.lora_alpha * (math.sqrt(2) if spec.rslora else 2)
 
-    def write(self, folder: Path, layers: int, dtype: str, store_as: npt.DTypeLike = np.float32) -> None:
+    def write(
+        self, folder: Path, layers: int, dtype: str, store_as: npt.DTypeLike = np.float32, as_difference: bool = False
+    ) -> None:
         """Write the plain form into the existing `folder`, for a model of `layers` layers in `dtype`."""
-        factors, lora_rank, lora_alpha = self.plain()
+        factors, lora_rank, lora_alpha = self.plain(as_difference=as_difference)
         factors = {name: factor.astype(store_as, copy=False) for name, factor in factors.items()}
         options: dict[str, Any] = {"r": lora_rank, "lora_alpha": lora_alpha, "rslora": self.spec.rslora, "dtype": dtype}
         options["base_model_name_or_path"] = self.spec.base_name
         if self.trained:
             options["trainable_modules"] = [rf"(.*\.)?{re.escape(name)}" for name in self.trained]
         write_lora_folder(folder, factors | dict(self.trained), layers, options)
-        write_json(folder / RECORD, self.record | self.spec.record())
+        record = self.record | self.spec.record()
+        if as_difference and self.start is not None:
+            record["form"] = "difference"
+        write_json(folder / RECORD, record)
 
 
 def write_lora_folder(folder: Path, factors: Tensors, layers: int, options: dict[str, Any]) -> None:

@@ -15,6 +15,8 @@ _WEIGHTS = ["model*.safetensors", "model_state*.pdparams", "model*.index.json"]
 # A cached copy is complete if it has these of the Hub's files. Without tokenizer.json, it also needs the older forms.
 _NEEDED = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*chat_template*"]
 _OLDER_VOCABULARY = ["*.model", "vocab.json", "merges.txt", "added_tokens.json"]
+# Many models name their licence only in README.md.
+_LICENCE = re.compile(r"licen[cs]e|notice|copying|(use|usage).policy|^readme\.md$", re.IGNORECASE)
 _DOWNLOADS_AT_ONCE = 8
 _TEMPLATE_FOLDER = "additional_chat_templates/"  # Other sub-folders hold other formats of the same model.
 
@@ -49,7 +51,8 @@ def locate(name: str, *, weights: bool = True, key: str = "model_name_or_path", 
             _unchecked.add(cached)
             console.warn(
                 f"the Hugging Face Hub can't be asked whether the cached copy of {name} is complete. It is used as it "
-                "is, and may lack its chat template. Run python -m loraga.prepare once where the Hub is in reach."
+                "is, and may lack its chat template or its licence. Run python -m loraga.prepare once where the Hub is "
+                "in reach."
             )
             return cached
         reason, what = str(error).strip().splitlines()[0], f"its revision {revision}" if revision else "it"
@@ -90,11 +93,37 @@ def _download(name: str, cached: Path | None, revision: str | None, weights: boo
     ours = [file for file in files if "/" not in file.removeprefix(_TEMPLATE_FOLDER)]
     patterns = _NEEDED + _OLDER_VOCABULARY * ("tokenizer.json" not in ours) + _WEIGHTS * weights
     if not all((folder / file).is_file() for file in filter_repo_objects(ours, allow_patterns=patterns)):
-        wanted = filter_repo_objects(ours, allow_patterns=patterns + _SMALL_FILES)
+        wanted = {*filter_repo_objects(ours, allow_patterns=patterns + _SMALL_FILES), *_licence_files(files)}
         # `snapshot_download` would ask for the list again, and offline it returns an incomplete folder without error.
         with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
             list(pool.map(lambda file: hf_hub_download(name, file, revision=folder.name), wanted))
     return folder
+
+
+def download_licence(name: str, folder: Path) -> None:
+    """Fetch the licence files that `folder` lacks, where `locate` has given it for the model `name`.
+
+    A run doesn't need them, so a copy without them counts as complete. A copy of the weights must pass them on.
+    """
+    if Path(name).is_dir():
+        return
+
+    from huggingface_hub import hf_hub_download
+
+    missing = [file for file in _licence_files(_listed_files(folder) or []) if not (folder / file).is_file()]
+    try:
+        for file in missing:
+            hf_hub_download(name, file, revision=folder.name)
+    except OSError:  # The Hub's own errors are of this kind too.
+        lacking = [file for file in missing if not (folder / file).is_file()]
+        console.warn(
+            f"the export lacks {', '.join(lacking)} of {name}, which the Hugging Face Hub did not provide. "
+            "Add the base's licence before you pass the export on."
+        )
+
+
+def _licence_files(files: list[str]) -> list[str]:
+    return [file for file in files if "/" not in file and _LICENCE.search(file)]
 
 
 def _listing_path(snapshot: Path) -> Path:

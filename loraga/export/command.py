@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from loraga import console
+from loraga.base.hub import download_licence
 from loraga.compat.quiet import silence_dependencies
 from loraga.errors import InputError
 from loraga.export import formats, quantized
@@ -31,7 +32,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_source_arguments(parser)
     parser.add_argument("--format", required=True, choices=formats.WRITERS)
     parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="a new or empty folder")
-    parser.add_argument("--dtype", choices=FLOAT_DTYPES, help="by default the base's for merged, else float32")
+    parser.add_argument(
+        "--dtype",
+        choices=FLOAT_DTYPES,
+        help="by default float32, and for merged the narrowest that holds the base and 90%% of the update",
+    )
     parser.add_argument(
         "--float_base",
         action="store_true",
@@ -49,6 +54,8 @@ def _export(args: argparse.Namespace) -> None:
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"--output: {output} already exists. Choose a new or empty folder.")
     adapter, base = open_source(args, float_base=args.float_base)
+    if args.format in _WHOLE_MODELS:
+        download_licence(str(adapter.spec.base_name), base.folder)
     with staged_folder(output.resolve()) as staging:
         formats.WRITERS[args.format](adapter, base, staging, FLOAT_DTYPES.get(args.dtype))
         if args.format in _WHOLE_MODELS:

@@ -20,9 +20,9 @@ from loraga.families import stock_config
 from loraga.spec.architecture import Architecture
 from loraga.spec.fusion import GATE_UP, QKV, UNFUSED
 from loraga.storage import read_json, write_json, writing
-from loraga.tensor_file import Shape, TensorFiles, stream_tensors
+from loraga.tensor_file import BFLOAT16, Shape, TensorFiles, stream_tensors
 
-_FLOAT32 = np.dtype("float32")
+_FLOAT16, _FLOAT32 = np.dtype("float16"), np.dtype("float32")
 _SHARD_BYTES = 5 * 10**9
 _WEIGHT_SUFFIXES = (
     ".safetensors",
@@ -37,7 +37,9 @@ _WEIGHT_SUFFIXES = (
     ".index.json",
 )
 _DTYPE_KEYS = ("torch_dtype", "dtype")
-_WARN_BELOW_SURVIVED = 0.9  # The command warns if rounding leaves less than this share of the update.
+LEAST_KEPT = 0.9  # A merge should keep this share of the update.
+# These models' activations outgrow float16, so a merge in that dtype would be run in it and give NaN.
+_BEYOND_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "gpt_oss")
 
 Contents = dict[str, tuple[Shape, np.dtype]]
 
@@ -50,7 +52,8 @@ def write_paddlenlp(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.
     adapter = unfused(adapter, base, tuple(kind for kind, kept in zip((QKV, GATE_UP), fusion, strict=True) if not kept))
     record = {key: value for key, value in adapter.record.items() if key == "prompting"}
     dtype = dtype or _FLOAT32
-    replace(adapter, record=record).write(folder, len(architecture.layers), dtype.name, store_as=dtype)
+    adapter = replace(adapter, record=record)
+    adapter.write(folder, len(architecture.layers), dtype.name, store_as=dtype, as_difference=True)
     add_prompting_to_adapter(adapter, base, folder)
     _adapt_tokenizer(folder)
 
@@ -63,26 +66,64 @@ def _stock_config(architecture: Architecture, format_name: str) -> dict[str, Any
 
 
 def write_merged(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> None:
-    """The base's own names, shards and dtypes. Pickles become safetensors, and quantized weights become floats."""
-    contents, rounding = write_merged_weights(adapter, base, folder, dtype)
+    """The base's own names and shards. Pickles become safetensors, and quantized weights become floats."""
+    if dtype is None:
+        dtype = _write_narrowest(adapter, base, folder)
+    else:
+        _report_rounding(write_merged_weights(adapter, base, folder, dtype)[1], dtype, "update")
     _copy_small_files(adapter, base, folder)
-    if dtype or base.stored.packed:
-        config = {key: value for key, value in base.architecture.config.items() if key != "quantization_config"}
-        write_json(folder / "config.json", _with_dtype(config, dtype) if dtype else config)
-    written = {scheme.name: contents[base.places[name].name][1] for name, scheme in base.schemes.items()}
-    for scheme_name, float_dtype in written.items():
-        console.say(f"The base's {scheme_name} weights are written dequantized, as {float_dtype.name}.")
-    _report_rounding(rounding, contents, "update")
+    config = {key: value for key, value in base.architecture.config.items() if key != "quantization_config"}
+    write_json(folder / "config.json", _with_dtype(config, dtype))
+    for scheme_name in sorted({scheme.name for scheme in base.schemes.values()}):
+        console.say(f"The base's {scheme_name} weights are written dequantized, as {dtype.name}.")
+
+
+def _write_narrowest(adapter: Adapter, base: Checkpoint, folder: Path) -> np.dtype:
+    """Write the tensors in the narrowest dtype that holds the base and keeps enough of the update, and return it.
+
+    What a dtype keeps is known only once every weight has been merged, so each is tried in turn.
+    """
+    linear = [base.places[name].name for name, entry in base.table.items() if entry.role == "linear"]
+    own = min((base.stored[name].dtype for name in linear), key=lambda dtype: dtype.itemsize)
+    candidates = [own]
+    if own == BFLOAT16 and base.architecture.model_type not in _BEYOND_FLOAT16:
+        candidates.append(_FLOAT16)  # It has three more bits of precision.
+    if own.itemsize < _FLOAT32.itemsize:
+        candidates.append(_FLOAT32)
+
+    for dtype in candidates:
+        _, rounding = write_merged_weights(adapter, base, folder, dtype, keep_wider=True)
+        if rounding.survived >= LEAST_KEPT or dtype == candidates[-1]:
+            break
+        if rounding.has_overflowed:
+            console.say(f"Some weights are too large for {dtype.name}.")
+        else:
+            console.say(f"{dtype.name} would keep only {rounding.survived:.1%} of the update.")
+        for path in folder.glob("model*.safetensors*"):
+            path.unlink()
+    _report_rounding(rounding, dtype, "update")
+    if dtype == own:
+        console.say(f"The merge is in {dtype.name}, as the base is.")
+    else:
+        console.say(
+            f"The merge is in {dtype.name}, the narrowest dtype that suits this model and keeps {LEAST_KEPT:.0%} of "
+            f"the update. Run it in that dtype, as with `vllm serve --dtype {dtype.name}`."
+        )
+    return dtype
 
 
 def write_merged_weights(
-    adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None, *, quiet: bool = False
+    adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype, *, keep_wider: bool = False, quiet: bool = False
 ) -> tuple[Contents, Rounding]:
-    """Write the tensors alone. It returns their shapes and dtypes, and what rounding did to the update."""
+    """Write the tensors alone. It returns their shapes and dtypes, and what rounding did to the update.
+
+    With `keep_wider`, a tensor that the base stores in more bits than `dtype` has, such as a router, stays as it is.
+    """
     update, rounding, stored = Update(adapter, base), Rounding(), base.stored
     contents = {}
     for name, tensor in stored.items():
-        contents[name] = (tensor.shape, dtype if dtype and tensor.dtype.kind not in "iu" else tensor.dtype)
+        is_kept = tensor.dtype.kind in "iu" or (keep_wider and tensor.dtype.itemsize > dtype.itemsize)
+        contents[name] = (tensor.shape, tensor.dtype if is_kept else dtype)
     parts: dict[tuple[str, int | None], list[str]] = {}
     for name, place in base.places.items():
         parts.setdefault((place.name, place.expert), []).append(name)
@@ -137,7 +178,7 @@ def write_offset_base(adapter: Adapter, base: Checkpoint, folder: Path, dtype: n
     write_lora_folder(
         folder, {n: f.astype(dtype) for n, f in adapter.factors.items()}, len(architecture.layers), options
     )
-    _report_rounding(rounding, contents, "offset")
+    _report_rounding(rounding, dtype, "offset")
 
 
 WRITERS = {
@@ -210,15 +251,10 @@ def _adapt_tokenizer(folder: Path) -> None:
             shutil.copyfile(folder / "tokenizer.model", folder / "sentencepiece.bpe.model")
 
 
-def _report_rounding(rounding: Rounding, contents: Contents, what: str) -> None:
-    dtype = max(contents.values(), key=lambda entry: _size(*entry))[1]
-    if dtype.itemsize < 4 and rounding.update:
+def _report_rounding(rounding: Rounding, dtype: np.dtype, what: str) -> None:
+    if rounding.has_overflowed:
+        raise InputError(f"--dtype {dtype.name} can't hold this model's largest weights. Leave --dtype out.")
+    if dtype.itemsize < _FLOAT32.itemsize and rounding.update:
         console.say(f"{rounding.survived:.1%} of the {what} survived rounding to {dtype.name}.")
-        if rounding.survived < _WARN_BELOW_SURVIVED:
-            remedy = "Use --dtype float32, or an adapter format."
-            if (half := rounding.in_float16) and half.survived >= _WARN_BELOW_SURVIVED:
-                remedy = (
-                    f"--dtype float16 would keep about {half.survived:.1%} at the same size, if the model runs in "
-                    "float16. Otherwise use --dtype float32, or an adapter format."
-                )
-            console.warn(f"rounding to {dtype.name} lost much of the {what}. {remedy}")
+        if rounding.survived < LEAST_KEPT:
+            console.warn(f"--dtype {dtype.name} lost much of the {what}. Leave --dtype out to keep it.")

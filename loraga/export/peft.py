@@ -19,18 +19,32 @@ from loraga.tensor_file import write_tensors
 
 # Where experts are stacked, PEFT wraps their module once for each tensor, so the first wrapper lies inside the second.
 _STACKED = {"gate_up_proj": ".base_layer", "down_proj": ""}
+VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # These are the values that --max-lora-rank takes.
 
 
 def write_peft(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> None:
-    if "target_parameters" in write_peft_factors(adapter, base, folder, dtype):
-        console.say("PEFT loads these stacked experts only with Transformers 5. For Transformers 4, use merged.")
+    config = write_peft_factors(adapter, base, folder, dtype)
+    if "target_parameters" in config:
+        console.say(
+            "PEFT loads these stacked experts only with Transformers 5, and llama.cpp can't convert them. "
+            "For Transformers 4 or llama.cpp, use merged."
+        )
+    if allowed := vllm_rank(config["r"]):
+        console.say(f"The adapter has rank {config['r']}. To serve it with vLLM, give --max-lora-rank {allowed}.")
+    else:
+        console.say(f"The adapter has rank {config['r']}, and vLLM takes {VLLM_RANKS[-1]} at most. For it, use merged.")
     add_prompting_to_adapter(adapter, base, folder)
+
+
+def vllm_rank(lora_rank: int) -> int | None:
+    """The least value of vLLM's --max-lora-rank that admits this rank, if there is one."""
+    return next((allowed for allowed in VLLM_RANKS if allowed >= lora_rank), None)
 
 
 def write_peft_factors(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> dict[str, Any]:
     """Write the factors and their config, and return that config."""
     architecture, family = base.architecture, families()[base.architecture.model_type]
-    factors, lora_rank, _ = unfused(adapter, base).plain()
+    factors, lora_rank, _ = unfused(adapter, base).plain(as_difference=True)
     if architecture.experts:  # PEFT needs all three modules of every expert in order to stack them.
         factors = _zeros_for_the_rest(factors, architecture, lora_rank)
     places = family.storages[0].places(architecture)

@@ -4,6 +4,8 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from loraga import console
 from loraga.adapter.files import LORA_CONFIG, MANIFEST, RECORD, Adapter, Init, module_shapes
 from loraga.base.checkpoint import Checkpoint
@@ -31,6 +33,11 @@ def add_source_arguments(parser: argparse.ArgumentParser, choice: argparse._Acti
 def open_source(args: argparse.Namespace, *, float_base: bool = False) -> tuple[Adapter, Checkpoint]:
     """The base is quantized as it was in training, unless the `float_base` is asked for."""
     adapter = open_adapter(args.adapter.expanduser(), args.init)
+    if broken := [name for name, factor in adapter.factors.items() if not np.isfinite(factor).all()]:
+        raise InputError(
+            f"{args.adapter} has NaN or infinite values in {abbreviate(broken)}, so its training diverged. "
+            "Use an earlier checkpoint."
+        )
     spec = adapter.spec
     name = args.base or spec.base_name or _configured_base(args.adapter.expanduser())
     if name is None:

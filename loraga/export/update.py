@@ -9,7 +9,6 @@ from loraga.adapter.files import Adapter, Tensors, module_shapes
 from loraga.base.checkpoint import Checkpoint
 from loraga.spec.fusion import GATE_UP, QKV
 from loraga.spec.storage import Place
-from loraga.tensor_file import BFLOAT16
 
 _BLOCK = 2**18  # elements that are merged at a time
 
@@ -32,12 +31,6 @@ def unfused(adapter: Adapter, base: Checkpoint, kinds: tuple[str, ...] = (QKV, G
     return replace(adapter, factors=split(adapter.factors), start=adapter.start and split(adapter.start))
 
 
-def difference_pair(now: Pair, start: Pair) -> Pair:
-    """A·B − A₀·B₀ as [A − A₀, A₀]·[B; B − B₀], which is exactly zero at step 0 and cancels no small update away."""
-    (a, b), (a0, b0) = now, start
-    return np.hstack([a - a0, a0]), np.vstack([b, b - b0])
-
-
 def joined_pair(parts: Sequence[tuple[Place, Pair]]) -> Pair:
     """One pair for modules that lie side by side in a stored weight. Parts that share their left matrix add no rank."""
     lefts: list[np.ndarray] = []
@@ -55,21 +48,16 @@ class Update:
     """The adapter's change to each weight or, with `offset`, just the `−s·A₀·B₀` in it."""
 
     def __init__(self, adapter: Adapter, base: Checkpoint, *, offset: bool = False) -> None:
-        self._adapter = unfused(adapter, base)
-        self._offset = offset
+        adapter = unfused(adapter, base)
+        self._factors = (adapter.start or {}) if offset else adapter.plain(as_difference=True)[0]
+        self._scaling = np.float32(-adapter.spec.scaling if offset else adapter.spec.scaling)
 
     def pair(self, name: str) -> Pair | None:
         """For an unfused tensor of the table."""
-        adapter, scaling = self._adapter, np.float32(self._adapter.spec.scaling)
-        keys = [f"{name.removesuffix('.weight')}.lora_{which}" for which in "AB"]
-        if keys[0] not in adapter.factors:
+        module = name.removesuffix(".weight")
+        if f"{module}.lora_A" not in self._factors:
             return None
-        a, b = (adapter.factors[key] for key in keys)
-        if adapter.start is None:
-            return None if self._offset else (scaling * a, b)
-        a0, b0 = (adapter.start[key] for key in keys)
-        left, right = (-a0, b0) if self._offset else difference_pair((a, b), (a0, b0))
-        return scaling * left, right
+        return self._scaling * self._factors[f"{module}.lora_A"], self._factors[f"{module}.lora_B"]
 
 
 @dataclass
@@ -78,18 +66,29 @@ class Rounding:
 
     update: float = 0.0
     error: float = 0.0
-    in_float16: "Rounding | None" = None  # In a merge into bfloat16, this is measured on each tensor's first rows.
+    has_overflowed: bool = False
+
+    def cast(self, block: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            rounded = block.astype(dtype, copy=False)
+        if dtype == np.float16 and np.isinf(rounded).any():
+            self.has_overflowed |= bool((np.isinf(rounded) & np.isfinite(block)).any())
+        return rounded
 
     def add(self, block: np.ndarray, update: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """`block + update` rounded to `dtype`. Both are float32."""
-        merged = np.where(update == 0, block, block + update).astype(dtype)  # −0 + 0 would change a bit
-        error = merged.astype(np.float32) - block.astype(dtype).astype(np.float32) - update
+        merged = self.cast(np.where(update == 0, block, block + update), dtype)  # −0 + 0 would change a bit
         self.update += float(np.vdot(update, update))
-        self.error += float(np.vdot(error, error))
+        if not self.has_overflowed:
+            error = merged.astype(np.float32) - block.astype(dtype).astype(np.float32) - update
+            self.error += float(np.vdot(error, error))
         return merged
 
     @property
     def survived(self) -> float:
+        """1 − ‖error‖² / ‖update‖². A weight that has become infinite leaves nothing of the model."""
+        if self.has_overflowed:
+            return 0.0
         return max(0.0, 1 - self.error / self.update) if self.update else 1.0
 
 
@@ -100,11 +99,6 @@ def merged_blocks(weight: np.ndarray, pair: Pair | None, dtype: np.dtype, roundi
     for start in range(0, len(weight), rows):
         block = weight[start : start + rows]
         if pair is None:
-            yield block.astype(dtype, copy=False)
-            continue
-        block, update = block.astype(np.float32), pair[0][start : start + rows] @ pair[1]
-        if start == 0 and dtype == BFLOAT16:
-            rounding.in_float16 = rounding.in_float16 or Rounding()
-            with np.errstate(over="ignore", invalid="ignore"):  # An overflow counts as a loss of everything.
-                rounding.in_float16.add(block, update, np.dtype("float16"))
-        yield rounding.add(block, update, dtype)
+            yield rounding.cast(block, dtype)
+        else:
+            yield rounding.add(block.astype(np.float32), pair[0][start : start + rows] @ pair[1], dtype)

@@ -135,25 +135,16 @@ def test_the_base_may_move_but_not_change(settings, llama, tmp_path, capsys):
     assert "already exists" in capsys.readouterr().err
 
 
-def test_float16_is_suggested_where_it_would_keep_the_update(settings, tmp_path, capsys):
-    base = tiny.write_model(tmp_path / "base", dtype=ml_dtypes.bfloat16)
-    output = run(SFT, settings, model_name_or_path=base, learning_rate=2e-4)
-    export(output, "merged", tmp_path / "bf16")
-    promised = float(re.search(r"--dtype float16 would keep about ([\d.]+)%", capsys.readouterr().err)[1])
-    export(output, "merged", tmp_path / "fp16", "--dtype", "float16")
-    assert f"{promised}% of the update survived" in capsys.readouterr().out and promised > 90
-
-
 def test_a_bf16_merge_is_bit_identical_at_step_0_and_reports_what_survives(settings, tmp_path, capsys):
     base = tiny.write_model(tmp_path / "base", dtype=ml_dtypes.bfloat16, shards=3)
     survived = {}
     for rate in (1e-6, 1e-2):
         output = run(SFT, settings, model_name_or_path=base, learning_rate=rate, output_dir=tmp_path / str(rate))
         capsys.readouterr()
-        rounded = export(output, "merged", output / "bf16")
+        rounded = export(output, "merged", output / "bf16", "--dtype", "bfloat16")
         printed = capsys.readouterr()
         survived[rate] = float(re.search(r"([\d.]+)% of the update survived", printed.out)[1]) / 100
-        assert ("lost much" in printed.err) == (rate == 1e-6) and "--dtype float16" not in printed.err
+        assert ("lost much" in printed.err) == (rate == 1e-6)
         exact = export(output, "merged", output / "exact", "--dtype", "float32")
         assert json.loads((exact / "config.json").read_text())["torch_dtype"] == "float32"
         before, after, wanted = (

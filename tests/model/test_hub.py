@@ -108,3 +108,22 @@ def test_an_adapter_finds_the_revision_that_it_was_trained_on(hub, settings, tmp
     assert json.loads(config.read_text())["revision"] == OLD
     with pytest.raises(InputError, match="did not provide its revision v9"):
         locate(NAME, revision="v9")
+
+
+def test_a_whole_model_gets_the_licence_even_from_a_download_that_lacks_it(hub, settings, tmp_path, capsys):
+    licence = {"LICENSE": b"terms", "NOTICE.md": b"notice", "USE_POLICY.md": b"policy", "README.md": b"license: mit"}
+    hub.commits[NEW] |= licence | {"policy.pt": b"other weights"}
+    output, cached = run(SFT, settings, model_name_or_path=NAME, max_steps=1), locate(NAME)
+
+    def exported(kind, name):
+        folder = export(output, kind, tmp_path / name)
+        return {file: (folder / file).read_bytes() for file in licence if (folder / file).exists()}
+
+    hub.is_down = True
+    assert exported("merged", "offline") == licence and not (cached / "policy.pt").exists()
+    (cached / "LICENSE").unlink()
+    assert "LICENSE" not in exported("merged", "lacking") and "lacks LICENSE of" in capsys.readouterr().err
+    hub.is_down = False
+    for kind in ("merged", "offset-base"):
+        assert exported(kind, kind) == licence
+        (cached / "NOTICE.md").unlink()

@@ -35,6 +35,11 @@ def in_a_copy(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "released"))
 
 
+def peft_products(folder):
+    tensors = load_file(folder / "adapter_model.safetensors")
+    return [tensors[name.replace("lora_A", "lora_B")] @ tensors[name] for name in sorted(tensors) if "lora_A" in name]
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_exports_give_the_released_results(name):
     source = Path("runs", name, "adapter" if name in TRAINED else "init")
@@ -43,7 +48,8 @@ def test_exports_give_the_released_results(name):
     np.testing.assert_allclose(ours.logits(ours.load(merged), PROBE)[:, :16], expected, atol=1e-5)
 
     folders = export(source, "peft", Path("new-peft")), Path("peft", name)
-    assert worst_error(*(load_file(folder / "adapter_model.safetensors") for folder in folders)) == 0
+    for new, old in zip(*map(peft_products, folders), strict=True):
+        np.testing.assert_allclose(new, old, atol=1e-7)  # The released factors' two terms cancel only to rounding.
     new, old = (json.loads((folder / "adapter_config.json").read_text()) for folder in folders)
     scale = old["lora_alpha"] / (old["r"] ** 0.5 if old["use_rslora"] else old["r"])
     assert new == old | {"use_rslora": False, "lora_alpha": pytest.approx(scale * old["r"])} | {

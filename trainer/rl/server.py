@@ -1,20 +1,18 @@
 """Keeps a vLLM server's weights those of the policy. The first process writes them where the server can read them."""
 
 import shutil
-from dataclasses import replace
 from http import HTTPStatus
 from pathlib import Path
 from secrets import token_hex
 
 from loraga import console
-from loraga.adapter.files import Adapter, module_shapes
+from loraga.adapter.files import Adapter
 from loraga.adapter.layers import applied_init
 from loraga.adapter.live import collect_adapter
 from loraga.base.checkpoint import Checkpoint
 from loraga.errors import InputError, LoRAGAError
-from loraga.export.formats import write_merged_weights
-from loraga.export.peft import write_peft_factors
-from loraga.export.update import difference_pair
+from loraga.export.formats import LEAST_KEPT, write_merged_weights
+from loraga.export.peft import VLLM_RANKS, vllm_rank, write_peft_factors
 from loraga.factors.methods import standard_factors
 from loraga.job.engines import holds_engine
 from loraga.job.run import Run
@@ -22,9 +20,6 @@ from loraga.rollout.vllm import ServerError, VLLMEngine, Weights
 from loraga.storage import writing
 from loraga.tensor_file import FLOAT_DTYPES
 from trainer.rl.plan import RLPlan
-
-_SERVER_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # These are the values that --max-lora-rank takes.
-_LEAST_KEPT = 0.9  # A merged refit must keep this share of the update.
 
 
 class SharedServer:
@@ -95,7 +90,7 @@ class SharedServer:
         if self._merged_dtype:
             self._write_merged(adapter, folder, self._merged_dtype)
         else:
-            lora_rank = write_peft_factors(_as_difference(adapter), self._base, folder, None)["r"]
+            lora_rank = write_peft_factors(adapter, self._base, folder, None)["r"]
 
         def replace_weights() -> None:
             client.load(weights)
@@ -115,7 +110,7 @@ class SharedServer:
     def _write_merged(self, adapter: Adapter, folder: Path, dtype: str) -> None:
         _, rounding = write_merged_weights(adapter, self._base, folder, FLOAT_DTYPES[dtype], quiet=True)
         # What float32 loses is too small for the trainer's own arithmetic as well.
-        if dtype != "float32" and rounding.survived < _LEAST_KEPT:
+        if dtype != "float32" and rounding.survived < LEAST_KEPT:
             raise InputError(
                 f"the vLLM server's {dtype} weights would keep only {rounding.survived:.0%} of the policy's update. "
                 "Set rollout_refit: adapter, or start the server with --dtype float32."
@@ -124,13 +119,13 @@ class SharedServer:
     def _explained(self, error: ServerError, lora_rank: int = 0) -> LoRAGAError:
         """`error`, with what to change about the server."""
         text = str(error)
-        fitting = next((rank for rank in _SERVER_RANKS if rank >= lora_rank), None)
+        fitting = vllm_rank(lora_rank)
         lora_flags = f"--enable-lora --max-lora-rank {fitting}"
         if error.status is None:
             return error
         if fitting is None:
             remedy = (
-                f"The adapter that it gets has rank {lora_rank}, and it takes {_SERVER_RANKS[-1]} at most. "
+                f"The adapter that it gets has rank {lora_rank}, and it takes {VLLM_RANKS[-1]} at most. "
                 "Lower lora_rank, or set rollout_refit: merged."
             )
         elif error.status == HTTPStatus.NOT_FOUND and str(self._folder) not in text:
@@ -164,16 +159,3 @@ class SharedServer:
                 self._clear()
             except LoRAGAError as error:
                 console.warn(f"the vLLM server may still hold this run's weights, since {error}")
-
-
-def _as_difference(adapter: Adapter) -> Adapter:
-    """A server may round each factor to 16 bits. In the usual form, A·B − A₀·B₀, that would drown a small update."""
-    if adapter.start is None:
-        return adapter
-    factors = {}
-    for module in module_shapes(adapter.factors):
-        a, b = f"{module}.lora_A", f"{module}.lora_B"
-        now, start = ((tensors[a], tensors[b]) for tensors in (adapter.factors, adapter.start))
-        factors[a], factors[b] = difference_pair(now, start)
-    spec, doubled = adapter.spec, 2 * adapter.spec.lora_rank
-    return Adapter(replace(spec, lora_rank=doubled, lora_alpha=spec.scaling * doubled, rslora=False), factors, None)
