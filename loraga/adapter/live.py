@@ -36,6 +36,7 @@ def apply_init(model: nn.Layer, path: str | Path, *, keep_base: KeepBase = "auto
         init = Init.load(path)
     spec, modules = describe_model(model, init.spec.method, layout)
     raise_problems(misfits(init, spec, modules), f"the init in {init.path} doesn't fit this model")
+    init = replace(init, spec=replace(init.spec, base_digest=spec.base_digest))  # An older init has none.
     repair_stock_routing(model)
     if keep_base == "auto" and paddle.get_device() != "cpu":
         keep_base = True  # A Trainer may yet turn on mixed precision, which would round the offset.

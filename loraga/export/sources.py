@@ -26,7 +26,7 @@ def add_source_arguments(parser: argparse.ArgumentParser, choice: argparse._Acti
     )
     parser.add_argument("--base", metavar="MODEL", help="the base model, if it isn't where the adapter's record says")
     parser.add_argument(
-        "--init", type=Path, metavar="DIR", help="the init/ of a stock Trainer's checkpoint, if not beside it"
+        "--init", type=Path, metavar="DIR", help="the init/ of a stock save of rank r, if not beside it"
     )
 
 

@@ -17,7 +17,7 @@ from loraga.adapter.files import (
     module_shapes,
 )
 from loraga.adapter.request import misfits
-from loraga.base.checkpoint import read_pdparams
+from loraga.base.pdparams import read_pdparams
 from loraga.errors import InputError, raise_problems
 from loraga.spec.fusion import GATE_UP
 from loraga.spec.names import is_split_by_rows

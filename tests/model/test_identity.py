@@ -89,6 +89,17 @@ def test_a_run_from_records_without_a_digest_saves_one(settings, base, tmp_path,
     assert export_status(output / "checkpoint-2", "merged", tmp_path / "merged") == 2
 
 
+def test_a_scripts_saves_have_the_digest_even_if_its_init_has_none(settings, base, tmp_path):
+    output = run(INIT, settings)
+    forget_digests(output)
+    model = stock.with_lora(stock.load(base))
+    loraga.save_adapter(model, loraga.apply_init(model, output / "init"), tmp_path / "ours")
+    model.save_pretrained(str(tmp_path / "stock"))
+    export(tmp_path / "stock", "peft", tmp_path / "before")
+    rewrite(base, EMBEDDING, UNSAMPLED_ROWS, np.negative)
+    assert [export_status(tmp_path / name, "peft", tmp_path / "after") for name in ("ours", "stock")] == [2, 2]
+
+
 @pytest.mark.parametrize("tied", [False, True])
 def test_the_digest_is_the_same_in_every_form_and_for_a_live_model(settings, data, tmp_path, tied):
     """The vocabulary is larger than a tile of the sum, in either orientation."""

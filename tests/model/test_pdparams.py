@@ -12,7 +12,7 @@ import paddle
 import pytest
 
 from loraga import generate
-from loraga.base.checkpoint import read_pdparams
+from loraga.base.pdparams import read_pdparams
 from loraga.errors import InputError
 from tests.support import stock, tiny
 from tests.support.commands import INIT, SFT, export_status, run, status
