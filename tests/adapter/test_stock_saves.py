@@ -179,7 +179,9 @@ def test_16_bit_factors_come_back_bit_for_bit(llama, tmp_path, dtype):
     for factor in model.get_trainable_state_dict().values():
         factor.set_value((factor.astype("float32") * 1.1).astype(dtype))
     model.save_pretrained(str(tmp_path / "saved"))
-    restarted.set_state_dict(paddle.load(str(tmp_path / "saved" / "lora_model_state.pdparams"), return_numpy=True))
+    saved = paddle.load(str(tmp_path / "saved" / "lora_model_state.pdparams"), return_numpy=True)
+    assert {(min(factor.shape), factor.itemsize) for factor in saved.values()} == {(8, 2)}
+    restarted.set_state_dict(saved)
     assert all(np.array_equal(factor, factors(model)[name]) for name, factor in factors(restarted).items())
 
 
@@ -201,7 +203,7 @@ ON_RANKS = {
         {"reloads": [], "fused": True, "dropout": 0.2},
         {"reloads": [], "fused": True, "unified_checkpoint": True},
     ]),
-    "pp2 dp2": (4, {"pipeline_parallel_degree": 2}, [{"reloads": EVERY_SAVE}]),
+    "pp2 dp2": (4, {"pipeline_parallel_degree": 2}, [{"reloads": EVERY_SAVE, "per_device_train_batch_size": 1}]),
 }  # fmt: skip
 
 
