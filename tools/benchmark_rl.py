@@ -2,7 +2,8 @@
 
     python -m tools.benchmark_rl --output outputs/rl curves refit vllm
 
-`curves` writes rl.png, and goes on where it was if it is stopped. `vllm` needs the server that docs/rl.md starts.
+`curves` writes rl.png, and goes on where it was if it is stopped. `vllm` needs the server that docs/rl.md starts,
+with VLLM_SERVER_DEV_MODE=1 as well.
 """
 
 import argparse
