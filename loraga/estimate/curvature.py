@@ -65,12 +65,16 @@ class SecondMoments:
 
     def curvature(self) -> Curvature:
         """Call it once, on every process that holds a part of the module."""
-        tokens, sides = round(float(self._sums.over_tokens(self._tokens))), []
+        tokens = round(float(self._sums.over_tokens(self._tokens)))
+        sides: list[Side] = []
         for axis in (0, 1):
             own = paddle.concat([self._sketches[axis], self._diagonals[axis]], axis=1)
             whole = self._sums.whole(own, axis) if axis == self._sums.placement.axis else self._sums.over_tokens(own)
             test = self._matrices.whole(len(whole), "curvature", self._widths[axis])
-            sides.append(fit_side(whole[:, :-1].contiguous(), test, whole[:, -1:].contiguous(), tokens, _DAMPING[axis]))
+            sketch, diagonal = whole[:, :-1].contiguous(), whole[:, -1:].contiguous()
+            # Only the inputs tell how narrow the sample is. Output gradients span few directions on varied text too.
+            prior = sides[0].prior if sides else None
+            sides.append(fit_side(sketch, test, diagonal, tokens, _DAMPING[axis], prior))
         return Curvature(sides[0], sides[1], tokens)
 
 

@@ -17,6 +17,9 @@ Total = Callable[[paddle.Tensor], paddle.Tensor]  # It sums a small tensor over 
 
 _ROUNDING = 1e-6  # Float32 sums leave about this share of the largest eigenvalue in every direction.
 _LEAST_REST = 0.01  # Data with few distinct tokens leaves nothing outside the strong directions, so this is assumed.
+# Inputs from varied text keep over this share of a typical neuron's energy outside their strong directions.
+_VARIED_REST = 0.3
+_STRONGEST_PRIOR = 2.0  # This is the prior's weight for inputs that keep nothing there.
 _POLAR_FLOOR = 0.01  # A direction with less than this share of the mean energy is not lifted to full size.
 
 
@@ -51,13 +54,24 @@ class Whitening:
 class Side(NamedTuple):
     whitening: Whitening
     level: float  # This is C's size for one token in a typical direction, where P changes nothing.
+    prior: float = 0.0  # Every direction was given this share of a typical neuron's energy, on top of its own.
 
 
-def fit_side(sketch: paddle.Tensor, test: paddle.Tensor, diagonal: paddle.Tensor, tokens: int, damping: float) -> Side:
+def fit_side(
+    sketch: paddle.Tensor,
+    test: paddle.Tensor,
+    diagonal: paddle.Tensor,
+    tokens: int,
+    damping: float,
+    prior: float | None = None,
+) -> Side:
     """From `sketch` = C·`test`, both [n, k], and C's `diagonal` [n, 1]. C is a sum over `tokens` tokens.
 
     C is taken to be N·Nᵀ + D. N is the Nyström approximation, and the diagonal D holds what that leaves of C's own,
     plus `damping` times its mean. All roots are symmetric, so the result has no arbitrary signs or rotations.
+
+    A narrow sample spans few directions. The others would look flat, so steps along them would be huge, and blow up
+    as soon as training moves an input there. So D also gets a `prior`, which by default grows with that narrowness.
     """
     if not tokens or not float(diagonal.max()):
         return Side(Whitening(paddle.ones_like(diagonal), paddle.zeros_like(sketch)), 0.0)
@@ -69,6 +83,9 @@ def fit_side(sketch: paddle.Tensor, test: paddle.Tensor, diagonal: paddle.Tensor
     # With no more tokens than directions, N explains all of them and nothing is known about any other token. This
     # term then outgrows N, and P goes to the identity. The mean of the roots keeps a few huge neurons out of it.
     doubt, typical = (test.shape[1] / tokens) ** 2, float(diagonal.sqrt().mean()) ** 2
+    if prior is None:
+        prior = _STRONGEST_PRIOR * max(0.0, 1 - float(rest.mean()) / typical / _VARIED_REST) ** 2
+    rest = rest + prior * typical
     mean_rest = max(float(rest.mean()), _LEAST_REST * typical)
     level = mean_rest + typical * doubt / (1 + doubt)
     damped = rest + damping * mean_rest + typical * doubt
@@ -78,7 +95,7 @@ def fit_side(sketch: paddle.Tensor, test: paddle.Tensor, diagonal: paddle.Tensor
     gram = paddle.matmul(z, z, transpose_x=True)
     directions = z @ _of_eigenvalues(gram, lambda values: (1 + values + (1 + values).sqrt()).rsqrt())
     scale = (damped / damped.mean()).rsqrt()
-    return Side(Whitening(scale.astype("float32"), directions.astype("float32")), level)
+    return Side(Whitening(scale.astype("float32"), directions.astype("float32")), level, prior)
 
 
 @dataclass(frozen=True)

@@ -18,20 +18,36 @@ def activations(tokens):
     return random.normal(size=(tokens, SIZE)) * sizes + random.normal(size=(tokens, 4)) @ strong
 
 
-def fitted(x, damping=0.1):
+def fitted(x, damping=0.1, prior=0.0):
     """The whole P, by way of both of its products."""
     moment = x.T @ x
     parts = (moment @ TEST, TEST, np.diag(moment)[:, None].copy())
-    whitening = fit_side(*(paddle.to_tensor(part, "float32") for part in parts), len(x), damping).whitening
+    whitening = fit_side(*(paddle.to_tensor(part, "float32") for part in parts), len(x), damping, prior).whitening
     whole = whitening.times(paddle.eye(SIZE)).numpy()
     np.testing.assert_allclose(whitening.transposed_times(paddle.eye(SIZE)).numpy(), whole.T, atol=1e-6)
     return whole
 
 
 @pytest.mark.parametrize("tokens", [5, 40, 4000])
-def test_equals_the_dense_inverse_root(tokens):
+@pytest.mark.parametrize("prior", [0.0, None])
+def test_equals_the_dense_inverse_root(tokens, prior):
     x = activations(tokens)
-    np.testing.assert_allclose(fitted(x), dense.whitening(x, TEST, 0.1)[0], atol=2e-3)  # The sums are float32.
+    expected = dense.whitening(x, TEST, 0.1, prior)[0]
+    np.testing.assert_allclose(fitted(x, prior=prior), expected, atol=2e-3)  # The sums are float32.
+
+
+def test_a_narrow_sample_does_not_make_the_directions_that_it_lacks_look_flat():
+    random = np.random.default_rng(3)
+    varied = random.normal(size=(4000, SIZE))
+    narrow = np.tile(varied[:6], (500, 1))
+    np.testing.assert_array_equal(fitted(varied, prior=None), fitted(varied))
+
+    def gain_on_other_inputs(whole):
+        """A step along a direction of the sample changes the outputs of other inputs this much more than its own."""
+        step = whole @ whole.T @ (narrow[0] + 0.1 * varied[-1])
+        return np.std(varied @ step) / np.sqrt(np.mean((narrow @ step) ** 2))
+
+    assert gain_on_other_inputs(fitted(narrow, prior=None)) < 1 < 10 < gain_on_other_inputs(fitted(narrow))
 
 
 def test_whitens_the_true_second_moment():

@@ -8,8 +8,8 @@ def inverse_root(matrix):
     return (vectors / np.sqrt(values)) @ vectors.T
 
 
-def whitening(x, test, damping):
-    """P and the level, for the rows of `x`."""
+def whitening(x, test, damping, prior=None):
+    """P, the level and the prior's weight, for the rows of `x`."""
     moment = x.T @ x / len(x)
     core = test.T @ moment @ test
     nystrom = (
@@ -17,11 +17,13 @@ def whitening(x, test, damping):
     )
     rest = np.diag(moment - nystrom)
     doubt, typical = (test.shape[1] / len(x)) ** 2, np.sqrt(np.diag(moment)).mean() ** 2
+    prior = 2 * max(0, 1 - rest.mean() / (0.3 * typical)) ** 2 if prior is None else prior
+    rest = rest + prior * typical
     mean_rest = max(rest.mean(), 0.01 * typical)
     diagonal = rest + damping * mean_rest + doubt * typical
     rescaled = np.eye(len(moment)) + nystrom / np.sqrt(np.outer(diagonal, diagonal))
     level = mean_rest + typical * doubt / (1 + doubt)
-    return np.diag(np.sqrt(diagonal.mean() / diagonal)) @ inverse_root(rescaled), level
+    return np.diag(np.sqrt(diagonal.mean() / diagonal)) @ inverse_root(rescaled), level, prior
 
 
 def stored_whitening(stored, factor):
