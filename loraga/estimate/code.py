@@ -71,7 +71,7 @@ class _Reader:
             self._add_attribute(value, attributes)
             return
         tree = self._tree(namespace.get("__file__") or "")
-        statements = [node for node in _top_level(tree) if name in _names_set_by(node)]
+        statements = _deciding(tree, name, _functions_writing(tree, name))
         if not statements:  # A notebook has no file to read.
             self._add_attribute(value, attributes)
         for statement in statements:
@@ -268,6 +268,33 @@ def _top_level(node: ast.AST) -> Iterator[ast.AST]:
         yield child
         if not isinstance(child, (ast.Lambda, *_DEFINITIONS)):
             yield from _top_level(child)
+
+
+def _deciding(block: ast.AST, name: str, writers: set[str]) -> list[ast.AST]:
+    """The statements that set a global or call one of its `writers`, and the conditions and loops around them."""
+    found: list[ast.AST] = []
+    for node in ast.iter_child_nodes(block):
+        calls_writer = isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in writers
+        if calls_writer or name in _names_set_by(node):
+            found.append(node)
+        elif not isinstance(node, (ast.Lambda, *_DEFINITIONS)):
+            found += _deciding(node, name, writers)
+    if found and isinstance(block, ast.If | ast.While):
+        found.append(block.test)
+    elif found and isinstance(block, ast.For):
+        found.append(block.iter)
+    return found
+
+
+def _functions_writing(tree: ast.Module, name: str) -> set[str]:
+    """The module's functions that assign to a global or change it in place."""
+    writers = set()
+    for node in _top_level(tree):
+        if isinstance(node, ast.FunctionDef) and any(_written_by(child)[:1] == [name] for child in ast.walk(node)):
+            uses_global = any(path[0] == name and not is_local for path, is_local in _paths_in(node, set()))
+            if uses_global:
+                writers.add(node.name)
+    return writers
 
 
 def _names_set_by(node: ast.AST) -> set[str]:

@@ -22,6 +22,18 @@ BONUS = 0.5
 WORDS = {"alpha", "beta", "gamma"}
 TABLE = {}
 TABLE["x"] = 1
+STRICT = True
+if STRICT:
+    TABLE["y"] = -1
+for word in ("p", "q"):
+    TABLE[word] = 2
+
+
+def fill():
+    TABLE["z"] = 30
+
+
+fill()
 calls = []
 completion = "a global that the argument hides"
 
@@ -72,6 +84,9 @@ RELEVANT = [
     ("str.isalpha", "str.isdigit"),
     ("LIMIT = 9", "LIMIT = 8"),
     ("floor = -7", "floor = -6"),
+    ("STRICT = True", "STRICT = False"),
+    ('"q"', '"r"'),
+    ("= 30", "= 31"),
 ]
 PRINT_DIGEST = "from trainer.rl.rewards import Reward; print(Reward('reward.py:score').code_digest)"
 
