@@ -10,4 +10,3 @@ pipeline_parallel_degree: 2
 per_device_train_batch_size: 4
 gradient_accumulation_steps: 4
 max_steps: 12
-lora_init: whitened  # It brings its optimizer and chooses its rate: see docs/comparison.md.

@@ -15,4 +15,3 @@ per_device_train_batch_size: 2
 gradient_accumulation_steps: 8
 max_steps: 100
 save_steps: 25
-lora_init: whitened  # It brings its optimizer and chooses its rate: see docs/comparison.md.

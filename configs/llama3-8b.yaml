@@ -6,15 +6,12 @@ output_dir: outputs/llama3-8b
 
 pipeline_parallel_degree: 2
 tensor_parallel_degree: 2
-bf16: true
-fp16_opt_level: O2
+bf16: true  # This is the default on a GPU. With the key, dry_run counts 16-bit weights on any host.
 recompute: true
 
 max_length: 2048
 per_device_train_batch_size: 2
 gradient_accumulation_steps: 16
-# It brings its optimizer and chooses its rate. docs/comparison.md has tested that on small models only.
-lora_init: whitened
 lr_scheduler_type: cosine
 warmup_ratio: 0.03
 save_steps: 200

@@ -22,7 +22,7 @@ from loraga.base.random_model import write_random_model, write_random_rows
 from loraga.config.loading import check_config
 from loraga.config.schema import RunConfig
 from loraga.console import byte_size
-from loraga.job.dry_run import stage_memory
+from loraga.job.memory import stage_memory
 from loraga.job.plan import ModelPlan
 from tools.bench import common
 from tools.study import report

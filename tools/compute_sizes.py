@@ -12,7 +12,7 @@ from loraga.config.loading import check_config
 from loraga.config.schema import RunConfig
 from loraga.console import byte_size
 from loraga.estimate.sizes import PROBES, side_widths
-from loraga.job.dry_run import stage_memory
+from loraga.job.memory import stage_memory
 from loraga.job.plan import ModelPlan
 from loraga.storage import write_json
 
@@ -29,7 +29,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             sizes = dict(zip(_KEYS, SHAPES[name], strict=True))
             write_json(Path(folder, "config.json"), {"model_type": "llama", "vocab_size": 32000, **sizes})
-            keys = {"pipeline_parallel_degree": pp, "tensor_parallel_degree": tp, "bf16": True, "fp16_opt_level": "O2"}
+            keys = {"pipeline_parallel_degree": pp, "tensor_parallel_degree": tp, "optim": "adamw"}
             plan = ModelPlan.make(check_config({"model_name_or_path": folder, **keys}, RunConfig), "gpu")
         stage = max(stage_memory(plan), key=lambda stage: stage.weights)
         inputs, outputs = (sum(plan.targets[module][axis] for module in stage.modules) for axis in (0, 1))

@@ -7,9 +7,10 @@ normalized, what is logged and how checkpoints are stored.
 import math
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import nn
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
@@ -19,14 +20,12 @@ from paddlenlp.trainer import (
     PrinterCallback,
     ProgressCallback,
     Trainer,
-    TrainerCallback,
     TrainerControl,
-    TrainerState,
-    TrainingArguments,
 )
 from paddlenlp.trainer import trainer as stock_trainer
 
-from loraga import console, seeding
+from loraga import console
+from loraga.adapter.layers import applied_init
 from loraga.adapter.live import factor_parameters, set_factors
 from loraga.adapter.optimizer import WhitenedOptimizer
 from loraga.compat.layers import KeepsFloat32, set_parameter
@@ -38,19 +37,25 @@ from loraga.job.run import Run
 from loraga.job.tuning import Tuning
 from loraga.parallel.passes import Batch, Passes
 from loraga.parallel.placement import Placement
-from loraga.report.curves import plot_metric
+from loraga.report.summary import keys_of_rate
 from trainer.checkpoints import Checkpoints
+from trainer.divergence import DivergenceError
+from trainer.events import Events
 from trainer.loss_scale import agree_on_overflows, checked_loss_scale
-from trainer.metrics import MetricsLog
+from trainer.metrics import METRICS, MetricsLog
 from trainer.optimizer import AdamState, GlobalNormClip, settle_expert_gradients, whitening_pieces
+from trainer.plan import TrainingPlan
 from trainer.results import Results
+
+_MOST_HALVINGS = 4  # An automatic rate that diverges at a sixteenth of its size is not the cause.
 
 
 class AdapterTrainer(KeepsFloat32, Trainer):
     """A subclass supplies `epoch_batches`, `summed_loss` and, if it has evaluation data, `measure`."""
 
     control: TrainerControl
-    headline = "loss"  # the metric of the progress bar, the plot and the closing lines
+    optimizer: Optimizer
+    lr_scheduler: LRScheduler
     steps_per_batch = 1  # So many steps train on one batch, and a checkpoint between them could not resume it.
 
     def __init__(
@@ -58,10 +63,13 @@ class AdapterTrainer(KeepsFloat32, Trainer):
     ) -> None:
         """`eval_digest` identifies the evaluation data, if there is any."""
         run.args.learning_rate, self._tuning = tuning.learning_rate, tuning
-        super().__init__(model=run.model, args=run.args, callbacks=[_Events(self)])
+        self._events = Events(self)
+        super().__init__(model=run.model, args=run.args, callbacks=[self._events])
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
         self.run, self.config, self.layout = run, run.plan.config, run.layout
+        assert isinstance(run.plan, TrainingPlan)
+        self.headline = run.plan.headline
         self.train_dataset = range(steps_per_epoch)  # the stock loop only asks for its length
         self.evaluates = eval_digest is not None
         self.step_metrics: dict[str, Any] = {}
@@ -74,20 +82,27 @@ class AdapterTrainer(KeepsFloat32, Trainer):
         self._pending: list[Batch] = []
         self._loss_shares: list[paddle.Tensor] = []
         self._passes: Passes | None = None
+        self._adam: Any = None
+        self._is_wrapped = False
+        self._checked_result: int | None = None  # The weights of this step have been found fit to be the result.
         resume = checkpoints.resume
+        self._sound_step = resume.step if resume else 0  # A run that diverges goes back to here.
         # A best step counts only against steps with the same metric and evaluation data.
         self._best_metric_key = [self.args.metric_for_best_model, self.args.greater_is_better, eval_digest]
         self.best: dict[str, Any] | None = resume.training.get("best") if resume else None
+        # A run's last checkpoint may be written before its last evaluation, so its record can't say if it is the best.
+        self._may_resume_at_best = bool(resume and resume.step == resume.training["last_step"])
         if self.best and self.best["metric_key"] != self._best_metric_key and self.config.do_train:
             console.warn("the metric or the evaluation data changed, so only later steps can be the best one")
-            self.best = None
-        path = run.plan.output_dir / "metrics.jsonl"
+            self.best, self._may_resume_at_best = None, False
+        self._best_when_sound = self.best
+        path = checkpoints.folder / METRICS
         with self.layout.all_or_raise():
             if self.layout.is_first and self.config.do_train:
                 checkpoints.begin()
             writes = self.layout.is_first and (self.config.do_train or not path.exists())
             self.metrics = MetricsLog(path, checkpoints.own_step, writes=writes)
-            self.results = Results(run, resume.folder if resume else None)
+            self.results = Results(run, checkpoints.folder, resume.folder if resume else None)
         self.held_step = resume.step if resume else 0  # of the weights that `fit` leaves in the model
 
     def epoch_batches(self, epoch: int) -> Iterator[tuple[list[Batch], int]]:
@@ -101,6 +116,16 @@ class AdapterTrainer(KeepsFloat32, Trainer):
         """The `eval_*` metrics of the present weights."""
         raise NotImplementedError
 
+    def check_step(self, loss: float) -> None:
+        """Raise `DivergenceError` if the step whose gradient has just been taken shows that the run has diverged."""
+
+    def check_weights(self, step: int, *, is_result: bool) -> bool:
+        """Whether the present weights, those of `step`, are sound enough to be the result.
+
+        It raises `DivergenceError` if they are to be the result and are not, or are unfit even for a checkpoint.
+        """
+        return True
+
     def fit(self, last_step: int) -> None:
         """Train up to `last_step`, evaluate, and write `adapter/`."""
         resume = self._checkpoints.resume
@@ -111,32 +136,108 @@ class AdapterTrainer(KeepsFloat32, Trainer):
             if self.evaluates:
                 self.evaluate()
             return
-        if self.state.global_step < last_step:
-            try:
-                # The stock loop would send every rank a pickle of the checkpoint's state, which each has read itself.
-                with overridden(stock_trainer, distributed_file=str, distributed_isfile=os.path.isfile):
-                    self.train(resume_from_checkpoint=str(resume.folder) if resume else None)
-                # Only a checkpoint can be trained further. It comes first, since an evaluation may fail.
-                if self.config.save_strategy != "no" and self.saved_step != self.state.global_step:
-                    self._save_checkpoint(self.model)
-                self.stop_if_preempted()
-            except Exception:
-                self.sigterm.has_arrived = False  # The run ends anyway, and should get to say why.
-                raise
-            finally:
-                self.sigterm.end()
-        self.evaluate_once()
-        step = last_step
-        if self.config.load_best_model_at_end:
+        try:
+            if self.state.global_step < last_step:
+                self._train_with_retries(last_step)
+            self.evaluate_once()
+            self.held_step = self._take_best(last_step) if self.config.load_best_model_at_end else last_step
+            self._check_result(self.held_step)
+        except DivergenceError as error:
+            raise LoRAGAError(f"the run has diverged, so no adapter was saved: {error}. {self._remedy()}") from None
+        self._checkpoints.save(self.run, self.held_step, self._record())
+        with self.layout.all_or_raise():
+            self.results.plot(self.metrics.lines, self.headline)
+            if self.layout.is_first:
+                self._checkpoints.finish()
+
+    def _remedy(self) -> str:
+        if self.config.learning_rate != "auto":
+            return "Lower learning_rate. Or remove it, to have one measured in a new output_dir."
+        keys = keys_of_rate(self.config.optim, applied_init(self.model))
+        return f"Lower learning_rate to a number below {self._tuning.learning_rate:g}, with {keys}."
+
+    def _train_with_retries(self, last_step: int) -> None:
+        """If an automatic rate diverges, go back to the last sound checkpoint, or to the start, and halve it."""
+        halvings = _MOST_HALVINGS if self.config.learning_rate == "auto" else 0
+        trained = factor_parameters(self.model) + self.critic_parameters
+        start = [(parameter, parameter.numpy()) for _, parameter in trained] if halvings else []
+        try:
+            for halvings_left in range(halvings, -1, -1):
+                try:
+                    self._train_once(last_step)
+                    break
+                except DivergenceError as error:
+                    rate = self._tuning.learning_rate / 2
+                    is_too_low = self.config.lr_scheduler_type == "polynomial" and rate <= self.config.lr_end
+                    if not halvings_left or is_too_low:
+                        raise
+                    step = self.go_back(start, rate)
+                    console.say(f"The run has diverged: {error}. It goes back to step {step}, at the rate {rate:g}.")
+            self.stop_if_preempted()
+        except Exception:
+            self.sigterm.has_arrived = False  # The run ends anyway, and should get to say why.
+            raise
+        finally:
+            self.sigterm.end()
+
+    def _train_once(self, last_step: int) -> None:
+        resume = self._checkpoints.resume
+        # The stock loop would send every rank a pickle of the checkpoint's state, which each has read itself.
+        with overridden(stock_trainer, distributed_file=str, distributed_isfile=os.path.isfile):
+            self.train(resume_from_checkpoint=str(resume.folder) if resume else None)
+        # Only a checkpoint can be trained further. It comes first, since an evaluation may fail.
+        if self.config.save_strategy != "no" and self.saved_step != last_step:
+            self._save_checkpoint(self.model)
+        elif self.config.save_strategy == "no":
+            self._check_result(last_step)
+
+    def go_back(self, start: list[tuple[paddle.Tensor, np.ndarray]], rate: float) -> int:
+        """Prepare to train again at `rate`, from the last sound checkpoint or else from `start`. Returns that step."""
+        self._events.close_bar()
+        self.optimizer.clear_grad()
+        step = self._sound_step
+        self.saved_step, self.best = step or None, self._best_when_sound
+        with self.layout.all_or_raise():
+            if self.layout.is_first:
+                self._checkpoints.remove_after(step)
+            if step > self.held_step:
+                self._checkpoints.resume = self._checkpoints.open_step(step)
+            if resume := self._checkpoints.resume:  # The loop loads the rest of it.
+                set_factors(self.model, resume.adapter.factors)
+            else:
+                for parameter, value in start:
+                    set_parameter(parameter, value)
+                self._adam_state().reset()
+            self.metrics.forget_after(step)
+        for _, parameter in self.critic_parameters:  # The critic's rate is a multiple of the policy's, and must stay.
+            parameter.optimize_attr["learning_rate"] *= self._tuning.learning_rate / rate
+        self._tuning = replace(self._tuning, learning_rate=rate)
+        self.args.learning_rate, self.lr_scheduler = rate, None  # The loop makes a new schedule.
+        return step
+
+    def _check_result(self, step: int) -> None:
+        if self._checked_result != step:
+            self.check_weights(step, is_result=True)
+            self._checked_result = step
+
+    def _take_best(self, last_step: int) -> int:
+        """Give the model the best checkpoint's factors, and return its step."""
+        self._note_best()
+        step = self.best["step"] if self.best else last_step
+        if step != last_step:
+            with self.layout.all_or_raise():
+                set_factors(self.model, self._checkpoints.open_step(step).adapter.factors)
+        return step
+
+    def evaluate_start(self) -> None:
+        """Evaluate the weights that the loop starts from, if they are the init or may be the best so far."""
+        if self.state.global_step == 0:
+            self.evaluate_once()
+        elif self._may_resume_at_best and self.args.metric_for_best_model and self.evaluates:
+            self._may_resume_at_best = False
+            self.evaluate()
             self._note_best()
-            if self.best and self.best["step"] != step:
-                step = self.best["step"]
-                with self.layout.all_or_raise():
-                    set_factors(self.model, self._checkpoints.open_step(step).adapter.factors)
-        self.held_step = step
-        self._checkpoints.save(self.run, step, self._record())
-        if self.layout.is_first and self.metrics.lines:
-            plot_metric({"": self.metrics.lines}, self.run.plan.output_dir / f"{self.headline}.png", self.headline)
+            self._best_when_sound = self.best
 
     def stop_if_preempted(self) -> None:
         """If any rank has been sent SIGTERM, all save the steps so far and end. Call it between steps."""
@@ -144,10 +245,8 @@ class AdapterTrainer(KeepsFloat32, Trainer):
             return
         step = self.state.global_step
         if step not in (self.saved_step, self.held_step):
-            self._save_checkpoint(self.model)
+            self.write_checkpoint(is_sound=False)  # There may be no time to check it.
         kept = f" Step {step} is saved, and the same command resumes from it." if step else ""
-        if step and self.config.overwrite_output_dir:
-            kept = f" Step {step} is saved. To resume from it, run the command without overwrite_output_dir."
         raise JobFailedError(TERMINATED, f"terminated by SIGTERM.{kept}")
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
@@ -199,8 +298,10 @@ class AdapterTrainer(KeepsFloat32, Trainer):
             fused_allreduce_gradients([p for placement, p in self._trained if not placement.expert_local], None)
         (loss,) = self.layout.sum_over_world([float(sum(self._loss_shares)) if self.layout.tp_rank == 0 else 0.0])
         self._pending, self._loss_shares = [], []
-        if not math.isfinite(loss) and not self.do_grad_scaling:
-            raise LoRAGAError(f"the loss is {loss} at step {self.state.global_step + 1}. Lower learning_rate.")
+        if math.isfinite(loss):
+            self.check_step(loss)
+        elif not self.do_grad_scaling:
+            raise DivergenceError(f"the loss is {loss} at step {self.state.global_step + 1}")
         if self.do_grad_scaling:
             self.step_metrics["loss_scale"] = checked_loss_scale(self.scaler)
         self.step_metrics |= {"loss": loss, "learning_rate": self._get_learning_rate()}
@@ -216,11 +317,17 @@ class AdapterTrainer(KeepsFloat32, Trainer):
     def _wrap_model(self, model: nn.Layer, training: bool = True) -> nn.Layer:
         # Plain replicas sum their few gradients once a step. DataParallel would also broadcast the base,
         # and on CPU give up on a replica that is 30 seconds behind.
-        return super()._wrap_model(model, training) if self.args.use_hybrid_parallel else model
+        if not self.args.use_hybrid_parallel or self._is_wrapped:
+            return model
+        self._is_wrapped = True
+        return super()._wrap_model(model, training)
 
     # The optimizer
 
     def create_optimizer(self, lr_scheduler: LRScheduler | None = None) -> Optimizer:
+        if self._adam is not None:  # The run has gone back, and fleet's wrappers hold this optimizer.
+            self._adam.set_lr_scheduler(lr_scheduler)
+            return self._adam
         # Given the frozen weights too, sharding would allocate and reduce gradients for them. A stage
         # without targets gets a parameter that nothing uses, as Paddle refuses an empty list.
         self._trained = factor_parameters(self.model) + self.critic_parameters
@@ -287,7 +394,19 @@ class AdapterTrainer(KeepsFloat32, Trainer):
         return {"best": self.best, "learning_rate": self._tuning.learning_rate, "auto_rate": self._tuning.auto_rate}
 
     def _save_checkpoint(self, model: nn.Layer, metrics: dict[str, float] | None = None) -> None:
+        """None is written of weights that have diverged."""
+        step = self.state.global_step
+        may_take_earlier = self.config.load_best_model_at_end and self._sound_step > 0
+        is_result = step == self.state.max_steps and not may_take_earlier
+        self.write_checkpoint(is_sound=self.check_weights(step, is_result=is_result))
+        if is_result:
+            self._checked_result = step
+
+    def write_checkpoint(self, *, is_sound: bool) -> None:
         self._note_best()
+        if is_sound:
+            self._sound_step, self._best_when_sound = self.state.global_step, self.best
+        kept = {self._sound_step, *(best["step"] for best in (self.best, self._best_when_sound) if best)}
         extra = self._record() | {"scheduler_step": self.lr_scheduler.last_epoch}
         if self.do_grad_scaling:
             extra |= {"loss_scale": float(self.scaler._scale), "steps_at_loss_scale": self.scaler._incr_count}
@@ -297,7 +416,7 @@ class AdapterTrainer(KeepsFloat32, Trainer):
         pieces = self._adam_state().pieces() + critic
         if self._tuning.whitening is not None:
             pieces += whitening_pieces(self._tuning.whitening, factor_parameters(self.model), self.layout)
-        self._checkpoints.save(self.run, self.state.global_step, extra, pieces, asdict(self.state))
+        self._checkpoints.save(self.run, self.state.global_step, extra, pieces, asdict(self.state), kept)
         self.saved_step = self.state.global_step
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -327,41 +446,3 @@ class _Loader:
 
     def __len__(self) -> int:
         return self._length
-
-
-class _Events(TrainerCallback):
-    def __init__(self, trainer: AdapterTrainer) -> None:
-        self._trainer = trainer
-
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        state.best_model_checkpoint = None  # The stock loop would unpickle a file in the folder that this names.
-        if state.global_step == 0:
-            self._trainer.evaluate_once()
-        self._bar = console.progress(
-            "Training", state.max_steps, "step", hidden=args.disable_tqdm, done=state.global_step
-        )
-        self._trainer.sigterm.begin()
-
-    def on_epoch_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        self._trainer.stop_if_preempted()
-
-    def on_step_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        # Tensor shards must draw the same dropout mask for the input that they share.
-        layout = self._trainer.layout
-        paddle.seed(int(seeding.generator(args.seed, state.global_step, layout.replica, layout.stage).integers(2**31)))
-
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        name = self._trainer.headline
-        self._bar.set_postfix({name: f"{self._trainer.step_metrics[name]:.4f}"}, refresh=False)
-        self._bar.update()
-
-    def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        self._bar.close()

@@ -43,6 +43,10 @@ def train(
         if checkpoints.is_finished:
             _say_finished(checkpoints)
             return
+        with run.layout.all_or_raise():
+            if run.layout.is_first:
+                checkpoints.prepare()
+        run.args.output_dir = str(checkpoints.folder)  # The init is stored there. Loggers keep to output_dir itself.
         with prepared(run) as trainer:
             trainer.fit(last_step)
             trainer.results.predict(trainer.held_step)

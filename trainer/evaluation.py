@@ -3,6 +3,7 @@
 import paddle
 
 from loraga import console
+from loraga.data.encoder import Row
 from loraga.data.examples import IGNORE
 from loraga.data.rows import Rows
 from loraga.parallel.passes import Batch
@@ -11,8 +12,10 @@ from trainer.base import AdapterTrainer
 _EVAL_MICRO_BATCHES = 16  # in one run of the pipeline schedule
 
 
-def answer_metrics(trainer: AdapterTrainer, data: Rows) -> dict[str, float]:
-    """How well the present weights predict the answers in `data`."""
+def answer_metrics(
+    trainer: AdapterTrainer, data: Rows | list[Row], *, width: int | None = None, quiet: bool = False
+) -> dict[str, float]:
+    """How well the present weights predict the answers in `data`, in micro-batches of `width` rows."""
     totals, label_count = [0.0, 0.0, 0.0], 0  # The totals are the loss, the right tokens and the right rows.
     waiting: list[Batch] = []
 
@@ -27,8 +30,8 @@ def answer_metrics(trainer: AdapterTrainer, data: Rows) -> dict[str, float]:
             totals[2] += len(set(row_of_label)) - len(set(wrong))
         return log_probs.sum()
 
-    width = trainer.config.per_device_eval_batch_size * trainer.layout.replicas
-    with console.progress("Evaluating", len(data), "row", hidden=trainer.config.disable_tqdm) as bar:
+    width = (width or trainer.config.per_device_eval_batch_size) * trainer.layout.replicas
+    with console.progress("Evaluating", len(data), "row", hidden=quiet or trainer.config.disable_tqdm) as bar:
         for start in range(0, len(data), width * _EVAL_MICRO_BATCHES):
             rows = [data[i] for i in range(start, min(start + width * _EVAL_MICRO_BATCHES, len(data)))]
             label_count += sum(row.label_count for row in rows)

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from loraga.errors import InputError
-from loraga.storage import write_text, writing
+from loraga.storage import hidden_beside, write_text, writing
+
+METRICS = "metrics.jsonl"
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
@@ -21,19 +23,32 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
     return lines
 
 
+def is_training_log(path: Path) -> bool:
+    """Whether this package wrote the file, as far as its lines can tell."""
+    try:
+        lines = read_metrics(path)
+    except InputError:
+        return False
+    keys = [set(line) if isinstance(line, dict) else set() for line in lines]
+    marks = ({"step", "loss", "learning_rate", "grad_norm"}, {"step", "eval_exact_match"}, {"step", "eval_reward"})
+    return all(any(mark <= own for mark in marks) for own in keys) and bool(lines or not path.stat().st_size)
+
+
 class MetricsLog:
     def __init__(self, path: Path, resumed_step: int | None, *, writes: bool) -> None:
         """Keeps the lines up to `resumed_step`, since the later steps are about to run again."""
         self._path = path
         self._writes = writes
-        self.lines = (
-            [] if resumed_step is None else [line for line in read_metrics(path) if line["step"] <= resumed_step]
-        )
-        if writes:
-            draft = path.with_name(f".{path.name}.partial")
+        self.lines = [] if resumed_step is None else read_metrics(path)
+        self.forget_after(resumed_step or 0)
+
+    def forget_after(self, step: int) -> None:
+        self.lines = [line for line in self.lines if line["step"] <= step]
+        if self._writes:
+            draft = hidden_beside(self._path, "partial")
             write_text(draft, "".join(map(_encoded, self.lines)))
-            with writing(path):
-                draft.replace(path)
+            with writing(self._path):
+                draft.replace(self._path)
 
     def record(self, step: int, values: dict[str, Any]) -> None:
         """Add `values` to the line of `step`."""

@@ -8,9 +8,9 @@ import paddle
 from paddle.optimizer import Optimizer
 
 from loraga.adapter.files import WHITENING_PARTS, Tensors
-from loraga.errors import LoRAGAError
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import Placement, is_expert_local
+from trainer.divergence import DivergenceError
 
 _MOMENTS = ("moment1", "moment2")
 _POWERS = ("beta1_pow_acc", "beta2_pow_acc")
@@ -51,7 +51,7 @@ class GlobalNormClip(paddle.nn.clip.ClipGradBase):
             if self._may_overflow:
                 self.norm = None
                 return params_grads
-            raise LoRAGAError("the gradient is NaN or infinite. Lower learning_rate and resume from a checkpoint.")
+            raise DivergenceError("the gradient is NaN or infinite")
         if not 0 < self._threshold < max(norms):
             return params_grads
         scales = [self._threshold / max(norm, self._threshold) for norm in norms]
@@ -112,6 +112,12 @@ class AdamState:
             for placement, tensor in self._accumulators()
             if self._is_first_copy or placement.expert_local
         ]
+
+    def reset(self) -> None:
+        """Return to the state before the first step."""
+        starts = {"beta1_pow_acc": self._adam._beta1, "beta2_pow_acc": self._adam._beta2}
+        for placement, tensor in self._accumulators():
+            tensor.set_value(np.full(tensor.shape, starts.get(placement.name.rpartition(".")[2], 0), np.float32))
 
     def restore(self, whole: Tensors) -> None:
         for placement, tensor in self._accumulators():

@@ -11,6 +11,8 @@ from loraga.errors import InputError
 from loraga.job.data import HELD_OUT
 from loraga.job.plan import Plan
 from loraga.job.sharing import HostShare
+from trainer.metrics import METRICS
+from trainer.output_files import PREDICTIONS, refuse_users_files
 from trainer.resume_keys import labelled
 from trainer.steps import Steps
 
@@ -20,6 +22,8 @@ _HOW_TO_HOLD_OUT = "Set eval_split (such as 0.05) or eval_dataset_name_or_path, 
 class TrainingPlan(Plan):
     """A `Plan` with evaluation and prediction added. A subclass sets `steps` and `eval_rows`."""
 
+    headline = "loss"  # This is the metric of the progress bar, the plot and the closing lines.
+    reward_code: str | None = None  # This is the digest of a reward function of the user's.
     steps: Steps
     eval_rows: Rows | None
 
@@ -29,6 +33,10 @@ class TrainingPlan(Plan):
         if not self.data.has_held_out and config.do_eval is None and config.do_train:
             self.hints.append(f"there is no held-out data to show whether training works. {_HOW_TO_HOLD_OUT}")
         self._check_split()
+        if not config.overwrite_output_dir:
+            written = {METRICS: config.do_train, f"{self.headline}.png": config.do_train}
+            written |= {HELD_OUT: config.eval_split is not None, PREDICTIONS: config.do_predict}
+            refuse_users_files(self.output_dir, [name for name, is_written in written.items() if is_written])
         # These rows get generated answers: at each evaluation, and at the end.
         self.eval_questions = self._questions(self.data.held_out) if config.eval_with_do_generation else None
         self.test_questions = self._questions(self.data.test) if config.do_predict else None

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 import paddle
 
+from loraga.data.encoder import Row
 from loraga.data.rows import Rows
 from loraga.job.run import Run
 from loraga.job.tuning import Tuning
 from loraga.parallel.passes import Batch
 from trainer.base import AdapterTrainer
 from trainer.checkpoints import Checkpoints
+from trainer.divergence import LossGuard
 from trainer.evaluation import answer_metrics
 from trainer.steps import Steps
 
@@ -22,6 +24,17 @@ class SFTTrainer(AdapterTrainer):
         super().__init__(run, checkpoints, tuning, steps.per_epoch, eval_digest=eval_digest)
         self._steps = steps
         self._eval_rows = eval_rows
+        self._guard = LossGuard(self.model, steps, self._loss_of)
+
+    def _loss_of(self, rows: list[Row]) -> float:
+        self.model.eval()
+        return answer_metrics(self, rows, width=self.config.per_device_train_batch_size, quiet=True)["eval_loss"]
+
+    def check_step(self, loss: float) -> None:
+        self._guard.check_step(loss, self.state.global_step + 1)
+
+    def check_weights(self, step: int, *, is_result: bool) -> bool:
+        return self._guard.check_weights(step, is_result=is_result)
 
     def epoch_batches(self, epoch: int) -> Iterator[tuple[list[Batch], int]]:
         for rows in self._steps.epoch(epoch):

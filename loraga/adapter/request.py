@@ -6,13 +6,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from loraga.adapter.files import BASE_CONFIG, LORA_CONFIG, RECORD, Init, Spec, is_wide_save, module_shapes
-from loraga.config.method import LoRAGAConfig
+from loraga.adapter.files import BASE_CONFIG, LORA_CONFIG, RECORD, Init, Spec, module_shapes
+from loraga.config.method import DEFAULT_GAMMA, LoRAGAConfig
 from loraga.data.sample import Sample
 from loraga.errors import InputError, abbreviate, raise_problems
 from loraga.families import config_changes
 from loraga.spec.architecture import Architecture
 from loraga.tensor_file import Shape
+
+FOR_AUTO_RATE = "gamma_for_auto_rate"  # A manifest has this key if its γ is the default under an automatic rate.
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class InitRequest:
     is_earlier_sample: Callable[[str], bool] = lambda digest: False
     architecture: Architecture | None = None  # A script's own model has none.
     code: str | None = None  # the digest of the user's code that decides the gradient: a reward's, or a script's loss's
+    measures_curvature: bool = False  # The whitened optimizer needs it. A stored init that lacks it is still used.
 
     def __post_init__(self) -> None:
         if self.sample is not None:
@@ -49,13 +52,13 @@ class InitRequest:
         if self.config.init_path is not None:
             if not Path(self.config.init_path).expanduser().is_dir():
                 raise InputError(f"loraga_init_path: the folder {self.config.init_path} does not exist")
-            init = Init.load(self.config.init_path)
+            init = self._load(self.config.init_path)
             raise_problems(misfits(init, self.spec, self.modules), f"the init in {init.path} doesn't fit this run")
             return self.with_base_digest(init)
         if not folder.exists():
             return None
         try:
-            init = Init.load(folder)
+            init = self._load(folder)
             raise_problems(
                 self.differences(init),
                 f"{folder} holds another init. Use a new output_dir, set overwrite_output_dir to replace it, "
@@ -67,6 +70,18 @@ class InitRequest:
                 return None
             raise
         return self.with_base_digest(init)
+
+    def _load(self, folder: str | Path) -> Init:
+        """An init that was made for an automatic rate also serves a given one, since γ only scales its factors."""
+        init, method = Init.load(folder), self.config.method
+        is_wanted_at_default = init.spec.method == method and self.config.stable_gamma == DEFAULT_GAMMA[method]
+        if not init.manifest.get(FOR_AUTO_RATE) or not is_wanted_at_default:
+            return init
+        settings = init.manifest["settings"]
+        has_gamma = settings.get("loraga_scale", "stable") == "stable"
+        scale = math.sqrt(settings["loraga_stable_gamma"] / DEFAULT_GAMMA[method]) if has_gamma else 1.0
+        manifest = init.manifest | {"settings": settings | {"loraga_stable_gamma": self.config.stable_gamma}}
+        return replace(init, factors={name: scale * init.factors[name] for name in init.factors}, manifest=manifest)
 
     def with_base_digest(self, init: Init) -> Init:
         """What is trained from a fitting init records the digest of its base, even if that init has none."""
@@ -93,11 +108,11 @@ class InitRequest:
 
 
 def refuse_to_orphan(folder: Path) -> None:
-    """A stock Trainer's rank-r checkpoints don't hold their start, so they could resume wrong with another init."""
+    """A stock Trainer's checkpoints resume only after the init that their run began with."""
     saves = [path.parent for path in sorted(folder.parent.glob(f"checkpoint-*/{LORA_CONFIG}"))]
-    if dependent := [save.name for save in saves if not (save / RECORD).exists() and not is_wide_save(save)]:
+    if dependent := [save.name for save in saves if not (save / RECORD).exists()]:
         raise InputError(
-            f"{folder} can't be replaced, because {abbreviate(dependent)} beside it mean nothing without it. "
+            f"{folder} can't be replaced, because {abbreviate(dependent)} beside it can't be resumed without it. "
             "Use a new output_dir, or remove them first."
         )
 

@@ -5,7 +5,7 @@ import shutil
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 from pydantic import TypeAdapter, ValidationError
@@ -13,10 +13,9 @@ from pydantic import TypeAdapter, ValidationError
 from loraga.config import foreign_keys, paddlenlp_keys
 from loraga.config.files import parse_yaml, read_config_file
 from loraga.config.rl import GRPOConfig, PPOConfig
-from loraga.config.schema import RunConfig, TrainerKeys
+from loraga.config.schema import Config, RunConfig, TrainerKeys
 from loraga.errors import InputError, raise_problems
 
-Config = TypeVar("Config", bound=RunConfig)
 _FILE_KEYS = ("dataset_name_or_path", "eval_dataset_name_or_path")  # These take one value, or several.
 _LIST_KEYS = (
     "target_modules",

@@ -14,6 +14,9 @@ Scale = Literal["stable", "unit", "gd"]
 Estimator = Literal["exact", "sketch"]
 
 DEFAULT_GAMMA = {"lora_ga": 64, "lora_one": 128, "standard": 64, "whitened": 64}
+# The paper's γ makes the factors so large that they hardly turn, and an update along the raw gradient's top directions
+# changes the model on all text. A larger γ needs a larger rate, so it is the default only where the rate is measured.
+AUTO_RATE_GAMMA = {"lora_ga": 4096, "lora_one": 8192}
 WHITENED_BETAS = (0.5, 0.9)
 
 

@@ -14,6 +14,9 @@ _REFERENCE_ROWS, _REFERENCE_STEPS = 16, 40
 _NOISY_ROWS = 8  # A batch of this many rows is taken to hold as much noise as signal.
 _SHORTEST = 20  # A run of fewer steps gets no higher a rate.
 _POLICY_CHANGE = 0.05  # A policy learns from its own outputs, so it has to change slowly under either optimizer.
+# LoRA-One's factors start near zero in all but their top direction, so the first step shows little of what later
+# whitened steps do, once both factors have grown.
+_LORA_ONE_FACTOR = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class AutoRate:
     optim: Optim
     effect: Effect
     size: RunSize
+    method: str = "lora_ga"
 
     @property
     def factors(self) -> dict[str, float]:
@@ -51,6 +55,7 @@ class AutoRate:
             "batch_factor": math.sqrt((1 + _NOISY_ROWS / _REFERENCE_ROWS) / (1 + _NOISY_ROWS / rows)),
             "length_factor": (_REFERENCE_STEPS / steps) ** 0.25,
             "policy_factor": _POLICY_CHANGE / _BEST_CHANGE[self.optim] if self.size.on_policy else 1.0,
+            "init_factor": _LORA_ONE_FACTOR if (self.method, self.optim) == ("lora_one", "whitened") else 1.0,
         }
 
     @property

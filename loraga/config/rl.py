@@ -14,7 +14,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 class RLConfig(RunConfig):
     """Batch sizes and `loraga_init_samples` count rollouts."""
 
-    learning_rate: Positive | Literal["auto"] = key(2e-5, "peak learning rate of the policy, or auto")
+    learning_rate: Positive | Literal["auto"] = key("auto", "peak learning rate of the policy, or auto to measure one")
     save_steps: Count = key(60, "steps between checkpoints")
     metric_for_best_model: Literal["reward", "eval_reward"] | None = key(  # type: ignore[assignment]
         None, "what makes a checkpoint the best; reward by default"

@@ -1,11 +1,21 @@
 """Every config key, with its type, default and meaning."""
 
 import codecs
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from loraga.config.method import WHITENED_BETAS, Direction, Estimator, LoRAGAConfig, Method, Optim, Scale, lora_scaling
+from loraga.config.method import (
+    AUTO_RATE_GAMMA,
+    WHITENED_BETAS,
+    Direction,
+    Estimator,
+    LoRAGAConfig,
+    Method,
+    Optim,
+    Scale,
+    lora_scaling,
+)
 
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
@@ -16,6 +26,7 @@ Targets = Text | Annotated[list[Text], Field(min_length=1)]
 Interval = Literal["no", "steps", "epoch"]
 Files = Targets
 QuantizeAlgo = Literal["nf4", "weight_only_int8"]
+Config = TypeVar("Config", bound="RunConfig")
 
 
 def text_encoding(name: str) -> str:
@@ -44,7 +55,7 @@ class TrainerKeys(_Strict):
     per_device_train_batch_size: Count = key(8, "rows in a micro-batch")
     num_train_epochs: Positive = key(1.0, "passes over the data")
     max_steps: Annotated[int, Field(ge=-1)] = key(-1, "steps to train; above 0 it replaces num_train_epochs")
-    learning_rate: NotNegative | Literal["auto"] = key(5e-4, "peak learning rate, or auto (the default with whitened)")
+    learning_rate: NotNegative | Literal["auto"] = key("auto", "peak learning rate, or auto to measure one")
     lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup", "polynomial"] = key(
         "linear", "learning-rate schedule"
     )
@@ -72,7 +83,7 @@ class TrainerKeys(_Strict):
         None, "what makes a checkpoint the best; loss by default"
     )
     greater_is_better: bool | None = key(None, "direction of metric_for_best_model; detected")
-    fp16_opt_level: Literal["O1", "O2"] = key("O1", "O2 also stores the base weights in 16 bits")
+    fp16_opt_level: Literal["O1", "O2"] = key("O2", "in mixed precision, O1 keeps the base weights in float32")
     scale_loss: Annotated[float, Field(ge=1)] = key(32768.0, "initial loss scale under fp16")
     amp_custom_black_list: list[str] | None = key(None, "operators to keep in float32")
     amp_custom_white_list: list[str] | None = key(None, "operators to run in 16 bits")
@@ -104,11 +115,11 @@ class RunConfig(TrainerKeys):
     src_length: Count = key(1024, "most tokens in a prompt; prompts lose their start")
 
     output_dir: Text | None = key(None, "folder for all results")
-    overwrite_output_dir: bool = key(False, "replace the results in output_dir")
+    overwrite_output_dir: bool = key(False, "replace the results in output_dir, once the new ones are complete")
     resume_from_checkpoint: Text | None = key(None, "checkpoint to resume; the newest in output_dir by default")
 
     lora_init: Method = key("lora_ga", "how the adapter starts")
-    optim: Optim = key("adamw", "the optimizer; whitened by default with lora_init: whitened")
+    optim: Optim = key("whitened", "the optimizer; adamw with a numeric learning_rate, unless lora_init is whitened")
     lora_rank: Count = key(8, "the adapter's rank r")
     lora_alpha: Positive | None = key(None, "alpha; 2 x lora_rank by default")
     rslora: bool = key(True, "scale by alpha / sqrt(r), not alpha / r")
@@ -119,10 +130,10 @@ class RunConfig(TrainerKeys):
     loraga_init_samples: Count = key(64, "rows in the estimate, over all processes")
     loraga_init_iters: Count | None = key(None, "the same as iterations x batch size x data replicas")
     loraga_init_path: Text | None = key(None, "an existing init/ folder to start from")
-    loraga_stable_gamma: Positive | None = key(None, "gamma; 64 for lora_ga and 128 for lora_one by default")
+    loraga_stable_gamma: Positive | None = key(None, "gamma; by default it follows lora_init and learning_rate")
     loraga_direction: Direction = key("ArB2r", "which singular vectors go to A and to B")
     loraga_scale: Scale = key("stable", "how the factors are scaled")
-    loraga_estimator: Estimator = key("exact", "sketch never holds a full gradient")
+    loraga_estimator: Literal["auto"] | Estimator = key("auto", "auto is exact where that fits, and else sketch")
     loraga_sketch_width: Count | None = key(None, "columns of the sketch; max(160, 20 x lora_rank) by default")
     loraga_gradient_offload: bool = key(False, "accumulate the exact gradient in host memory")
     loraga_keep_base: bool | Literal["auto"] = key("auto", "never write to the base weights")
@@ -139,7 +150,7 @@ class RunConfig(TrainerKeys):
     report_to: list[Literal["visualdl", "tensorboard", "wandb"]] = key([], "further loggers")
 
     device: Text | None = key(None, "cpu, gpu or a custom device such as npu; by default a GPU if there is one")
-    bf16: bool = key(False, "mixed precision in bfloat16, on an accelerator")
+    bf16: bool | None = key(None, "mixed precision in bfloat16; on by default on an accelerator that has it")
     fp16: bool = key(False, "mixed precision in float16, on an accelerator")
     use_flash_attention: bool | None = key(None, "fused attention; on by default under bf16 or fp16")
     recompute: bool = key(False, "recompute each layer's activations in the backward pass")
@@ -159,14 +170,19 @@ class RunConfig(TrainerKeys):
     disable_tqdm: bool = key(False, "hide progress bars")
     verbose: bool = key(False, "show the logs of Paddle and PaddleNLP")
 
-    @model_validator(mode="before")
-    @classmethod
-    def _with_whitened_defaults(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("lora_init") == "whitened":
-            given = {"optim": "whitened", "learning_rate": "auto"} | given
-        if isinstance(given, dict) and given.get("optim") == "whitened":
-            given = {"adam_beta1": WHITENED_BETAS[0], "adam_beta2": WHITENED_BETAS[1]} | given
-        return given
+    def model_post_init(self, context: Any) -> None:
+        """Set the defaults that depend on other keys. `model_fields_set` still tells which keys were given."""
+        values, given = self.__dict__, self.model_fields_set
+        # People who give a rate have chosen it for AdamW.
+        if "optim" not in given and self.learning_rate != "auto" and self.lora_init != "whitened":
+            values["optim"] = "adamw"
+        for name, beta in zip(("adam_beta1", "adam_beta2"), WHITENED_BETAS, strict=True):
+            if name not in given and self.optim == "whitened":
+                values[name] = beta
+
+    def with_keys(self: Config, **keys: Any) -> Config:
+        """The config that the user would have by giving these keys too."""
+        return self.model_validate(self.model_dump(exclude_unset=True) | keys)
 
     @classmethod
     def meaning(cls, name: str) -> str:
@@ -185,9 +201,17 @@ class RunConfig(TrainerKeys):
         """Whether the start comes from a gradient."""
         return self.lora_init != "standard" and self.loraga_init_path is None
 
+    @property
+    def has_auto_rate_gamma(self) -> bool:
+        return self.learning_rate == "auto" and self.loraga_stable_gamma is None and self.lora_init in AUTO_RATE_GAMMA
+
     def loraga_config(self) -> LoRAGAConfig:
         prefix = "loraga_"
         keys = {name.removeprefix(prefix): value for name, value in self if name.startswith(prefix)}
+        if self.loraga_estimator == "auto":  # The plan changes this where the exact gradient wouldn't fit.
+            keys["estimator"] = "exact"
+        if self.has_auto_rate_gamma:
+            keys["stable_gamma"] = AUTO_RATE_GAMMA[self.lora_init]
         return LoRAGAConfig(method=self.lora_init, **keys)
 
     def conflicts(self) -> list[str]:

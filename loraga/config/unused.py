@@ -14,14 +14,14 @@ _OF_THE_ESTIMATE = (
 )
 
 
-def unused_keys(config: RunConfig, *, is_sharded: bool) -> list[str]:
+def unused_keys(config: RunConfig, *, is_sharded: bool, estimator: str) -> list[str]:
     """One sentence for each cause. A key that only repeats its default asks for nothing, and is left out."""
     fields = type(config).model_fields
     changed = {key for key in config.model_fields_set if getattr(config, key) != fields[key].default}
     has_replicas = (config.data_parallel_degree or 1) > 1
     unsharded = (has_replicas and not is_sharded, "a run with data_parallel_degree alone", "sharding")
     sentences = []
-    for applies, cause, keys in [*_of_the_init(config), *_of_training(config), unsharded]:
+    for applies, cause, keys in [*_of_the_init(config, estimator), *_of_training(config), unsharded]:
         unused = [key for key in keys.split() if key in changed]
         if applies and unused:
             sentences.append(f"{cause} doesn't use {' or '.join(unused)}.")
@@ -29,8 +29,8 @@ def unused_keys(config: RunConfig, *, is_sharded: bool) -> list[str]:
     return sentences
 
 
-def _of_the_init(config: RunConfig) -> list[_Rule]:
-    method, estimator = config.lora_init, config.loraga_estimator
+def _of_the_init(config: RunConfig, estimator: str) -> list[_Rule]:
+    method = config.lora_init
     continues_adapter = isinstance(config, RLConfig) and config.init_adapter_path
     return [
         (method == "whitened", "lora_init: whitened", "loraga_stable_gamma loraga_direction loraga_scale"),

@@ -16,7 +16,7 @@ from loraga.parallel.placement import Target
 @dataclass
 class ModuleSums:
     gradient: Gradient
-    moments: SecondMoments | None  # Only the whitened init needs them.
+    moments: SecondMoments | None  # The whitened init and the whitened optimizer need them.
     first_half: paddle.Tensor | None = None  # This is `gradient.probe()` as it stood after half of the sample.
 
     def add(self, x: paddle.Tensor, dy: paddle.Tensor) -> None:
@@ -48,7 +48,7 @@ Modules = list[tuple[Target, ModuleSums, int]]
 def collect(setup: Setup, request: InitRequest, objective: Objective) -> tuple[Modules, Totals]:
     """Each of this process's targets, with its sums and the number of tokens that reached it."""
     config, matrices = request.config, TestMatrices(request.seed)
-    whitens = config.method == "whitened"
+    whitens = config.method == "whitened" or request.measures_curvature
     assert request.sample is not None
 
     def start(target: Target) -> ModuleSums:

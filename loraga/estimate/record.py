@@ -12,7 +12,7 @@ from loraga.estimate.spectra import Findings
 from loraga.parallel.assemble import assemble
 from loraga.parallel.placement import Placement
 from loraga.report.page import REPORT, render_report
-from loraga.storage import json_text, write_lines
+from loraga.storage import json_text, read_json, write_lines
 
 
 def store_init(
@@ -45,6 +45,6 @@ def store_rate(init: Init, rate: dict[str, Any]) -> None:
     """Add the record of an automatic learning rate to a stored init's manifest and report."""
     assert init.path is not None
     if init.manifest.get("learning_rate") != rate:
-        manifest = init.manifest | {"learning_rate": rate}
+        manifest = read_json(init.path / MANIFEST) | {"learning_rate": rate}
         write_lines(init.path / REPORT, [render_report(manifest)])
         write_lines(init.path / MANIFEST, [json_text(manifest)])

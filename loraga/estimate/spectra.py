@@ -38,7 +38,7 @@ class Findings:
 class Spectrum:
     top: Directions
     findings: Findings
-    curvature: Curvature | None  # If there is one, `top` belongs to the whitened gradient.
+    curvature: Curvature | None  # For the whitened init, `top` belongs to the gradient that this has whitened.
 
 
 def find_spectra(setup: Setup, request: InitRequest, modules: Modules) -> dict[str, Spectrum]:
@@ -104,8 +104,8 @@ def _spectrum(
 ) -> Solver[Spectrum]:
     """`probed` is G times the probes."""
     needed, measured = request.config.directions_needed(request.spec.lora_rank), probed
-    if curvature:  # Whitening is linear, so each process may apply it to its own term.
-        operator = curvature.whiten(operator)
+    if curvature and request.config.method == "whitened":
+        operator = curvature.whiten(operator)  # This is linear, so each process may apply it to its own term.
         probes = seeding.gaussian((operator.shape[1], PROBES), request.seed, "whitened probes")
         measured = (yield operator.times(paddle.to_tensor(probes))).numpy().astype(np.float64)
     solved = yield from top_singular_vectors(operator, needed, request.seed, name)

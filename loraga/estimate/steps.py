@@ -39,12 +39,14 @@ def create_init(setup: Setup, request: InitRequest, objective: Objective, folder
 def _tensors(name: str, spectrum: Spectrum, pace: float, request: InitRequest) -> dict[str, np.ndarray]:
     """What the init stores for one module."""
     spec, top, curvature = request.spec, spectrum.top, spectrum.curvature
-    if curvature is None:
+    tensors = whitening_tensors(name, curvature, pace) if curvature else {}
+    if curvature and spec.method == "whitened":
+        sides = curvature.inputs.whitening, curvature.outputs.whitening
+        a, b, first_step = methods.whitened(top, *sides, spec.lora_rank)
+        tensors[f"{name}.lora_B.first_step"] = np.float32(pace) * first_step
+    else:
         a, b = methods.factors(top, spec.lora_rank, spec.scaling, request.config)
-        return {f"{name}.lora_A": a, f"{name}.lora_B": b}
-    a, b, first_step = methods.whitened(top, curvature.inputs.whitening, curvature.outputs.whitening, spec.lora_rank)
-    tensors = {f"{name}.lora_A": a, f"{name}.lora_B": b, f"{name}.lora_B.first_step": np.float32(pace) * first_step}
-    return tensors | whitening_tensors(name, curvature, pace)
+    return tensors | {f"{name}.lora_A": a, f"{name}.lora_B": b}
 
 
 def measure_whitening(setup: Setup, sample: Sample, objective: Objective, seed: int) -> dict[str, np.ndarray]:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from loraga.adapter.files import MANIFEST, RECORD
 from loraga.base.hub import locate
 from loraga.config.schema import RunConfig
 from loraga.data.chat import ChatTemplate, choose_template, prints_date
@@ -18,6 +17,7 @@ from loraga.data.loading import Reading
 from loraga.data.sources import find_files, find_sources, missing_shards
 from loraga.data.tokenizer import Tokenizer
 from loraga.errors import InputError, abbreviate
+from loraga.job.earlier import continued_record
 from loraga.spec.architecture import Architecture
 from loraga.storage import read_json
 
@@ -124,10 +124,6 @@ class RunData:
 
 def _date_of_run(config: RunConfig) -> str:
     """The date that the chat template prints: the one in the results that this run continues, or else today's."""
-    records = [Path(config.resume_from_checkpoint).expanduser() / RECORD] if config.resume_from_checkpoint else []
-    if config.output_dir and not config.overwrite_output_dir:
-        folder = Path(config.output_dir).expanduser()
-        records += [*folder.glob(f"checkpoint-*/{RECORD}"), folder / "adapter" / RECORD, folder / "init" / MANIFEST]
-    path = next((path for path in records if path.is_file()), None)
+    path = continued_record(config, if_interrupted=True)
     stored = read_json(path).get("prompting", {}).get("date", EARLIER_DATE) if path else None
     return stored or datetime.date.today().isoformat()

@@ -1,12 +1,17 @@
-"""Decides which kind of device a run uses."""
+"""Decides which kind of device a run uses, and finds out what that device can do."""
 
 import os
-from importlib import metadata
+from importlib import import_module, metadata
+from pathlib import Path
+
+import psutil
 
 from loraga.compat.quiet import muted
 from loraga.config.schema import RunConfig
 from loraga.errors import InputError
 from loraga.job.degrees import Degrees, launched_processes
+
+_UNREPORTED_MEMORY = 8 << 30  # A plugin need not tell its device's memory. It is then taken to be small.
 
 
 def choose_device(config: RunConfig) -> str:
@@ -18,7 +23,7 @@ def choose_device(config: RunConfig) -> str:
             os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
         return "cpu"
     device = config.device or "gpu"
-    count = _count_gpus() if device == "gpu" else _count_custom(device)
+    count = count_gpus() if device == "gpu" else _count_custom(device)
     if config.device == "gpu" and not count:
         raise InputError("device is gpu, but Paddle sees none. Install the gpu extra, or remove the device key.")
     needed = Degrees.from_config(config).processes
@@ -29,7 +34,32 @@ def choose_device(config: RunConfig) -> str:
     return device if count else choose_device(config.model_copy(update={"device": "cpu"}))
 
 
-def _count_gpus() -> int:
+def has_bfloat16(device: str) -> bool:
+    """Whether Paddle's mixed precision runs in bfloat16 on this accelerator."""
+    import paddle
+
+    if device == "gpu":
+        return paddle.device.cuda.get_device_capability(0)[0] >= 8
+    paddle.set_device(device)
+    return import_module("paddle.amp.auto_cast")._is_custom_device_bfloat16_supported()
+
+
+def process_memory(device: str, processes: int) -> int:
+    """The bytes that each of a job's `processes` has. It is not what is free now, so every rank finds the same."""
+    if device == "cpu":
+        limit = Path("/sys/fs/cgroup/memory.max")
+        allowed = limit.read_text().strip() if limit.exists() else "max"
+        total = psutil.virtual_memory().total
+        on_this_host = int(os.environ.get("PADDLE_LOCAL_SIZE", processes))
+        return (total if allowed == "max" else min(total, int(allowed))) // on_this_host
+    import paddle
+
+    if device == "gpu":
+        return paddle.device.cuda.get_device_properties(0).total_memory
+    return paddle.base.core.get_device_properties(device, 0).total_memory or _UNREPORTED_MEMORY
+
+
+def count_gpus() -> int:
     if not _is_installed("paddlepaddle-gpu"):
         return 0
     import paddle

@@ -9,7 +9,7 @@ from typing import Any
 
 from loraga import __version__, console
 from loraga.adapter.files import BASE_CONFIG, Init, Spec, factors_digest
-from loraga.adapter.request import InitRequest
+from loraga.adapter.request import FOR_AUTO_RATE, InitRequest
 from loraga.base.cache import converted
 from loraga.base.checkpoint import Checkpoint
 from loraga.base.digest import checkpoint_digests
@@ -27,7 +27,9 @@ from loraga.errors import InputError, raise_problems
 from loraga.families import open_architecture
 from loraga.job.data import RunData
 from loraga.job.degrees import Degrees
-from loraga.job.devices import choose_device
+from loraga.job.devices import choose_device, has_bfloat16, process_memory
+from loraga.job.earlier import continued_record, kept_keys, stored_estimator
+from loraga.job.memory import choose_estimator
 from loraga.job.sharing import HostShare
 from loraga.rollout.interface import EngineModel
 from loraga.spec.architecture import Architecture
@@ -87,8 +89,14 @@ class ModelPlan:
 
     @property
     def amp_dtype(self) -> str | None:
-        wanted = "bfloat16" if self.config.bf16 else "float16" if self.config.fp16 else None
-        return None if self.device == "cpu" else wanted
+        config = self.config
+        if self.device == "cpu":
+            return None
+        if config.fp16:
+            return "float16"
+        # An offset in the base weights would be lost to rounding, so a run that asks for one stays in float32.
+        is_on = config.loraga_keep_base is not False if config.bf16 is None else config.bf16
+        return "bfloat16" if is_on else None
 
     @property
     def weight_dtype(self) -> str:
@@ -110,17 +118,24 @@ class Plan:
         """With a `share`, the processes of a host read and tokenize the data once between them."""
         missing = [key for key in ("dataset_name_or_path", "output_dir") if getattr(config, key) is None]
         raise_problems([f"{key} is required: {config.meaning(key)}" for key in missing], "invalid config")
-        self.config, self.share = config, share
         self.output_dir = Path(str(config.output_dir)).expanduser()
         if blocker := next((path for path in (self.output_dir, *self.output_dir.parents) if path.is_file()), None):
             raise InputError(f"output_dir: {blocker} is a file, not a folder")
+        given, device = config, choose_device(config)
+        kept = kept_keys(given, device)
+        config = config.with_keys(**kept)
+        if config.bf16 is None and device != "cpu" and not has_bfloat16(device):
+            config = config.with_keys(bf16=False)
+        self.config, self.share = config, share
         self.data = RunData(config, needs_answers=self.needs_answers, once=share or every_time)
-        self.model = ModelPlan.make(config, choose_device(config))
+        self.model = ModelPlan.make(config, device)
         self.data.open(self.model.architecture)
         self.encoder, self.train_data = self.data.encoder, self.data.train
         self.notes = self.data.notes()  # `announce` prints these as warnings, and then the hints.
-        self.notes += unused_keys(config, is_sharded=self.model.degrees.sharding > 1)
         self.hints = list(self.train_data.column_hints)
+        if kept:
+            listed = ", ".join(f"{key}: {value}" for key, value in kept.items())
+            self.hints.append(f"this run keeps {listed} from {continued_record(config)}, which it goes on from.")
         self._earlier_digests: dict[str, bool] = {}
 
         loraga_config = config.loraga_config()
@@ -133,6 +148,10 @@ class Plan:
         self.base_folder = locate(config.model_name_or_path, revision=config.revision)
         self._source = Checkpoint(self.base_folder, algorithm=config.weight_quantize_algo)
         self.model = replace(self.model, quantized=self._source.schemes)
+        if config.loraga_estimator == "auto" and config.estimates:
+            loraga_config = replace(loraga_config, estimator=self._estimator())
+        is_sharded = self.model.degrees.sharding > 1
+        self.notes += unused_keys(given, is_sharded=is_sharded, estimator=loraga_config.estimator)
         if self.model.quantized:
             loraga_config = replace(loraga_config, keep_base=True)
             if self._source.files[0].suffix == ".pdparams":
@@ -146,6 +165,8 @@ class Plan:
             spec = replace(spec, base_revision=self._source.folder.name)
         architecture = self.model.architecture
         shown: dict[str, Any] = {"prompting": {"date": self.encoder.record()["date"]}, BASE_CONFIG: architecture.config}
+        if config.has_auto_rate_gamma:
+            shown[FOR_AUTO_RATE] = True
         if sample:
             shown["example"] = pieces_of(min(sample.rows[:8], key=lambda row: row.size), self.encoder.tokenizer)
         self.request = InitRequest(
@@ -157,7 +178,19 @@ class Plan:
             shown=shown,
             is_earlier_sample=self._is_earlier_sample,
             architecture=architecture,
+            measures_curvature=config.optim == "whitened",
         )
+
+    def _estimator(self) -> Any:
+        """That of the init which this run goes on from, or else the one for which there is room."""
+        if stored := stored_estimator(self.config):
+            return stored
+        memory = process_memory(self.model.device, self.model.degrees.processes)
+        estimator = choose_estimator(self.model, memory)
+        if estimator == "sketch":
+            room = console.byte_size(memory)
+            self.hints.append(f"the init takes a sketch, as the exact gradient wouldn't fit into a process's {room}.")
+        return estimator
 
     def _sample(self, data: DataFile) -> tuple[Sample, list[str]]:
         """The rows to estimate on."""
@@ -225,6 +258,7 @@ class Plan:
         model = self.model.architecture.config
         facts |= {f"{key} in the model's config.json": model[key] for key in model if key not in _CONFIG_METADATA_KEYS}
         facts["the device"] = self.model.device
+        facts["the choice of loraga_estimator"] = self.request.config.estimator
         facts["the digest of the model's weights"] = str(self.request.spec.base_digest)[:16]
         facts["the date that the chat template prints"] = self.encoder.record()["date"]
         facts["the number of training rows"] = len(self.train_data)
@@ -242,8 +276,9 @@ class Plan:
         elif config.use_flash_attention and not model.amp_dtype:
             console.warn("use_flash_attention has no effect without bf16 or fp16.")
         console.warn(*model.architecture.notes, *dict.fromkeys(self.notes))
+        place = model.device if model.device == "cpu" else f"{model.device} in {model.amp_dtype or 'float32'}"
         console.say(
-            f"{config.model_name_or_path} on {model.device}, {model.degrees}: {self.request.spec.method} on "
+            f"{config.model_name_or_path} on {place}, {model.degrees}: {self.request.spec.method} on "
             f"{len(model.targets)} modules, r = {config.lora_rank}, alpha = {config.alpha:g}, "
             f"s = {config.scaling:.4g}{model.quantized_text}"
         )

@@ -11,7 +11,8 @@ class DeferredSigterm:
         self._previous: Any = None
 
     def begin(self) -> None:
-        if threading.current_thread() is threading.main_thread():  # No other thread may handle signals.
+        is_main = threading.current_thread() is threading.main_thread()  # No other thread may handle signals.
+        if is_main and self._previous is None:
             self._previous = signal.signal(signal.SIGTERM, self._note) or signal.SIG_DFL
             signal.siginterrupt(signal.SIGTERM, False)  # Paddle would take an interrupted read for a lost peer.
 

@@ -32,7 +32,7 @@ from loraga.storage import clear_leftovers, writing
 
 # On CPU, larger micro-batches are a few percent quicker, but their peak memory grows more with the rows.
 _CPU_BATCH_TOKENS = 256
-_RESULTS = r"init|adapter|shared-\w+|checkpoint-\d+|(metrics|held_out|predictions)\.jsonl"
+_RESULTS = r"init|adapter|shared-\w+|checkpoint-\d+|replacement-\d+|(metrics|held_out|predictions)\.jsonl|\w+\.png"
 
 
 @contextmanager
@@ -89,6 +89,7 @@ def _training_arguments(plan: Plan, extra: dict[str, Any]) -> TrainingArguments:
         "evaluation_strategy": config.interval,
         "bf16": plan.model.amp_dtype == "bfloat16",
         "fp16": plan.model.amp_dtype == "float16",
+        "fp16_opt_level": config.fp16_opt_level if plan.model.amp_dtype else "O1",
         "pipeline_parallel_degree": degrees.pp,
         "tensor_parallel_degree": degrees.tp,
         "sequence_parallel": config.sequence_parallel and degrees.tp > 1,

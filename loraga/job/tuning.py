@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from loraga import console
@@ -28,12 +29,6 @@ def tune(run: Run, draw: Callable[[], Sample]) -> Tuning:
     """`draw` gives the rows to measure on, and is called only if they are needed. Call this on every rank."""
     config, init = run.plan.config, applied_init(run.model)
     assert init is not None
-    if config.loraga_init_path and "whitened" in (methods := {init.spec.method, config.lora_init}) and len(methods) > 1:
-        console.warn(
-            f"loraga_init_path holds a {init.spec.method} init, but lora_init is {config.lora_init}. The run starts "
-            f"from that folder, with optim: {config.optim} and learning_rate: {config.learning_rate}. "
-            f"Set lora_init: {init.spec.method} to get that method's defaults."
-        )
     whitening = init.whitening if config.optim == "whitened" else None
     lacks_whitening = config.optim == "whitened" and whitening is None
     if config.learning_rate != "auto" and not lacks_whitening:
@@ -46,9 +41,9 @@ def tune(run: Run, draw: Callable[[], Sample]) -> Tuning:
         if config.learning_rate != "auto":
             return Tuning(config.learning_rate, None, whitening)
         effect = measure_step(setup, objective, sample, whitening)
-    rate = AutoRate(config.optim, effect, run.plan.run_size)
-    console.say(describe_rate(rate.record()))
+    rate = AutoRate(config.optim, effect, run.plan.run_size, init.spec.method)
+    console.say(describe_rate(rate.record(), init))
     with run.layout.all_or_raise():
-        if run.layout.is_first and init.path == run.plan.output_dir / "init":
+        if run.layout.is_first and init.path == Path(run.args.output_dir) / "init":
             store_rate(init, rate.record())
     return Tuning(rate.value, rate.record(), whitening)

@@ -10,8 +10,10 @@ from matplotlib.ticker import MaxNLocator
 from loraga.storage import writing
 
 
-def plot_metric(runs: Mapping[str, Sequence[Mapping[str, Any]]], path: Path, metric: str) -> None:
-    """`runs` holds the lines of each run's metrics.jsonl, by name."""
+def plot_metric(
+    runs: Mapping[str, Sequence[Mapping[str, Any]]], path: Path, metric: str, kind: str | None = None
+) -> None:
+    """`runs` holds the lines of each run's metrics.jsonl, by name. `kind` is the image format, or else the suffix's."""
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     styles: dict[str, dict[str, Any]] = {
@@ -29,4 +31,4 @@ def plot_metric(runs: Mapping[str, Sequence[Mapping[str, Any]]], path: Path, met
     axes.grid(alpha=0.3)
     axes.legend(handles, labels)
     with writing(path):
-        figure.savefig(path, dpi=110)
+        figure.savefig(path, dpi=110, format=kind)

@@ -58,6 +58,8 @@ def rate_reason(rate: Mapping[str, Any]) -> str:
     factors = [f"{rate['batch_factor']:.2f} for {rate['rows']} rows a step"]
     factors += [f"{rate['length_factor']:.2f} for {rate['steps']} steps"]
     factors += [f"{rate['policy_factor']:.2f} for learning from rollouts"] * (rate["policy_factor"] != 1)
+    if rate.get("init_factor", 1) != 1:
+        factors.append(f"{rate['init_factor']:.2f} for lora_one")
     return (
         f"At {rate['trial_rate']:.2g}, a trial {rate['optim']} step would change the final hidden states by "
         f"{rate['change']:.0%}, which suits that optimizer. That rate is multiplied by {', and by '.join(factors)}."

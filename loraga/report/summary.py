@@ -32,8 +32,15 @@ def describe_init(init: Init) -> str:
     )
 
 
-def describe_rate(rate: Mapping[str, Any]) -> str:
-    return f"learning_rate: auto chose {rate['value']:g}. {rate_reason(rate)}"
+def describe_rate(rate: Mapping[str, Any], init: Init) -> str:
+    keys = keys_of_rate(rate["optim"], init)
+    return f"learning_rate: auto chose {rate['value']:g}. It goes with {keys}. {rate_reason(rate)}"
+
+
+def keys_of_rate(optim: str, init: Init | None) -> str:
+    """A rate that is given as a number has other defaults, so a measured one means the same only with these keys."""
+    gamma = init.manifest.get("settings", {}).get("loraga_stable_gamma") if init else None
+    return f"optim: {optim} and loraga_stable_gamma: {gamma:g}" if gamma else f"optim: {optim}"
 
 
 def _describe_experts(init: Init) -> list[str]:

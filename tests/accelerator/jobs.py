@@ -4,6 +4,7 @@ A job is a command with its settings, or a function of this file with its argume
 """
 
 import json
+import os
 import sys
 from contextlib import ExitStack
 from importlib import import_module
@@ -21,7 +22,7 @@ from loraga import console  # noqa: E402
 from loraga.compat import fleet_cpu  # noqa: E402
 from loraga.estimate import collect, spectra  # noqa: E402
 from tests.accelerator.simulator import meter  # noqa: E402
-from tests.support import stock, tiny, user_script  # noqa: E402
+from tests.support import mishaps, stock, tiny, user_script  # noqa: E402
 from tests.support.commands import flags  # noqa: E402
 from trainer.sft import SFTCommand  # noqa: E402
 
@@ -77,6 +78,19 @@ def count_stock(model, data, output, **options):
     paddle._C_ops.c_softmax_with_cross_entropy = fleet_cpu._Kernels().c_softmax_with_cross_entropy
     Trainer(lora_model, args=args, train_dataset=rows, data_collator=stock.collate, callbacks=[step]).train()
     write_counts(output, {"step": step.counts})
+
+
+def described(variables=(), **settings):
+    """`trainer.sft` on a device that `variables` describe. It notes which dtypes the run had."""
+
+    class Described(SFTCommand):
+        def observe(self, trainer):
+            weight = trainer.run.decoder.state_dict()["llama.layers.0.mlp.up_proj.weight"]
+            dtypes = {"weights": weight.dtype.name, "bf16": trainer.args.bf16}
+            write_counts(settings["output_dir"], dtypes | {"kernels": sorted(trainer.run._kernels)})
+
+    with patch.dict(os.environ, variables), mishaps.planned_for(settings["output_dir"]):
+        assert Described().main(flags(settings)) == 0
 
 
 def script(**arguments):

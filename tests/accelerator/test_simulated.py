@@ -11,17 +11,31 @@ import pytest
 from paddlenlp.peft import LoRAModel
 
 from tests.accelerator import simulator
-from tests.support import families, prefixed, quantized, stock, tiny, user_script
-from tests.support.commands import GRPO, SFT, adapter_factors, finish, flags, manifest, metrics, run, spawn, worst_error
+from tests.support import families, mishaps, prefixed, quantized, stock, tiny, user_script
+from tests.support.commands import (
+    GRPO,
+    PPO,
+    SFT,
+    adapter_factors,
+    finish,
+    flags,
+    manifest,
+    metrics,
+    run,
+    spawn,
+    worst_error,
+)
 
 pytestmark = [pytest.mark.wide, pytest.mark.skipif(not shutil.which("g++"), reason="the device is built with g++")]
 
 STEPS = 4
-BF16_O1, BF16_O2 = {"bf16": True}, {"bf16": True, "fp16_opt_level": "O2"}
-OVERFLOWING = {"fp16": True, "scale_loss": 2.0**21, "max_steps": 12}
+BF16_O1, BF16_O2 = {"bf16": True, "fp16_opt_level": "O1"}, {"bf16": True}
+OVERFLOWING = {"fp16": True, "fp16_opt_level": "O1", "scale_loss": 2.0**21, "max_steps": 12}
 WHITENED = {"lora_init": "whitened", "learning_rate": 3e-3}
 SKETCH = {"loraga_estimator": "sketch", "loraga_sketch_width": 24}
 NF4, INT8 = {"weight_quantize_algo": "nf4"}, {"weight_quantize_algo": "weight_only_int8"}
+ENGINE_ON_CPU = {"rollout_engine": "process", "rollout_device": "cpu"}
+RETRY = {"learning_rate": "auto", "max_steps": 6, "save_steps": 3}
 THIN = 64  # Products up to this width are the factors', the probes' and the curvature's, and may be float32.
 
 
@@ -104,7 +118,13 @@ def in_one_process(bench):
     user_script.main(**script, output=bench.folder / "script on cpu")
     jobs = [
         (SFT, bench.job("O1", **BF16_O1)),
-        (SFT, bench.job("O2", **BF16_O2)),
+        ("described", bench.job("O2", **BF16_O2)),
+        ("described", bench.job("unset", learning_rate=None)),
+        ("described", bench.job("no bf16", max_steps=1, variables={"SIMULATOR_LACKS": "bfloat16"})),
+        ("described", bench.job("bf16 off", max_steps=1, bf16=False)),
+        ("described", bench.job("bf16 off", max_steps=2)),  # It goes on as it began.
+        ("described", bench.job("small", max_steps=1, loraga_sketch_width=8, variables={"SIMULATOR_MEMORY": "600000"})),
+        (PPO, bench.job("ppo", **tiny.ROLLOUTS, dataset_name_or_path=prompts(bench), max_steps=2, **ENGINE_ON_CPU)),
         (SFT, bench.job("sketch", **SKETCH, fp16=True, fp16_opt_level="O2", scale_loss=256.0)),
         (SFT, bench.job("whitened", **BF16_O2, **WHITENED, loraga_gradient_offload=True)),
         (SFT, bench.job("plain", **BF16_O2, use_flash_attention=False)),
@@ -140,6 +160,32 @@ def prompts(bench):
 )
 def test_mixed_precision_in_one_process(bench, in_one_process, name, keys):
     assert_near(bench.folder / name, bench.reference(**keys))
+
+
+def test_with_no_key_set_a_run_has_bf16_weights_and_the_fused_kernels(bench, in_one_process):
+    for name in ("unset", "O2"):
+        assert bench.counts(name) == {
+            "weights": "BFLOAT16",
+            "bf16": True,
+            "kernels": ["attention", "norm", "rotary", "swiglu"],
+        }
+    for name in ("no bf16", "bf16 off"):
+        assert bench.counts(name) == {"weights": "FLOAT32", "bf16": False, "kernels": []}
+    output, reference = bench.folder / "unset", bench.reference(learning_rate=None)
+    assert metrics(output, "learning_rate")[1] == pytest.approx(metrics(reference, "learning_rate")[1], rel=0.1)
+    assert metrics(output, "loss") == pytest.approx(metrics(reference, "loss"), rel=2e-2)
+
+
+def test_a_device_without_room_for_the_exact_gradient_gets_the_sketch(bench, in_one_process):
+    estimators = [manifest(bench.folder / name)["settings"]["loraga_estimator"] for name in ("O2", "small")]
+    assert estimators == ["exact", "sketch"]
+
+
+def test_ppo_with_its_engine_on_the_cpu(bench, in_one_process):
+    output = bench.folder / "ppo"
+    reference = bench.reference(module=PPO, **tiny.ROLLOUTS, dataset_name_or_path=prompts(bench), max_steps=2)
+    for key in ("reward", "value_loss"):
+        assert metrics(output, key) == pytest.approx(metrics(reference, key), rel=2e-2)
 
 
 def test_only_a_model_with_capped_scores_is_told_of_a_plain_form(in_one_process):
@@ -194,8 +240,12 @@ def test_sharding_stage_2(bench):
         ("stage 2 nf4", BF16_O2 | NF4),
         ("stage 2 short", BF16_O1 | {"per_device_train_batch_size": 7, "gradient_accumulation_steps": 5}),
     ]
+    retry = ("described", bench.job("retry", **layout, **RETRY))
     stage_1 = ("count", bench.job("stage 1", "wide", **layout | {"sharding": "stage1"}, **BF16_O1))
-    bench.launch(2, [*((SFT, bench.job(name, **layout, **keys)) for name, keys in jobs), stage_1])
+    bench.launch(2, [*((SFT, bench.job(name, **layout, **keys)) for name, keys in jobs), stage_1, retry])
+    with mishaps.planned_for("retry"):
+        expected = metrics(bench.reference(**RETRY), "loss")
+    assert metrics(bench.folder / "retry", "loss") == pytest.approx(expected, rel=2e-2)
     assert 0 < bench.counts("stage 1")["bytes broadcast"] < 2**20  # The frozen weights have 9 MB.
     assert_near(bench.folder / "stage 2", bench.reference(**WHITENED))
     assert_near(bench.folder / "stage 2 nf4", bench.reference(**NF4))

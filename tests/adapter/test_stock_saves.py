@@ -105,12 +105,13 @@ def test_resuming_under_another_init_is_refused(llama, tmp_path, unified):
         ("ga", {"config": {"method": "lora_one"}}, "another lora_init or rank"),
         ("plain", {}, "did not start from this model's LoRA-GA init"),
     ]:
-        # The init/ may be replaced, since the checkpoints beside it hold their own start.
-        trainer = start(llama, tmp_path / "ga", overwrite_output_dir=True, **common, **settings)
+        trainer = start(llama, tmp_path / "elsewhere", overwrite_output_dir=True, **common, **settings)
         before = factors(trainer.model)
         with pytest.raises(loraga.InputError, match=cause):
             trainer.train(resume_from_checkpoint=str(tmp_path / saved / "checkpoint-2"))
         assert worst_error(factors(trainer.model), before) == 0
+    with pytest.raises(loraga.InputError, match="can't be resumed without it"):
+        start(llama, tmp_path / "ga", overwrite_output_dir=True, **common, rows=ROWS[:5])
 
 
 @pytest.mark.parametrize("unified", [False, True])
@@ -141,7 +142,7 @@ def test_the_releases_checkpoint_needs_its_init_until_it_is_saved_again(tmp_path
     loaded = LoRAModel.from_pretrained(stock.load(base), str(tmp_path / "again"))
     np.testing.assert_allclose(stock.logits(loaded, rows[:1])[:, :16], expected, atol=1e-4)
 
-    with pytest.raises(loraga.InputError, match="checkpoint-2 beside it mean nothing without it"):
+    with pytest.raises(loraga.InputError, match="checkpoint-2 beside it can't be resumed without it"):
         start(base, output, rows=rows[:9], lora={"r": 2}, overwrite_output_dir=True)
     stock.with_lora(stock.load(base), r=2).save_pretrained(str(output / "unrelated"))
     assert export_status(output / "unrelated", "peft", tmp_path / "peft", "--base", base) == 2

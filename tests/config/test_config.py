@@ -30,8 +30,23 @@ def test_defaults():
         16,
         16 / 8**0.5,
     )
-    assert config.loraga_config().stable_gamma == 64
-    assert check_config(BASE | {"lora_init": "lora_one"}, RunConfig).loraga_config().stable_gamma == 128
+
+
+@pytest.mark.parametrize(
+    ("keys", "optim", "beta1", "gamma"),
+    [
+        ({}, "whitened", 0.5, 4096),
+        ({"learning_rate": "auto"}, "whitened", 0.5, 4096),
+        ({"optim": "adamw", "loraga_stable_gamma": 16}, "adamw", 0.9, 16),
+        ({"learning_rate": 1e-3}, "adamw", 0.9, 64),
+        ({"learning_rate": 1e-3, "lora_init": "lora_one"}, "adamw", 0.9, 128),
+        ({"learning_rate": 1e-3, "lora_init": "whitened", "adam_beta1": 0.7}, "whitened", 0.7, 64),
+    ],
+)
+def test_the_optimizer_and_gamma_follow_the_rate(keys, optim, beta1, gamma):
+    for schema in (RunConfig, PPOConfig):
+        config = check_config(BASE | keys, schema)
+        assert (config.optim, config.adam_beta1, config.loraga_config().stable_gamma) == (optim, beta1, gamma)
 
 
 def test_a_default_gamma_follows_a_replaced_method_and_a_chosen_one_stays():

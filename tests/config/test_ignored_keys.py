@@ -112,7 +112,7 @@ def test_only_idle_keys_are_named():
 
     def named(is_sharded=False, **keys):
         config = check_config(BASE | keys, GRPOConfig)
-        return " ".join(unused_keys(config, is_sharded=is_sharded))
+        return " ".join(unused_keys(config, is_sharded=is_sharded, estimator=config.loraga_config().estimator))
 
     replicas = {"sharding": "stage1", "data_parallel_degree": 2}
     assert "sharding" in named(**replicas) and not named(is_sharded=True, sharding_parallel_degree=2, **replicas)

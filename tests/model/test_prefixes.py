@@ -154,7 +154,7 @@ def test_the_init_and_training_follow_stock_paddlenlp_on_fewer_tokens(settings, 
 
     passes.clear()
     run(SFT, settings, max_grad_norm=0, lr_scheduler_type="constant")
-    assert sum(passes) < 0.7 * TOKENS * (2 + len(metrics(output, "eval_loss")))
+    assert sum(passes) < 0.7 * TOKENS * (3 + len(metrics(output, "eval_loss")))  # two steps and a last check
     model = stock.with_lora(stock.load(llama))
     loraga.apply_init(model, output)
     trained = [p for p in model.parameters() if not p.stop_gradient]
@@ -180,7 +180,7 @@ def test_exact_match_tells_apart_the_rows_behind_one_prompt(settings, llama, tmp
 
 def test_nothing_is_shared_in_training_with_dropout(settings, passes):
     output = run(SFT, settings, lora_init="standard", lora_dropout=0.1)
-    assert sum(passes) == TOKENS * (2 + len(metrics(output, "eval_loss")))
+    assert sum(passes) == TOKENS * (3 + len(metrics(output, "eval_loss")))  # two steps and a last check
 
 
 def test_nothing_is_shared_while_the_curvature_is_measured(settings, passes, tmp_path):

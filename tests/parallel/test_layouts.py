@@ -18,10 +18,10 @@ from loraga.config.schema import RunConfig
 from loraga.data.packing import deal
 from loraga.data.prefixes import NO_SHARING, Sharing
 from loraga.job.degrees import Degrees
-from loraga.job.dry_run import stage_memory
+from loraga.job.memory import stage_memory
 from loraga.job.plan import ModelPlan
 from loraga.spec.names import hugging_face_name, is_transposed
-from tests.support import families, ours, prefixed, quantized, tiny
+from tests.support import families, mishaps, ours, prefixed, quantized, tiny
 from tests.support.commands import (
     GRPO,
     PPO,
@@ -108,7 +108,8 @@ CASES = {
     "capped-grpo": ("family-gemma2", RL, {}),
     "whitened": ("llama", WHITENED, {}),
     "whitened-sequence": ("one-kv-head", WHITENED | FUSED | {"loraga_estimator": "sketch"}, SEQUENCE),
-    "whitened-step": ("one-kv-head", {"optim": "whitened", "learning_rate": "auto"}, {}),
+    "retry": ("one-kv-head", {"learning_rate": "auto"}, {}),  # These are the defaults, with two planted NaNs.
+    "whitened-step": ("one-kv-head", {"optim": "whitened", "learning_rate": 3e-3}, {}),
     "spread-whitened": ("qwen2-moe", WHITENED, SPREAD),
     # Rows of 176 end within blocks, and each shard's 32 or 88 inputs cut them.
     "nf4": ("llama", NF4, {}),
@@ -155,7 +156,7 @@ LAYOUTS = {
             "whitened-step",
         ],
     ),
-    "dp2": ({DP: 2}, [*METHODS, "one-row", "grpo", "ppo", "idle-moe", "mixtral", "whitened", "nf4"]),
+    "dp2": ({DP: 2}, [*METHODS, "one-row", "grpo", "ppo", "idle-moe", "mixtral", "whitened", "nf4", "retry"]),
     "experts2": (
         {DP: 2} | SPREAD,
         [
@@ -165,13 +166,13 @@ LAYOUTS = {
     ),
     "sharding2": (
         {"sharding": "stage1", "sharding_parallel_degree": 2},
-        ["whitened", *METHODS, "whitened-ppo", "idle-moe", "nf4"],
+        ["whitened", *METHODS, "whitened-ppo", "idle-moe", "nf4", "retry"],
     ),
     "pp2-tp2": (
         {PP: 2, TP: 2},
         [
             *("whitened", "tied", "fused", "sketch", "lora-one", "kept-sequence", "qwen2-fused-sequence", "gemma"),
-            *("ppo", "nf4", "nf4-sequence"),
+            *("ppo", "nf4", "nf4-sequence", "retry"),
         ],
     ),
     "pp2-dp2": ({PP: 2, DP: 2}, ["plain", "top-only", "sketch", "one-row", "idle-moe", "spread"]),
@@ -228,7 +229,7 @@ class Runs:
     def reference(self, case):
         twin = next(name for name, other in CASES.items() if other[:2] == CASES[case][:2])
         output = self.folder / "one-process" / twin
-        with patch("loraga.job.run.exact_sharing", return_value=NO_SHARING):
+        with patch("loraga.job.run.exact_sharing", return_value=NO_SHARING), mishaps.planned_for(output):
             return output if output.exists() else run(command(twin), self.settings(twin, output))
 
     def result(self, layout, name):
@@ -297,6 +298,12 @@ def test_gives_the_one_process_result(runs, layout, case):
         assert len(copies) == holders * degrees(layout).tp, name
 
 
+@every_case(lambda case: case == "retry")
+def test_every_rank_went_back_twice(runs, layout, case):
+    training = json.loads((runs.result(layout, case) / "adapter" / "loraga.json").read_text())["training"]
+    assert training["learning_rate"] == training["auto_rate"]["value"] / 4
+
+
 @pytest.mark.parametrize("case", ["standard", "plain"])
 @pytest.mark.wide
 def test_the_comparison_catches_one_shard_of_one_factor_that_stopped_training(runs, case, tmp_path):
@@ -318,7 +325,7 @@ def test_the_dry_run_predicts_what_each_rank_holds(runs, layout, case):
     for process, held in zip(manifest(output)["processes"], ranks, strict=True):
         assert held["bytes"] == stages[process["stage"]].weights
         if held["replica"] == 0:  # Another replica's experts may have other targets.
-            assert process["gradient_bytes"] == getattr(stages[process["stage"]], config.loraga_estimator)
+            assert process["gradient_bytes"] == getattr(stages[process["stage"]], config.loraga_config().estimator)
 
 
 @pytest.mark.parametrize("layout", [row(layout) for layout in LAYOUTS])

@@ -17,7 +17,7 @@ import_frameworks(mute=False)  # as the commands do: it saves each rank seconds
 import paddle  # noqa: E402
 
 from loraga.parallel.placement import quantized_layers  # noqa: E402
-from tests.support import ours  # noqa: E402
+from tests.support import mishaps, ours  # noqa: E402
 from trainer.base import AdapterTrainer  # noqa: E402
 
 PROBE = {"input_ids": list(range(20, 36)), "labels": list(range(20, 36))}
@@ -64,8 +64,9 @@ def note_stream(trainer, output):
 
 
 def fit_and_note(trainer, *args, fit=AdapterTrainer.fit):
-    fit(trainer, *args)
     output = Path(trainer.args.output_dir)
+    with mishaps.planned_for(output):
+        fit(trainer, *args)
     note_what_is_held(trainer, output)
     note_stream(trainer, output)
     note_logits(trainer, output / "logits.npy")

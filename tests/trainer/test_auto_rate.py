@@ -14,7 +14,7 @@ from tests.support.commands import INIT, SFT, assert_same_run, init_factors, man
 
 @pytest.fixture
 def settings(settings):
-    return settings | {"learning_rate": "auto"}
+    return settings | {"learning_rate": "auto", "optim": "adamw", "loraga_stable_gamma": 64}
 
 
 def final_states(model, rows):

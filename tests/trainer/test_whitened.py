@@ -70,7 +70,8 @@ def test_the_init_is_the_top_of_the_densely_whitened_gradient(trained, llama, ro
     for name, (x, dy) in inputs_and_output_gradients(stock.load(llama), rows).items():
         widths = [min(48, side.shape[1] // 4) for side in (x, dy)]
         tests = [seeding.gaussian((z.shape[1], k), 42, "curvature", k) for z, k in zip((x, dy), widths, strict=True)]
-        (p, x_level), (q, dy_level) = dense.whitening(x, tests[0], 0.5), dense.whitening(dy, tests[1], 0.3)
+        p, x_level, prior = dense.whitening(x, tests[0], 0.5)
+        q, dy_level, _ = dense.whitening(dy, tests[1], 0.3, prior)
         levels[name] = x_level * dy_level
         found = [dense.stored_whitening(stored, f"{name}.lora_{which}") for which in "AB"]
         pace = paces[name] = np.trace(found[0]) / np.trace(p)
@@ -229,11 +230,8 @@ def test_the_first_step_outlasts_a_warm_up_and_a_restart(trained, tmp_path):
 def test_settings_that_miss_the_method_are_pointed_out(trained, tmp_path, capsys):
     output, settings = trained
     settings = settings | {"loraga_init_path": output / "init", "max_steps": 1}
-    run(SFT, settings, output_dir=tmp_path / "a", lora_init="lora_ga")
-    assert "holds a whitened init, but lora_init is lora_ga" in capsys.readouterr().err
     run(SFT, settings, output_dir=tmp_path / "b", loraga_stable_gamma=1024)
-    warnings = capsys.readouterr().err
-    assert "whitened doesn't use loraga_stable_gamma" in warnings and "holds a" not in warnings
+    assert "whitened doesn't use loraga_stable_gamma" in capsys.readouterr().err
 
 
 def test_it_brings_its_optimizer_and_rate_unless_they_are_set(settings):

@@ -40,6 +40,7 @@ def settings(args: argparse.Namespace, output: Path) -> dict[str, Any]:
         "tgt_field": args.tgt_field,
         "prompt_template": args.prompt_template,
         "loraga_init_samples": args.rows,
+        "learning_rate": 5e-4,  # With AdamW, the init is LoRA-GA's alone, as in the other libraries.
         "output_dir": str(output),
         "overwrite_output_dir": True,
         "disable_tqdm": True,

@@ -34,13 +34,14 @@ TASKS = {
     "gsm8k": Task("train.jsonl", "test.jsonl", 48, 96, {"prompt_template": "Question: {src}\nAnswer:\n"}),
 }
 _WARM_UP = {"warmup_ratio": 0.1}
+_ADAMW = {"optim": "adamw"} | _WARM_UP
 VARIANTS: dict[str, dict[str, Any]] = {
-    "standard": {"lora_init": "standard"} | _WARM_UP,
+    "standard": {"lora_init": "standard"} | _ADAMW,
     "whitened": {"lora_init": "whitened"},
     "whitened, from the sketch": {"lora_init": "whitened", "loraga_estimator": "sketch"},
-    "lora_ga": {"lora_init": "lora_ga"} | _WARM_UP,
-    "lora_ga, γ = 1024": {"lora_init": "lora_ga", "loraga_stable_gamma": 1024} | _WARM_UP,
-    "init alone": {"lora_init": "whitened", "optim": "adamw"} | _WARM_UP,
+    "lora_ga": {"lora_init": "lora_ga", "loraga_stable_gamma": 64} | _ADAMW,
+    "lora_ga, γ = 1024": {"lora_init": "lora_ga", "loraga_stable_gamma": 1024} | _ADAMW,
+    "init alone": {"lora_init": "whitened"} | _ADAMW,
     "optimizer alone": {"lora_init": "standard", "optim": "whitened"} | _WARM_UP,
     # PEFT's scale of 1 on all linear layers, with the rate that its examples use.
     "PEFT-style defaults": {"lora_init": "standard", "rslora": False, "lora_alpha": 8, "learning_rate": 2e-4},

@@ -32,7 +32,7 @@ _STEPS, _SMALL_LENGTH = 3, 24
 # Sums in another order differ by about 1e-6 in float32, and singular vectors amplify that up to 100-fold.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 3e-2
 _ARITHMETIC = """
-    device bf16 fp16 fp16_opt_level amp_custom_black_list amp_custom_white_list use_flash_attention recompute optim
+    device bf16 fp16 fp16_opt_level amp_custom_black_list amp_custom_white_list use_flash_attention recompute
     lora_init loraga_estimator loraga_gradient_offload loraga_keep_base weight_quantize_algo verbose disable_tqdm
 """.split()  # noqa: SIM905
 _LAYOUT = """
@@ -71,6 +71,7 @@ def _run_all(config: RunConfig, scratch: Path, results: Path, is_rank: bool) -> 
         config.model_dump(include=set(keys), exclude_unset=True) for keys in (_ARITHMETIC, _LAYOUT, _SIZES)
     )
     common = arithmetic | {
+        "optim": config.optim,  # The rates below would otherwise change it.
         "max_steps": _STEPS,
         "save_strategy": "no",
         "overwrite_output_dir": True,

@@ -18,6 +18,7 @@ from loraga.job.tuning import Tuning
 from loraga.parallel.passes import Batch
 from trainer.base import AdapterTrainer
 from trainer.checkpoints import Checkpoints
+from trainer.divergence import PolicyGuard
 from trainer.evaluation import answer_metrics
 from trainer.rl.critic import Critic
 from trainer.rl.experience import TokenValues, take, token_places
@@ -31,7 +32,6 @@ _EVAL_PROMPTS = 1024  # in one order to the engines
 
 class RLTrainer(AdapterTrainer):
     config: RLConfig
-    headline = "reward"
 
     def __init__(self, run: Run, checkpoints: Checkpoints, tuning: Tuning, plan: RLPlan, rollouts: Rollouts) -> None:
         eval_digest = plan.eval_prompts.rows.digest if plan.eval_prompts else None
@@ -44,6 +44,12 @@ class RLTrainer(AdapterTrainer):
         self._warned_of = _MISMATCH / 10
         self._batches: list[Batch] = []
         self._old: np.ndarray | None = None  # the log-probabilities before the batch's first update
+        self._guard = PolicyGuard(next((line for line in self.metrics.lines if "kl" in line), None))
+
+    def go_back(self, start: list[tuple[paddle.Tensor, np.ndarray]], rate: float) -> int:
+        self.rollouts.forget()
+        self._batches = []
+        return super().go_back(start, rate)
 
     def epoch_batches(self, epoch: int) -> Iterator[tuple[list[Batch], int]]:
         """Only placeholders: the stock loop also draws the batches that a resumed run skips."""
@@ -65,6 +71,9 @@ class RLTrainer(AdapterTrainer):
             self._old = log_probs if self._old is None else self._old
             self.step_metrics["kl"] = mean_kl(self._reference - log_probs)
             self._check_engine(mean_kl(self._old - self._experience.engine_log_probs))
+            step, reward = self.state.global_step + 1, self.step_metrics["reward"]
+            kl = float(np.mean(log_probs - self._reference))  # One rare token can blow up the logged estimate.
+            self._guard.check_step(reward, kl, step, is_last=step == self.state.max_steps)
         return loss
 
     def _take_rollouts(self) -> None:
@@ -95,9 +104,11 @@ class RLTrainer(AdapterTrainer):
         except LoRAGAError:
             step = self.state.global_step
             if self.config.save_strategy != "no" and step not in (self.saved_step, self.held_step):
-                self._save_checkpoint(self.model)
-                command = "command without overwrite_output_dir" if self.config.overwrite_output_dir else "same command"
-                console.say(f"Step {step} is saved, and the {command} resumes from it.")
+                self.write_checkpoint(is_sound=True)
+                console.say(f"Step {step} is saved, and the same command resumes from it.")
+                if self.config.overwrite_output_dir:
+                    saved = self._checkpoints.folder / f"checkpoint-{step}"
+                    console.say(f"If you edit the reward first, add resume_from_checkpoint: {saved}")
             raise
 
     def _measure_log_probs(self) -> np.ndarray:
@@ -150,5 +161,5 @@ def _mismatch_cause(config: RLConfig) -> str:
         return "the engine's weights are stale, or it computes in another precision"
     precision = "the vLLM server may round more than the trainer does (--dtype float16 rounds less than bfloat16)"
     if config.rollout_refit == "merged":
-        return f"{precision}, a 16-bit merge may lose the update, or another client may have replaced the weights"
+        return f"{precision}, or another client may have replaced the weights"
     return f"{precision}, or it may skip some of target_modules, which rollout_refit: merged would bring along"

@@ -40,9 +40,11 @@ ADJUSTABLE = (
 class RLPlan(TrainingPlan):
     config: RLConfig
     needs_answers = False
+    headline = "reward"
 
     def __init__(self, config: RLConfig, share: HostShare | None = None) -> None:
         self.reward = Reward(config.reward)
+        self.reward_code = self.reward.code_digest
         super().__init__(config, share)
         model = self.model
         self.steps = Steps(

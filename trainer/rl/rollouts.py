@@ -55,13 +55,14 @@ class Rollouts:
             return
         with self._layout.all_or_raise():
             if holds_engine(self._layout):
-                is_local, device = (
-                    self._config.rollout_engine == "local",
-                    self._config.rollout_device or paddle.get_device(),
-                )
-                self.engine = self._refitted = (
-                    local_engine(run) if is_local else ProcessEngine(plan.engine_model, device)
-                )
+                self.engine = self._refitted = self._start_engine()
+
+    def _start_engine(self) -> RefittedEngine:
+        if self._config.rollout_engine == "local":
+            return local_engine(self._run)
+        model, device = self._plan.engine_model, self._config.rollout_device or paddle.get_device()
+        # Paddle has no 16-bit products on CPU.
+        return ProcessEngine(replace(model, dtype="float32") if device == "cpu" else model, device)
 
     def close(self) -> None:
         if owner := self._server or self.engine:
@@ -85,6 +86,12 @@ class Rollouts:
         if self._config.rollout_ahead and following < self._plan.steps.total:
             self._ahead = self._order_for(following, weights_of=step)
         return experience
+
+    def forget(self) -> None:
+        """The training has gone back to an earlier step, so the engines' weights and any rollouts ahead are void."""
+        if self._ahead:
+            wait([self._ahead.completions])
+        self._ahead = self._fitted_step = None
 
     def greedy(self, prompts: Sequence[Prompt], step: int) -> Experience:
         self._refit(step)

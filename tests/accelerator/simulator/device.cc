@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "numbers.h"
+#include "paddle/phi/backends/device_base.h"
 #include "paddle/phi/backends/device_ext.h"
 
 void AddCollectives(C_DeviceInterface* device);
@@ -52,6 +53,12 @@ void AddMemory(C_DeviceInterface* device) {
   device->device_max_alloc_size = kReport<kMemory>;
   device->device_memory_stats = [](const C_Device, size_t* total, size_t* free) {
     *total = *free = kMemory;
+    return C_SUCCESS;
+  };
+  // Like some real plugins, it tells Python no memory, unless a test asks it to.
+  device->get_device_properties = [](const C_Device, void* properties) {
+    const char* bytes = getenv("SIMULATOR_MEMORY");
+    static_cast<phi::DeviceProp*>(properties)->totalGlobalMem = bytes ? atoll(bytes) : 0;
     return C_SUCCESS;
   };
 }

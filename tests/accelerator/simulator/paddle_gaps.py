@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 from importlib import import_module
 
 import paddle
@@ -13,7 +14,8 @@ from tests.accelerator.simulator import fused_kernels, meter
 
 def install():
     # Paddle keeps a list of the vendors that have bfloat16.
-    import_module("paddle.amp.auto_cast")._is_custom_device_bfloat16_supported = lambda: True
+    amp = import_module("paddle.amp.auto_cast")
+    amp._is_custom_device_bfloat16_supported = lambda: os.environ.get("SIMULATOR_LACKS") != "bfloat16"
     for name, stand_in in fused_kernels.operators().items():
         setattr(paddle._C_ops, name, meter.as_one_operator(stand_in))
     paddle.base.framework.get_flags = fused_kernels.with_flash_flags(paddle.base.framework.get_flags)

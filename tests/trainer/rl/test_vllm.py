@@ -33,7 +33,7 @@ def model(tmp_path_factory):
 @pytest.fixture
 def serve(model, monkeypatch):
     monkeypatch.setattr(vllm, "_POLL_SECONDS", 0.02)
-    monkeypatch.setattr("trainer.base.plot_metric", lambda *arguments: None)  # It takes much of so short a run.
+    monkeypatch.setattr("trainer.results.Results.plot", lambda *arguments: None)  # It takes much of so short a run.
     with ExitStack() as stack:
         yield lambda folder=model, **flags: stack.enter_context(closing(StandIn(folder, **flags)))
 

@@ -1,0 +1,88 @@
+"""What a run chooses when the config gives no rate. tests/peers/test_real_defaults.py tries that on a real model."""
+
+import json
+import shutil
+
+import pytest
+from safetensors.numpy import load_file
+
+from loraga.estimate import steps
+from loraga.job import plan
+from tests.support import tiny
+from tests.support.commands import (
+    GRPO,
+    INIT,
+    SFT,
+    assert_same_run,
+    init_factors,
+    manifest,
+    metrics,
+    run,
+    worst_error,
+)
+
+
+@pytest.fixture
+def unset(settings):
+    return {key: value for key, value in settings.items() if key != "learning_rate"}
+
+
+def training(output):
+    return json.loads((output / "adapter" / "loraga.json").read_text())["training"]
+
+
+@pytest.mark.parametrize(("method", "gamma"), [("lora_ga", 4096), ("lora_one", 8192), ("standard", None)])
+def test_the_run_is_the_one_that_its_printed_keys_give(unset, tmp_path, capsys, method, gamma):
+    output = run(SFT, unset, lora_init=method)
+    rate = metrics(output, "learning_rate")[1]
+    with_gamma = f" and loraga_stable_gamma: {gamma}" if gamma else ""
+    assert f"auto chose {rate:g}. It goes with optim: whitened{with_gamma}." in capsys.readouterr().out
+    keys = {"lora_init": method, "learning_rate": rate, "optim": "whitened", "loraga_stable_gamma": gamma}
+    assert_same_run(output, run(SFT, unset | keys, output_dir=tmp_path / "given"), 1e-6)
+
+
+@pytest.mark.parametrize(("module", "keys"), [(SFT, {}), (GRPO, tiny.ROLLOUTS)])
+def test_the_init_measures_the_curvature_in_its_own_pass(unset, monkeypatch, module, keys):
+    monkeypatch.setattr(steps, "accumulate", None)  # Only a pass for the whitening alone would call this.
+    output = run(module, unset | keys)
+    assert training(output)["order"]["optim"] == "whitened" and (output / "init" / "whitening.safetensors").exists()
+
+
+def test_that_curvature_is_the_whitened_inits_and_leaves_the_factors_alone(unset, settings, tmp_path):
+    output, whitened = run(INIT, unset), run(INIT, unset, lora_init="whitened", output_dir=tmp_path / "whitened")
+    found, expected = (load_file(folder / "init" / "whitening.safetensors") for folder in (output, whitened))
+    assert worst_error(found, {name: tensor for name, tensor in expected.items() if "first_step" not in name}) < 1e-5
+    plain = init_factors(run(INIT, settings, output_dir=tmp_path / "plain"))
+    assert worst_error({name: 8 * factor for name, factor in init_factors(output).items()}, plain) < 1e-3
+
+
+@pytest.mark.parametrize("method", ["lora_ga", "lora_one"])
+def test_a_given_rate_means_the_same_after_an_init_that_was_made_without_one(unset, settings, tmp_path, method):
+    expected = run(SFT, settings, lora_init=method, output_dir=tmp_path / "fresh")
+    init = run(INIT, unset, lora_init=method) / "init"
+    stored = {path: path.read_bytes() for path in init.iterdir()}
+    assert_same_run(run(SFT, settings, lora_init=method), expected)
+    named = {"lora_init": method, "loraga_init_path": init, "output_dir": tmp_path / "named"}
+    assert_same_run(run(SFT, settings | named), expected)
+    run(SFT, settings | named, max_steps=5)
+    assert {path: path.read_bytes() for path in init.iterdir()} == stored
+
+
+def test_a_run_that_is_given_a_rate_midway_keeps_its_optimizer_and_gamma(unset, tmp_path, capsys):
+    unset["save_steps"] = 2
+    output = run(SFT, unset)
+    copy = shutil.copytree(output, tmp_path / "copy", ignore=shutil.ignore_patterns("adapter", "checkpoint-4"))
+    assert_same_run(run(SFT, unset, output_dir=copy, learning_rate=training(output)["learning_rate"]), output, 1e-5)
+    assert "keeps optim: whitened, loraga_stable_gamma: 4096" in capsys.readouterr().out
+
+
+def test_the_sketch_is_taken_where_the_exact_gradient_has_no_room(settings, tmp_path, monkeypatch, capsys):
+    settings["loraga_sketch_width"] = 8
+
+    def estimator(name, **keys):
+        return manifest(run(INIT, settings, output_dir=tmp_path / name, **keys))["settings"]["loraga_estimator"]
+
+    assert estimator("roomy") == "exact" and "sketch" not in capsys.readouterr().out.replace(str(tmp_path), "")
+    monkeypatch.setattr(plan, "process_memory", lambda *unused: 1_500_000)  # The weights take 0.9 MB.
+    assert estimator("tight") == "sketch" and "wouldn't fit into a process's 1.5 MB" in capsys.readouterr().out
+    assert estimator("roomy") == estimator("asked", loraga_estimator="exact") == "exact"

@@ -1,0 +1,111 @@
+"""Tells when a run has diverged. docs/method.md states the rules."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import cached_property
+from itertools import chain
+from statistics import fmean
+
+from paddle import nn
+
+from loraga.adapter.layers import applied_init
+from loraga.adapter.merged import adapter_disabled
+from loraga.data.encoder import Row
+from loraga.errors import LoRAGAError
+from trainer.steps import Steps
+
+_PROBE_LABELS, _PROBE_ROWS = 256, 32  # The probe ends at whichever of these it reaches first.
+_FINAL_MARGIN = 0.25  # A finished run's loss may lie this many nats above the base model's.
+_POLICY_STEPS, _POLICY_KL = 4, 2.0
+
+
+class DivergenceError(LoRAGAError):
+    """Every rank raises it at the same point. Its message gives the evidence, without a remedy."""
+
+
+def _probe_rows(steps: Steps) -> list[Row]:
+    """The run's first few rows, but enough that no single hard label decides their loss."""
+    probe, labels = [], 0
+    for row in chain.from_iterable(steps.epoch(0)):
+        probe.append(row)
+        labels += row.label_count
+        if labels >= _PROBE_LABELS or len(probe) == _PROBE_ROWS:
+            break
+    return probe
+
+
+def _spike_above(loss: float) -> float:
+    return 1.5 * loss + 1
+
+
+class LossGuard:
+    """Compares the adapter with the base model on a few training rows. Call its methods on every rank."""
+
+    def __init__(self, model: nn.Layer, steps: Steps, loss_of: Callable[[list[Row]], float]) -> None:
+        self._model, self._loss_of = model, loss_of
+        self._first_rows, self._probe = next(steps.epoch(0)), _probe_rows(steps)
+        self._alarm = 0.0
+
+    @cached_property
+    def _first_loss(self) -> float:
+        """The base model's loss on the first step's rows. A run that takes that step knows it for free."""
+        with adapter_disabled(self._model):
+            return self._loss_of(self._first_rows)
+
+    @cached_property
+    def _base_loss(self) -> float:
+        with adapter_disabled(self._model):
+            return self._loss_of(self._probe)
+
+    def check_step(self, loss: float, step: int) -> None:
+        """A step's loss may be high only because its rows are hard, so the probe has the last word.
+
+        Each false alarm raises the bar for the next, which keeps the probes few.
+        """
+        if step == 1:
+            self._alarm, init = _spike_above(loss), applied_init(self._model)
+            if init and init.spec.method != "lora_one":  # Every other init starts with the base model's function.
+                self._first_loss = loss
+        elif loss > self._alarm:
+            self._probe_weights(step - 1, is_result=False)
+            self._alarm = max(loss, _spike_above(self._base_loss))
+
+    def check_weights(self, step: int, *, is_result: bool) -> bool:
+        """Whether the weights after `step` are no worse than no training. A result must be, and none may spike.
+
+        They nearly always do better on the first step's rows, which takes only a part of a step to see.
+        """
+        return self._loss_of(self._first_rows) <= self._first_loss or self._probe_weights(step, is_result=is_result)
+
+    def _probe_weights(self, step: int, *, is_result: bool) -> bool:
+        loss, base = self._loss_of(self._probe), self._base_loss
+        if not loss <= (base + _FINAL_MARGIN if is_result else _spike_above(base)):  # NaN fails too.
+            raise DivergenceError(
+                f"after step {step}, the loss on the first training rows is {loss:.3g}, and without the adapter it "
+                f"is {base:.3g}"
+            )
+        return loss <= base + _FINAL_MARGIN
+
+
+class PolicyGuard:
+    """A policy has diverged if it has gone far from the base model and earns no more than at first."""
+
+    def __init__(self, first: dict[str, float] | None) -> None:
+        """`first` has the reward and the KL divergence of the run's first logged step, if that has been taken."""
+        self._first = first
+        self._recent: deque[tuple[float, float]] = deque(maxlen=_POLICY_STEPS)
+
+    def check_step(self, reward: float, kl: float, step: int, *, is_last: bool) -> None:
+        first = self._first = self._first or {"reward": reward, "kl": kl}
+        if kl > 2 * first["kl"] + _POLICY_KL:
+            self._recent.append((reward, kl))
+        else:
+            self._recent.clear()
+        if self._recent and (is_last or len(self._recent) == _POLICY_STEPS):
+            reward, kl = map(fmean, zip(*self._recent, strict=True))
+            if reward <= first["reward"]:
+                self._recent.clear()
+                raise DivergenceError(
+                    f"at step {step}, the policy is {kl:.3g} nats a token from the base model, and its reward has "
+                    f"gone from {first['reward']:.3g} to {reward:.3g}"
+                )
