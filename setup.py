@@ -1,12 +1,16 @@
 """Packaging. Paddle is an extra because its CPU and GPU builds must not be installed together."""
 
+import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
+PACKAGE = Path(__file__).parent / "loraga" / "__init__.py"
+(VERSION,) = re.findall(r'^__version__ = "(.+)"', PACKAGE.read_text(encoding="utf-8"), re.MULTILINE)
+
 setup(
     name="loraga",
-    version="0.1.0",
+    version=VERSION,
     description="LoRA-GA initialization for PaddleNLP models split across many devices",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from loraga.errors import InputError, LoRAGAError
     from loraga.estimate.trainer import LoRAGATrainer
 
-__version__ = "0.1.0"
+# Each release raises it, and gets a section in CHANGELOG.md. The hosts of a job compare it.
+__version__ = "0.2.0"
 
 __all__ = [
     "Init",

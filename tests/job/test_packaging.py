@@ -1,6 +1,7 @@
 """The installed package, used from a folder that holds a trainer.py of the user's."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import loraga
 from tests.support.commands import ROOT, finish, spawn
 
 OUTSIDE = {"PYTHONPATH": ""}
@@ -29,7 +31,7 @@ def test_the_main_job_runs_once_installed(settings, tmp_path, source):
     python = venv / "bin" / "python"
     if source == "wheel":
         succeed([sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, copy])
-        (package,) = tmp_path.glob("loraga-*.whl")
+        (package,) = tmp_path.glob(f"loraga-{loraga.__version__}-*.whl")
     else:
         for words in (
             ["init"],
@@ -58,6 +60,11 @@ def test_the_main_job_runs_once_installed(settings, tmp_path, source):
     else:
         succeed(train, cwd=work)
     assert (Path(settings["output_dir"]) / "adapter" / "lora_config.json").exists()
+
+
+def test_the_version_is_the_changelogs_newest():
+    versions = re.findall(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)
+    assert loraga.__version__ == versions[0] and len(set(versions)) == len(versions)
 
 
 def test_importing_the_package_patches_and_loads_nothing():
