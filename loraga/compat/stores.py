@@ -33,9 +33,22 @@ def for_group(shared: Any, host: str, group_id: int, *, hosting: bool) -> Any:
     return core.TCPStore(host, int(port), False, 1)
 
 
+def visit_job_store() -> None:
+    """On an accelerator under Paddle's launcher, rank 0 runs Paddle's own server.
+
+    That sets up a log line when its first client leaves. If the process is exiting by then, the logger is gone and
+    it aborts. So one client comes and goes at the start.
+    """
+    host, port = _job_address()
+    _is_open(host, int(port))
+
+
+def _job_address() -> list[str]:
+    return (os.environ.get("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"].split(",")[0]).split(":")
+
+
 def _join_job(open_store: Callable[[], Any], is_served: bool) -> Any:
-    address = os.environ.get("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"].split(",")[0]
-    host, port = address.split(":")
+    host, port = _job_address()
     if console.process_rank() == 0 and not is_served:
         StoreServer(host, int(port))
     deadline = time.monotonic() + _POLL_SECONDS

@@ -15,6 +15,7 @@ from loraga.adapter.files import Init
 from loraga.adapter.live import apply, keep_base_under
 from loraga.compat.distributed import setup_distributed
 from loraga.compat.quiet import muted
+from loraga.compat.stores import visit_job_store
 from loraga.config.schema import TrainerKeys
 from loraga.data.prefixes import NO_SHARING
 from loraga.errors import InputError
@@ -44,6 +45,8 @@ def started(plan: Plan, **training_arguments: Any) -> Iterator["Run"]:
     with muted(not plan.config.verbose):
         args = _training_arguments(plan, training_arguments)
     layout = Layout.current()
+    if layout.is_first and layout.world_size > 1:
+        visit_job_store()
     with ExitStack() as stack:
         with layout.all_or_raise():
             if layout.is_first:

@@ -15,7 +15,7 @@ PLACES = {
     "estimate": ("loraga.estimate.taps", "Tap._add", 20),
     "init-save": ("loraga.adapter.files", "write_json", 1),
     "checkpoint-save": ("trainer.checkpoints", "write_json", 2),
-    "step": ("trainer.steps", "Steps.epoch", 2),
+    "step": ("trainer.supervised", "SFTTrainer.epoch_batches", 2),
 }
 
 
