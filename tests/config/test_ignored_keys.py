@@ -121,4 +121,5 @@ def test_only_idle_keys_are_named():
     assert "init_from" in named(init_from="answers", init_adapter_path="a") and not named(init_from="answers")
     for path in sorted((ROOT / "configs").glob("*.yaml")):
         config = load_config(["--config", str(path)], {"grpo": GRPOConfig, "ppo": PPOConfig}.get(path.stem, RunConfig))
-        assert not unused_keys(config, is_sharded=config.sharding_parallel_degree is not None), path.name
+        is_sharded, estimator = config.sharding_parallel_degree is not None, config.loraga_config().estimator
+        assert not unused_keys(config, is_sharded=is_sharded, estimator=estimator), path.name
