@@ -19,7 +19,7 @@ _ROUNDING = 1e-6  # Float32 sums leave about this share of the largest eigenvalu
 _LEAST_REST = 0.01  # Data with few distinct tokens leaves nothing outside the strong directions, so this is assumed.
 # Inputs from varied text keep over this share of a typical neuron's energy outside their strong directions.
 _VARIED_REST = 0.3
-_STRONGEST_PRIOR = 2.0  # This is the prior's weight for inputs that keep nothing there.
+_STRONGEST_PRIOR = 5.0  # This is the prior's weight for inputs that keep nothing there.
 _POLAR_FLOOR = 0.01  # A direction with less than this share of the mean energy is not lifted to full size.
 
 
@@ -84,7 +84,7 @@ def fit_side(
     # term then outgrows N, and P goes to the identity. The mean of the roots keeps a few huge neurons out of it.
     doubt, typical = (test.shape[1] / tokens) ** 2, float(diagonal.sqrt().mean()) ** 2
     if prior is None:
-        prior = _STRONGEST_PRIOR * max(0.0, 1 - float(rest.mean()) / typical / _VARIED_REST) ** 2
+        prior = _STRONGEST_PRIOR * max(0.0, 1 - float(rest.mean()) / typical / _VARIED_REST) ** 3
     rest = rest + prior * typical
     mean_rest = max(float(rest.mean()), _LEAST_REST * typical)
     level = mean_rest + typical * doubt / (1 + doubt)

@@ -17,7 +17,7 @@ def whitening(x, test, damping, prior=None):
     )
     rest = np.diag(moment - nystrom)
     doubt, typical = (test.shape[1] / len(x)) ** 2, np.sqrt(np.diag(moment)).mean() ** 2
-    prior = 2 * max(0, 1 - rest.mean() / (0.3 * typical)) ** 2 if prior is None else prior
+    prior = 5 * max(0, 1 - rest.mean() / (0.3 * typical)) ** 3 if prior is None else prior
     rest = rest + prior * typical
     mean_rest = max(rest.mean(), 0.01 * typical)
     diagonal = rest + damping * mean_rest + doubt * typical
