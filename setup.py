@@ -17,15 +17,15 @@ setup(
     license="MIT",
     python_requires=">=3.10,<3.13",
     packages=find_packages(include=["loraga", "loraga.*", "trainer", "trainer.*"]),
-    package_data={"loraga": ["py.typed", "report/page.html"]},
+    package_data={"loraga": ["py.typed", "report/page.html", "data/chatml.jinja"]},
     install_requires=[
         "paddlenlp==3.0.0b4",
         # `import paddlenlp` fails without these two pins.
         "aistudio-sdk==0.2.6",
-        "pyarrow<22",
+        "pyarrow>=21,<22",
         "protobuf<7",  # VisualDL, the stock Trainer's default logger, fails with 7
         "backports.zstd",
-        "chardet>=7.8",
+        "datasets",
         "filelock",
         "huggingface_hub",
         "jinja2>=3.1",

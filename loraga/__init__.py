@@ -1,7 +1,7 @@
 """LoRA-GA initialization for PaddleNLP models split across many devices.
 
-The names in `__all__` are the public API. They load on first use, so importing this package is quick
-and patches nothing.
+The names in `__all__` and the module `rewards` are the public API. They load on first use, so importing this
+package is quick and patches nothing.
 """
 
 from importlib import import_module
@@ -50,6 +50,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "rewards":
+        return import_module("loraga.rewards")
     if name not in _HOMES:
         raise AttributeError(f"module 'loraga' has no attribute {name!r}")
     return getattr(import_module(f"loraga.{_HOMES[name]}"), name)

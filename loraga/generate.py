@@ -74,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     as_trained = parser.add_argument_group("as the config keys; by default what the adapter was trained with")
     for key in ("chat_template", "prompt_template", "src_field", "tgt_field"):
         as_trained.add_argument(f"--{key}")
-    parser.add_argument("--dataset_encoding", type=_encoding, help="the encoding of an --input that isn't Unicode")
+    parser.add_argument("--dataset_encoding", type=_encoding, help="the encoding of --input, if it isn't Unicode")
     return parser
 
 
@@ -120,7 +120,7 @@ def _encoder(args: argparse.Namespace, prompting: dict[str, Any], tokenizer: Tok
         raise InputError("--prompt_template can't be used beside a chat template. Add --chat_template none.")
     template = ChatTemplate(source, tokenizer.special_tokens) if source else None
     prompt_template = args.prompt_template or prompting.get("prompt_template")
-    return Encoder(tokenizer, template, prompt_template, MAX_TOKENS, MAX_TOKENS, prompting.get("split_special_tokens"))
+    return Encoder(tokenizer, template, prompt_template, None, MAX_TOKENS, prompting.get("split_special_tokens"))
 
 
 def _answer_file(
@@ -150,6 +150,8 @@ def _answer_file(
     console.say(f"Wrote {tally.rows} predictions to {output}")
     if tally.scored:
         console.say(f"exact match {tally.right / tally.scored:.4f} ({tally.right} of {tally.scored})")
+    if tally.calls:
+        console.say(f"call match {tally.right_calls / tally.calls:.4f} ({tally.right_calls} of {tally.calls})")
 
 
 def _engine(adapter: Adapter | None, base: Checkpoint) -> "LocalEngine":

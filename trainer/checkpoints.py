@@ -26,6 +26,7 @@ from loraga.job.earlier import (
     numbered_checkpoints,
     replacements,
 )
+from loraga.job.plan import DATA_SOURCE
 from loraga.storage import look_again, read_json, remove_folder, staged_folder, write_json, writing
 from loraga.tensor_file import TensorFiles, write_tensors
 from trainer.metrics import METRICS
@@ -177,12 +178,8 @@ class Checkpoints:
     def _differences(self, saved: Saved) -> list[str]:
         request, init = self._plan.request, saved.init()
         before, now = saved.training["order"], self._training["order"]
-        is_earlier = "date" not in saved.adapter.record.get("prompting", {})  # The first release stored no date.
-        if (
-            is_earlier
-            and before["data_digest"] != now["data_digest"]
-            and self._plan.is_earlier_data(before["data_digest"])
-        ):
+        stored = saved.adapter.record | {"sample": init.manifest.get("sample")}
+        if before["data_digest"] != now["data_digest"] and self._plan.is_retokenized(stored):
             before = before | {"data_digest": now["data_digest"]}
         problems = describe_changes(before, now)
         problems += config_changes(saved.adapter.record.get(BASE_CONFIG), self._plan.model.architecture)
@@ -275,6 +272,7 @@ class Checkpoints:
         identity = _identity(init) or self._plan.request.manifest()
         record = {"init": identity, "training": self._training | {"step": step} | extra}
         record[BASE_CONFIG] = self._plan.model.architecture.config
+        record[DATA_SOURCE] = self._plan.data_source
         tokenizer = self._config.tokenizer_name_or_path
         record["prompting"] = self._plan.encoder.record() | {"tokenizer": tokenizer and portable_name(tokenizer)}
         record["prompting"] |= {"src_field": self._config.src_field, "tgt_field": self._config.tgt_field}
@@ -338,4 +336,5 @@ def open_saved(folder: Path) -> Saved:
 
 
 def _identity(init: Init) -> dict[str, Any]:
-    return {key: init.manifest[key] for key in ("format_version", "base", "settings", "sample") if key in init.manifest}
+    keys = ("format_version", "base", "settings", "sample", DATA_SOURCE)
+    return {key: init.manifest[key] for key in keys if key in init.manifest}

@@ -28,7 +28,10 @@ def train(
     **arguments: object,
 ) -> None:
     """Train up to `last_step`. `prepared` applies the init and gives the trainer. `arguments` go to the Trainer."""
+    from loraga.job.plan import TOKENS_CHANGED
+
     if checkpoints.is_finished and not on_several_hosts():  # Hosts first compare what they see.
+        console.warn(*(note for note in plan.notes if note.startswith(TOKENS_CHANGED)))
         _say_finished(checkpoints)
         return
     config, start = plan.config, time.perf_counter()

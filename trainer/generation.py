@@ -8,7 +8,8 @@ from loraga.data.prompts import Prompts
 from loraga.data.tokenizer import Tokenizer
 from loraga.job.engines import holds_engine, local_engine, refit
 from loraga.job.run import Run
-from loraga.rollout.answers import Answer, Tally, answer_all, final_part
+from loraga.rewards import final_part
+from loraga.rollout.answers import Answer, Tally, answer_all
 from loraga.rollout.interface import Completion, Request, Sampling
 
 
@@ -36,9 +37,10 @@ def generate(run: Run, prompts: Prompts) -> tuple[list[Answer], dict[str, float]
     )
     answers = list(tally.counting(stream))
     console.warn(*tally.warnings(config.max_new_tokens))
-    if not tally.scored:
-        return answers, {}
-    return answers, {"generated_exact_match": tally.right / tally.scored} | _overlaps(answers, tokenizer)
+    scores = {"generated_call_match": tally.right_calls / tally.calls} if tally.calls else {}
+    if tally.scored:
+        scores |= {"generated_exact_match": tally.right / tally.scored} | _overlaps(answers, tokenizer)
+    return answers, scores
 
 
 def _overlaps(answers: list[Answer], tokenizer: Tokenizer) -> dict[str, float]:

@@ -26,8 +26,8 @@ class InitRequest:
     sample: Sample | None  # None where nothing is to be estimated
     origin: dict[str, Any] = field(default_factory=dict)  # Further settings that a stored init must match.
     shown: dict[str, Any] = field(default_factory=dict)  # Further entries of the manifest, which are not compared.
-    # It tells whether a stored sample's digest is that of the same rows, as the first release tokenized them.
-    is_earlier_sample: Callable[[str], bool] = lambda digest: False
+    # It tells whether a stored manifest's sample differs only because another release tokenized it.
+    is_retokenized: Callable[[dict[str, Any]], bool] = lambda manifest: False
     architecture: Architecture | None = None  # A script's own model has none.
     code: str | None = None  # the digest of the user's code that decides the gradient: a reward's, or a script's loss's
     measures_curvature: bool = False  # The whitened optimizer needs it. A stored init that lacks it is still used.
@@ -98,7 +98,7 @@ class InitRequest:
         if self.code is not None and stored.get("code", self.code) != self.code:
             problems.append("the code of the reward or the loss has changed, or a setting that this code reads")
         before, now = stored.get("sample"), wanted.get("sample")
-        if before and now and before["digest"] != now["digest"] and not self.is_earlier_sample(before["digest"]):
+        if before and now and before["digest"] != now["digest"] and not self.is_retokenized(stored):
             problems.append(
                 f"the sampled tokens differ ({len(before['rows'])} rows with {before['tokens']} tokens then, "
                 f"{len(now['rows'])} with {now['tokens']} now): the data, its templates and lengths, seed or "

@@ -1,6 +1,7 @@
 """From a command line to a checked config."""
 
 import difflib
+import re
 import shutil
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -16,11 +17,13 @@ from loraga.config.rl import GRPOConfig, PPOConfig
 from loraga.config.schema import Config, RunConfig, TrainerKeys
 from loraga.errors import InputError, raise_problems
 
-_FILE_KEYS = ("dataset_name_or_path", "eval_dataset_name_or_path")  # These take one value, or several.
+_FILE_KEYS = ("dataset_name_or_path", "eval_dataset_name_or_path", "reward")  # These take one value, or several.
+_NUMBER = re.compile(r"\s*[-+]?(\d{1,30}\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 _LIST_KEYS = (
     "target_modules",
     "critic_target_modules",
     "stop_tokens",
+    "reward_weights",
     "report_to",
     "amp_custom_black_list",
     "amp_custom_white_list",
@@ -58,6 +61,7 @@ def read_arguments(argv: Sequence[str], schema: type[RunConfig]) -> dict[str, An
 
 def check_config(given: dict[str, Any], schema: type[Config]) -> Config:
     """Raise one error that lists every problem in `given`, or return it as a config."""
+    given = {key: _unquoted(key, value, schema) for key, value in given.items()}
     values, problems = paddlenlp_keys.translate(given)
     try:
         config = schema.model_validate(values)
@@ -67,6 +71,19 @@ def check_config(given: dict[str, Any], schema: type[Config]) -> Config:
         problems += [_describe(key, entry, values, schema) for key, entry in reversed(first_per_key.items())]
     raise_problems(problems, "invalid config")
     return config
+
+
+def _unquoted(key: str, value: Any, schema: type[RunConfig]) -> Any:
+    """Templates and other tools write numbers in quotes. Where the key takes no such text, it means the number."""
+    field, texts = schema.model_fields.get(key), value if isinstance(value, list) else [value]
+    if field is None or not texts or not all(isinstance(text, str) and _NUMBER.fullmatch(text) for text in texts):
+        return value
+    annotation: Any = field.annotation
+    try:
+        return TypeAdapter(annotation).validate_python(value, strict=True)
+    except ValidationError:
+        numbers = [int(text) if text.strip().lstrip("+-").isdecimal() else float(text) for text in texts]
+        return numbers if isinstance(value, list) else numbers[0]
 
 
 def _describe(key: str, error: Mapping[str, Any], values: dict[str, Any], schema: type[RunConfig]) -> str:

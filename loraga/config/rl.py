@@ -1,7 +1,7 @@
 """The keys that `trainer.grpo` and `trainer.ppo` add."""
 
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -20,7 +20,8 @@ class RLConfig(RunConfig):
         None, "what makes a checkpoint the best; reward by default"
     )
 
-    reward: Text = key("exact_match", "exact_match, final_number, or your own as module:function or file.py:function")
+    reward: Targets = key("exact_match", "exact_match, final_number, module:function, file.py:function, or a list")
+    reward_weights: list[float] | None = key(None, "one weight for each reward; 1 by default")
     num_generations: Count = key(8, "rollouts for each prompt")
     max_new_tokens: Count = key(256, "most tokens in a completion")
     temperature: Positive = key(1.0, "sampling temperature")
@@ -51,8 +52,12 @@ class RLConfig(RunConfig):
         return super().estimates and self.init_adapter_path is None
 
     @property
+    def rewards(self) -> list[str]:
+        return [self.reward] if isinstance(self.reward, str) else self.reward
+
+    @property
     def longest_prompt(self) -> int:
-        return min(self.src_length, self.max_length - self.max_new_tokens)
+        return min(self.src_length or self.max_length, self.max_length - self.max_new_tokens)
 
     def loraga_config(self) -> LoRAGAConfig:
         config = super().loraga_config()
@@ -61,6 +66,11 @@ class RLConfig(RunConfig):
     def conflicts(self) -> list[str]:
         engine = self.rollout_engine
         rules = [
+            (
+                self.reward_weights is not None and len(self.reward_weights) != len(self.rewards),
+                f"reward_weights must have one weight for each of the {len(self.rewards)} rewards",
+            ),
+            (len(set(self.rewards)) < len(self.rewards), "reward names one function twice. Give it a weight instead."),
             (self.zero_padding, "zero_padding has no meaning for rollouts, which are always packed. Remove it."),
             (
                 self.sharding in ("stage2", "stage3"),
@@ -89,6 +99,16 @@ class RLConfig(RunConfig):
 
 class GRPOConfig(RLConfig):
     num_generations: Annotated[int, Field(ge=2)] = key(8, "rollouts for each prompt, which are compared")
+
+    @property
+    def has_default_batch(self) -> bool:
+        return not {"per_device_train_batch_size", "gradient_accumulation_steps"} & self.model_fields_set
+
+    def model_post_init(self, context: Any) -> None:
+        """One prompt's rollouts often all earn the same, which teaches nothing. So a default step has eight prompts."""
+        super().model_post_init(context)
+        if self.has_default_batch:
+            self.__dict__["gradient_accumulation_steps"] = self.num_generations
 
 
 class PPOConfig(RLConfig):

@@ -100,19 +100,22 @@ class RunConfig(TrainerKeys):
     fuse_attention_ffn: bool | None = key(None, "one layer for gate and up; as in the model's config by default")
     weight_quantize_algo: QuantizeAlgo | None = key(None, "nf4 or weight_only_int8: quantize the frozen base")
 
-    dataset_name_or_path: Files | None = key(None, "training data: a file, a glob, a list of them, or a folder")
+    dataset_name_or_path: Files | None = key(None, "training data: files, a glob, a folder or a Hub data set")
+    dataset_config_name: Text | None = key(None, "subset of the Hub data set")
+    dataset_split: Text | None = key(None, "split of the Hub data set to train on; train by default")
+    eval_dataset_split: Text | None = key(None, "split of the Hub data set to hold out; validation by default")
     eval_dataset_name_or_path: Files | None = key(None, "held-out data: a file, a glob or a list of them")
     eval_split: Positive | None = key(None, "hold out this share (below 1) or count of the training rows")
-    dataset_encoding: Encoding | None = key(None, "encoding of text files that aren't Unicode, such as gbk")
+    dataset_encoding: Encoding | None = key(None, "encoding of all text files, such as gbk; Unicode by default")
     src_field: Text | None = key(None, "column of the prompt; detected")
     tgt_field: Text | None = key(None, "column of the answer; detected")
     text_field: Text | None = key(None, "column of plain text that is learned whole; text by default")
     prompt_template: Text | None = key(None, "text around {src}, used when there is no chat template")
-    chat_template: Text | None = key(None, "a template's file, folder or model, or none; the tokenizer's by default")
+    chat_template: Text | None = key(None, "a template's file, folder or model, chatml or none; the model's by default")
     split_special_tokens: bool | None = key(None, "true keeps special tokens in the data as text, false as tokens")
     zero_padding: bool = key(False, "batch sizes count sequences of up to max_length tokens, not rows")
     max_length: Annotated[int, Field(ge=2)] = key(2048, "most tokens in a row of text; answers lose their end")
-    src_length: Count = key(1024, "most tokens in a prompt; prompts lose their start")
+    src_length: Count | None = key(None, "most tokens in a prompt; by default what max_length leaves it")
 
     output_dir: Text | None = key(None, "folder for all results")
     overwrite_output_dir: bool = key(False, "replace the results in output_dir, once the new ones are complete")
@@ -235,6 +238,10 @@ class RunConfig(TrainerKeys):
             (
                 self.eval_split is not None and self.eval_dataset_name_or_path is not None,
                 "eval_split and eval_dataset_name_or_path both give the held-out rows. Keep one.",
+            ),
+            (
+                self.eval_dataset_split and (self.eval_split or self.eval_dataset_name_or_path),
+                "eval_dataset_split gives the held-out rows, so remove eval_split and eval_dataset_name_or_path",
             ),
             (
                 self.eval_split is not None and self.eval_split > 1 and self.eval_split % 1 != 0,

@@ -1,11 +1,13 @@
 """Finds a chat template and renders conversations with it."""
 
 import datetime
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from loraga.base.hub import is_hub_id, locate
-from loraga.data.messages import Conversation
+from loraga.data.messages import Conversation, Message
 from loraga.data.sandbox import BoundedTemplate
 from loraga.data.text import as_text
 from loraga.data.vocabulary import read_settings
@@ -16,17 +18,21 @@ from loraga.storage import read_json
 Source = str | dict[str, Any]
 
 JINJA_FILE, TOOL_USE_FILE = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
+_CHATML = Path(__file__).with_name("chatml.jinja")
 _MAX_BYTES = 2**20
 
 
 def choose_template(setting: str | None, model_name: str, own_folder: Path) -> Source | None:
-    """What the `chat_template` key means: unset or the model's name, "none", a file, a folder or another model."""
+    """What the `chat_template` key means: unset or the model's name, "none", "chatml", a path or another model."""
     if setting is not None and setting.lower() == "none":
         return None
+    if setting is not None and setting.lower() == "chatml":
+        return read_template(_CHATML)
     path = own_folder if setting in (None, model_name) else Path(str(setting)).expanduser()
     if not path.exists():
         if len(path.parts) != 2 or path.suffix.isalpha() or path.suffix == ".j2" or not is_hub_id(str(setting)):
-            raise InputError(f"chat_template: {setting} does not exist. Give a file, a folder, a model's id or none.")
+            choices = "a file, a folder, a model's id, chatml or none"
+            raise InputError(f"chat_template: {setting} does not exist. Give {choices}.")
         path = locate(str(setting), weights=False, key="chat_template")
     source = _in_folder(path) if path.is_dir() else read_template(path)
     if not source and setting is not None:
@@ -106,5 +112,17 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation, *, open_answer: bool = False) -> str:
         name = "tool_use" if conversation.tools and "tool_use" in self._templates else "default"
-        variables = {"messages": conversation.messages, "tools": conversation.tools, "documents": None}
+        variables = {
+            "messages": list(map(_with_result, conversation.messages)),
+            "tools": conversation.tools,
+            "documents": None,
+        }
         return self._templates[name].render(variables | conversation.options | {"add_generation_prompt": open_answer})
+
+
+def _with_result(message: Message) -> Message:
+    """A tool's result becomes a mapping again only here, so that a message's content is text everywhere else."""
+    if message.get("is_json"):
+        with suppress(ValueError):  # It has been cut, or added to.
+            return message | {"content": json.loads(message["content"])}
+    return message

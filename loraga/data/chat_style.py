@@ -108,6 +108,13 @@ class ChatStyle:
         forms = (CallForm(*switches) for switches in itertools.product([False, True], repeat=3))
         return next((form for form in forms if self._after_call(form)[1]), CallForm())
 
+    @cached_property
+    def takes_mappings(self) -> bool:
+        """Whether it writes a tool's result that is a mapping as JSON. Others would write it as Python prints it."""
+        result = {"role": "tool", "name": "find", "content": json.dumps({"y": _RESULT}), "is_json": True}
+        messages = self.call_form.applied([_USER, _CALL, result])
+        return f'{{"y":"{_RESULT}"}}' in "".join(self._render(messages, tools=_TOOLS).split())
+
     def _after_call(self, form: CallForm, *more: Message) -> tuple[str, str, str]:
         return self._render(form.applied([_USER, _CALL, *more]), tools=_TOOLS).rpartition(_ARGUMENT)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from loraga.data.messages import truth_of
+from loraga.data.values import data_of, mapping_in, truth_of
 from loraga.errors import InputError, abbreviate
 
 _CHAT = {"system": "system", "tools": "tools", "functions": "functions", "options": "chat_template_kwargs"}
@@ -20,6 +20,7 @@ _FORMATS: list[tuple[dict[str, str], int]] = [
     ({"src": "prompt", "tgt": "completion"} | _CHAT, 2),
     ({"src": "prompt", "tgt": "response"} | _CHAT, 2),
     ({"src": "prompt", "tgt": "answer"} | _CHAT, 2),
+    ({"src": "query", "tgt": "response", "history": "history"} | _CHAT, 2),
     ({"src": "problem", "tgt": "answer"} | _CHAT, 2),
     ({"src": "question", "tgt": "answer"} | _CHAT, 2),
     ({"src": "input", "tgt": "output"} | _CHAT, 2),
@@ -27,6 +28,7 @@ _FORMATS: list[tuple[dict[str, str], int]] = [
     ({"src": "text", "tgt": "label"}, 2),
 ]
 
+_VERL_ANSWERS = "reward_model"  # verl keeps a row's answer in this column, under ground_truth.
 _PROMPT_PARTS = ("input", "context", "instruction", "history")
 _PREFERENCES: tuple[str, ...] = ("chosen", "rejected", "chosen_response", "rejected_response", "rejected_messages")
 _PREFERENCES += ("preferred_output", "non_preferred_output")
@@ -59,11 +61,34 @@ class Fields:
     needs_answer: bool = True
     text: str | None = None
     if_present: bool = False  # A row without a named column is then read as if that had not been named.
+    for_reward: tuple[str, ...] = ()  # A reward takes the values of these names, from a column or from inside one.
 
     def names_all_columns(self, names: Iterable[str]) -> bool:
         """Whether the user has named all the columns to read, and these are among `names`."""
         named = [self.text] if self.text else [self.src, self.tgt]
         return all(name and _plain(name) in map(_plain, names) for name in named)
+
+    def is_for_reward(self, name: str) -> bool:
+        return _plain(name) in map(_plain, self.for_reward)
+
+    def reward_values(self, record: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
+        """What the row has of `for_reward`, and the columns that it comes from. The outermost key of a name counts."""
+        found: dict[str, Any] = {}
+        columns = set()
+        level = [(column, column, value) for column, value in record.items()] if self.for_reward else []
+        while level and len(found) < len(self.for_reward):
+            for name in [name for name in self.for_reward if name not in found]:
+                matches = [(column, value) for column, key, value in level if _plain(key) == _plain(name)]
+                if any(value != matches[0][1] for _, value in matches):
+                    places = abbreviate([repr(column) for column, _ in matches])
+                    raise InputError(
+                        f"the reward takes {name}, which is in each of {places}. Take one of those instead."
+                    )
+                if matches:
+                    found[name] = data_of(matches[0][1], name)
+                    columns.add(matches[0][0])
+            level = [(column, *item) for column, _, value in level for item in mapping_in(value).items()]
+        return found, columns
 
     def roles(self, names: Sequence[str]) -> dict[str, str]:
         """The column for each role. Case and surrounding spaces make no difference."""
@@ -72,6 +97,7 @@ class Fields:
     def used_columns(self, names: list[str]) -> list[str]:
         """The columns to load: those that are read, and those that may show a row to be of another kind."""
         telling = [name for name in names if _plain(name) in (*_PREFERENCES, *_VERDICTS, *_MEDIA)]
+        telling += [name for name in names if self.is_for_reward(name)]
         used = list(_roles(self, tuple(names)).values())
         is_header = used or sum(_plain(name) in _PREFERENCES for name in names) > 1
         return list(dict.fromkeys(used + telling)) if is_header else []
@@ -79,8 +105,8 @@ class Fields:
     def unread(self, record: Mapping[str, Any]) -> list[Remark]:
         """A remark on each column that has a value but no role. A row of an unsupported kind is refused."""
         roles = _roles(self, tuple(record))
-        remarks = []
-        for name in [name for name, value in record.items() if name not in roles.values() and not is_blank(value)]:
+        remarks, read = [], {*roles.values(), *self.reward_values(record)[1]}
+        for name in [name for name, value in record.items() if name not in read and not is_blank(value)]:
             is_confirmed, objection = self.names_all_columns(record), self._objection(name, record, roles)
             if objection and not is_confirmed:
                 raise InputError(objection)
@@ -115,7 +141,7 @@ class Fields:
         if _plain(name) in _PROMPT_PARTS and "src" in roles:
             advice = "Join it to the prompt's column, or set src_field and tgt_field to confirm."
             return f"the column {name!r} is not part of the prompt. {advice}"
-        if "text" in roles or ("src" in roles and "tgt" not in roles):
+        if "text" in roles or ("src" in roles and "tgt" not in roles and "truth" not in roles):
             others = abbreviate([other for other in record if other not in roles.values()], 12)
             return (
                 f"rows have no answer, and their other columns are not read. If one of {others} is it, set tgt_field."
@@ -149,7 +175,8 @@ def _roles(fields: Fields, names: tuple[str, ...]) -> dict[str, str]:
     if fields.if_present:
         named = {role: name for role, name in named.items() if _plain(name) in by_plain}
     unanswered: dict[str, str] = {}
-    for columns, required in _FORMATS:
+    # A named prompt column brings the rest of its own format, if it has one.
+    for columns, required in sorted(_FORMATS, key=lambda form: form[0].get("src") != _plain(named.get("src", "?"))):
         if named:
             if "src" not in columns:
                 continue
@@ -159,8 +186,17 @@ def _roles(fields: Fields, names: tuple[str, ...]) -> dict[str, str]:
         found = {role: by_plain[_plain(name)] for role, name in columns.items() if _plain(name) in by_plain}
         if list(found)[:required] == list(columns)[:required]:
             if len(named) == 2:
-                return {role: found[role] for role in named}
+                return {role: found[role] for role in named} | _around(named, by_plain)
             return {role: name for role, name in found.items() if role != "marks" or name != found["tgt"]}
         if "src" in found and not fields.needs_answer and "tgt" not in named:
             unanswered = unanswered or found
+    if unanswered and _VERL_ANSWERS in by_plain:
+        return unanswered | {"truth": by_plain[_VERL_ANSWERS]}
     return unanswered or ({"text": by_plain["text"]} if "text" in by_plain and not named else {})
+
+
+def _around(named: dict[str, str], by_plain: dict[str, str]) -> dict[str, str]:
+    """Naming ms-swift's own two columns leaves its system prompt, history and tools in."""
+    if (_plain(named["src"]), _plain(named["tgt"])) != ("query", "response"):
+        return {}
+    return {role: by_plain[name] for role, name in (_CHAT | {"history": "history"}).items() if name in by_plain}

@@ -14,7 +14,7 @@ import numpy.typing as npt
 from loraga import console, seeding
 from loraga.data.columns import Fields
 from loraga.data.encoder import Encoder, Row
-from loraga.data.examples import Example, has_empty_turn
+from loraga.data.examples import Example, conversation_of, has_empty_turn
 from loraga.data.loading import Reading, load_examples
 from loraga.data.prompts import Prompt, Prompts
 from loraga.data.rows import Rows
@@ -67,21 +67,47 @@ class DataFile:
         loaded = once(f"read {self._key}", lambda: load_examples(self.paths, fields, vocab_size, reading))
         self._examples = loaded.examples
         self.column_notes, self.column_hints = loaded.warnings, loaded.hints
+        self.source_digest, self.has_text = loaded.source_digest, loaded.has_text
+        self._copies, self._prompts = np.array(loaded.copies), np.array(loaded.prompts)
         self._indices: range | np.ndarray = range(len(self._examples))
 
     def __len__(self) -> int:
         return len(self._indices)
 
     def hold_out(self, amount: float, seed: int) -> tuple["DataFile", "DataFile"]:
-        """The rows to train on and the held-out rows, each in order. `amount` is a share below 1, or a count."""
+        """The rows to train on and the held-out rows, each in order. `amount` is a share below 1, or a count.
+
+        All copies of a row stay on one side.
+        """
         count = int(amount) if amount >= 1 else max(1, round(amount * len(self)))
         if count >= len(self):
             raise InputError(f"eval_split {amount:g} leaves none of the {len(self)} rows of {self.name} to train on")
-        order = seeding.generator(seed, "eval_split").permutation(len(self))
+        _, groups, sizes = np.unique(self._copies, return_inverse=True, return_counts=True)
+        if len(sizes) == 1:
+            raise InputError(f"eval_split can hold nothing out of {self.name}, as all its rows are copies of one")
+        drawn = list(dict.fromkeys(groups[seeding.generator(seed, "eval_split").permutation(len(self))].tolist()))
+        chosen = []
+        for group in drawn:
+            if sizes[group] <= count:
+                chosen.append(group)
+                count -= sizes[group]
+        is_held = np.isin(groups, chosen or [min(drawn, key=sizes.__getitem__)])
         rest, held = copy.copy(self), copy.copy(self)
-        rest._indices, held._indices = np.sort(order[count:]), np.sort(order[:count])
+        rest._indices, held._indices = np.flatnonzero(~is_held), np.flatnonzero(is_held)
         held._key, held.name, held.column_notes = f"held out of {self._key}", f"{self.name} (held out)", []
         return rest, held
+
+    def overlap_with(self, training: "DataFile") -> list[str]:
+        """What to say if the model trains on some of these held-out rows, or on their prompts."""
+        has_copy = np.isin(self._copies[self._indices], training._copies[training._indices])
+        has_prompt = np.isin(self._prompts[self._indices], training._prompts[training._indices]) & ~has_copy
+        kinds = {"are also in the training data": has_copy, "have a prompt that is also trained on": has_prompt}
+        return [
+            f"{found.sum()} of the {len(self)} held-out rows {what} (such as {self.example(int(found.argmax()))[0]}), "
+            "so the held-out scores may flatter the adapter"
+            for what, found in kinds.items()
+            if found.any()
+        ]
 
     def example(self, index: int) -> tuple[str, Example]:
         """The row's file and line, and its example."""
@@ -156,7 +182,10 @@ class DataFile:
         return self._once(f"rows of {self._key}", tokenize)
 
     def prompts(self, limit: int, *, keep_all: bool = False, hide_progress: bool = False) -> tuple[Prompts, list[str]]:
-        """Each row's prompt. One that is empty or over `limit` is dropped or, with `keep_all`, gets no tokens."""
+        """Each row's prompt. One that is empty or over `limit` is dropped or, with `keep_all`, gets no tokens.
+
+        With `keep_all`, each of a conversation's earlier tool calls gets a prompt too, before the row's own.
+        """
 
         def tokenize() -> tuple[Prompts, list[str]]:
             notes, prompts, usable = _Notes(), Prompts(), 0
@@ -175,12 +204,25 @@ class DataFile:
                     remarks.append(f"are longer than the model's context of {self._context_length} tokens")
                 for remark in remarks:
                     notes.add(remark, place)
+                for earlier in self._earlier_calls(place, example, limit) if keep_all else []:
+                    prompts.append(earlier)
                 if tokens or keep_all:
-                    prompts.append(Prompt(tuple(tokens), text, answer, place))
+                    calls = self._encoder.calls_in(example, answer)
+                    prompts.append(Prompt(tuple(tokens), text, answer, place, example.get("for_reward"), calls))
                 usable += bool(tokens)
             return prompts, self._summary(usable, len(self), notes, "rows")
 
         return self._once(f"prompts {limit} {keep_all} of {self._key}", tokenize)
+
+    def _earlier_calls(self, place: str, example: Example, limit: int) -> Iterator[Prompt]:
+        messages = example.get("messages", [])
+        for index in conversation_of(example).learned if messages else []:
+            if "tool_calls" in messages[index] and index < len(messages) - 1:
+                until = example | {"messages": messages[: index + 1]}
+                with errors_at(place):
+                    tokens, text, answer = self._encoder.split(until)
+                calls = self._encoder.calls_in(until, answer)
+                yield Prompt(tuple(tokens if len(tokens) <= limit else ()), text, answer, place, None, calls, index)
 
     def _with_progress(self, hidden: bool) -> Iterable[int]:
         with console.progress(f"Tokenizing {self.paths[0].name}", len(self), "row", hidden=hidden) as bar:

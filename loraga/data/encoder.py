@@ -10,10 +10,11 @@ import numpy as np
 
 from loraga.data.chat import ChatTemplate, prints_date
 from loraga.data.examples import IGNORE, Example, conversation_of
-from loraga.data.messages import Conversation
+from loraga.data.messages import Conversation, prefill_of
 from loraga.data.tokenizer import Tokenizer
 from loraga.data.writers import ChatWriter, PlainWriter, Written
 from loraga.errors import InputError
+from loraga.rewards import final_part
 
 MAX_TOKENS = 32768  # in a row that comes tokenized, unless max_length is larger
 
@@ -48,7 +49,7 @@ class Encoder:
     tokenizer: Tokenizer
     chat_template: ChatTemplate | None
     prompt_template: str | None
-    src_length: int
+    src_length: int | None
     max_length: int
     split_special_tokens: bool | None = None
 
@@ -104,9 +105,9 @@ class Encoder:
         """The tokens after which the model answers the conversation's last message."""
         return self._prompt_with_notes(conversation)[0]
 
-    def _prompt_with_notes(self, conversation: Conversation) -> tuple[list[int], list[str]]:
+    def _prompt_with_notes(self, conversation: Conversation, prefill: str = "") -> tuple[list[int], list[str]]:
         conversation, notes = self._writer.prepared(conversation)
-        ids, more_notes = self._writer.prompt(conversation)
+        ids, more_notes = self._writer.prompt(conversation, prefill)
         return ids, notes + more_notes
 
     def split(self, example: Example, notes: list[str] | None = None) -> tuple[list[int], str, str | None]:
@@ -122,12 +123,12 @@ class Encoder:
             return ids[:start], self._decoded(ids[:start]), self._decoded(ids[start:end]) or None
         if "text" in example:
             return self._plain.document(example["text"]).ids[:-1], example["text"], None
-        conversation, answer = conversation_of(example), None
+        conversation, answer, prefill = conversation_of(example), None, ""
         if (messages := conversation.messages) and messages[-1]["role"] == "assistant":
-            answer = self._reference(conversation)
+            answer, prefill = self._reference(conversation), prefill_of(messages[-1])
             conversation = conversation.with_messages(messages[:-1])
         question = next((m["content"] for m in reversed(conversation.messages) if m["role"] == "user"), "")
-        tokens, found = self._prompt_with_notes(conversation) if question else ([], [])
+        tokens, found = self._prompt_with_notes(conversation, prefill) if question else ([], [])
         if notes is not None:
             notes += found
         return tokens, question, answer if answer and answer.strip() else None
@@ -138,7 +139,15 @@ class Encoder:
         if "tool_calls" in last and isinstance(self._writer, ChatWriter):
             return self._writer.answer_text(self._writer.prepared(conversation)[0])
         is_token = not self.chat_template and not self.split_special_tokens
-        return last["content"].removesuffix(self.tokenizer.spelling(self.tokenizer.eos_id) if is_token else "")
+        text = last["content"].removeprefix(prefill_of(last))
+        return text.removesuffix(self.tokenizer.spelling(self.tokenizer.eos_id) if is_token else "")
+
+    def calls_in(self, example: Example, answer: str | None) -> str | None:
+        """The part of the example's last `answer`, as `split` gives it, that calls tools."""
+        last = example["messages"][-1] if example.get("messages") else {}
+        if not answer or "tool_calls" not in last:
+            return None
+        return final_part(answer).removeprefix(final_part(last["content"].removeprefix(prefill_of(last)))).strip()
 
     def _decoded(self, ids: list[int]) -> str:
         return self.tokenizer.decode_answer(ids, self.stop_ids())
@@ -188,22 +197,50 @@ class Encoder:
             written = write(first, learned)
         if written is None:
             return None, first
+        written = self._with_prompt_cut(written, *rounds.since(first, learned))
         if first:
             written.notes.append(f"lost early turns to max_length {self.max_length}")
-        # src_length limits what comes before a conversation's first learned turn, also where each turn is a row.
-        kept, turns = rounds.since(first, learned)
-        return self._cut(written, limits_prompt=kept.learned[0] == turns[0]), first
+        if len(written.ids) > self.max_length:
+            written.notes.append(f"lost the end of the answer to max_length {self.max_length}")
+        return Written(written.ids[: self.max_length], written.labels[: self.max_length], written.notes), first
 
-    def _cut(self, written: Written, *, limits_prompt: bool) -> Written:
-        ids, labels, notes = written.ids, written.labels, written.notes
-        excess = next((index for index, label in enumerate(labels) if label != IGNORE), 0) - self.src_length
-        if excess > 0 and (limits_prompt or len(ids) > self.max_length):
-            start = int(ids[0] == self.tokenizer.special_id("bos_token"))
-            del ids[start : start + excess], labels[start : start + excess]
-            notes.append(f"lost the start of the prompt to src_length {self.src_length}")
-        if len(ids) > self.max_length:
-            notes.append(f"lost the end of the answer to max_length {self.max_length}")
-        return Written(ids[: self.max_length], labels[: self.max_length], notes)
+    def _with_prompt_cut(self, written: Written, conversation: Conversation, turns: list[int]) -> Written:
+        """Shorten the texts before the first of the learned `turns`, and write it again. The template's frame stays."""
+        size, is_long = _prompt_size(written), len(written.ids) > self.max_length
+        if self.src_length is None:  # The answer may take up to half of the row from the prompt.
+            limit = max(self.max_length - (len(written.ids) - size), self.max_length // 2)
+            cause = f"max_length {self.max_length}"
+        else:  # It limits what comes before a conversation's first learned turn, also where each turn is a row.
+            limit = self.src_length if is_long or conversation.learned[0] == turns[0] else size
+            cause = f"src_length {self.src_length}"
+        uncut = written
+        while (excess := _prompt_size(written) - limit) > 0:
+            before = conversation.messages[: turns[0]]
+            texts = _shortened([message["content"] or "" for message in before], excess, self.tokenizer)
+            cut = [m | {"content": text} if text else m for m, text in zip(before, texts, strict=True)]
+            conversation = conversation.with_messages(cut + conversation.messages[turns[0] :])
+            shorter = self._writer.sequence(conversation, turns)
+            if shorter is None or len(shorter.ids) >= len(written.ids):
+                uncut.notes.append(f"kept a prompt that is too long for {cause}, as no cut of its text makes it fit")
+                return uncut
+            written = shorter
+        if written is not uncut:
+            written.notes.append(f"lost the start of the prompt to {cause}")
+        return written
+
+
+def _prompt_size(written: Written) -> int:
+    return next((index for index, label in enumerate(written.labels) if label != IGNORE), 0)
+
+
+def _shortened(texts: list[str], excess: int, tokenizer: Tokenizer) -> list[str]:
+    """The longest of `texts` lose their starts, `excess` tokens in all. So a short system prompt stays whole."""
+    sizes = [len(tokenizer.encode(text)) for text in texts]
+    room = sum(sizes) - excess
+    longest = (
+        bisect_left(range(max(sizes, default=0) + 1), True, key=lambda n: sum(min(s, n) for s in sizes) > room) - 1
+    )
+    return [tokenizer.last_tokens(text, max(longest, 1)) for text in texts]
 
 
 class _Rounds:

@@ -1,57 +1,58 @@
 """Turns a record of any format into a conversation, a text or tokens."""
 
-from collections.abc import Sequence
+import re
+from itertools import pairwise
 from typing import Any
 
 from loraga.data.columns import Fields, is_blank
-from loraga.data.messages import (
-    MARKS,
-    Conversation,
-    Message,
-    data_of,
-    parse_messages,
-    parse_tools,
-    structure_of,
-    text_of,
-    truth_of,
-)
+from loraga.data.messages import Conversation, Message, joined_turns, parse_messages, prefill_of, role_of
 from loraga.data.readers import Record
+from loraga.data.tools import parse_tools, without_padding
+from loraga.data.values import data_of, mapping_in, structure_of, text_of, truth_of
 from loraga.errors import InputError
 
 IGNORE = -100
 
 # It has "messages" and perhaps "tools" and "chat_template_kwargs", or "text", or "input_ids" and "labels".
+# It may also have the values that a reward takes, under "for_reward".
 Example = dict[str, Any]
 
+_LOOKS_LIKE_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value)["']\s*:""")
 
-def parse_record(record: Record, fields: Fields, vocab_size: int, *, earlier_rules: bool = False) -> Example:
-    """With `earlier_rules`, the record is read as the first release read it.
 
-    That release knew `weight` as the only way to keep a turn from being learned, and took a cell's JSON for text.
-    """
-    marks = ("weight",) if earlier_rules else MARKS
+def parse_record(record: Record, fields: Fields, vocab_size: int) -> Example:
+    for_reward, _ = fields.reward_values(record)
+    return _example(record, fields, vocab_size) | ({"for_reward": for_reward} if for_reward else {})
+
+
+def _example(record: Record, fields: Fields, vocab_size: int) -> Example:
     columns = fields.roles(list(record))
     values = {role: record[name] for role, name in columns.items()}
     if not fields.needs_answer and values.get("tgt", "") is None:
         del values["tgt"]
+    truth = mapping_in(values.get("truth")).get("ground_truth")
+    truth = truth[0] if isinstance(truth, list) and len(truth) == 1 else truth
+    if isinstance(truth, str | int | float):
+        values["tgt"] = truth
     if "input_ids" in values:
         return _tokens({role: structure_of(value, role) for role, value in values.items()}, vocab_size)
     if "text" in values:
         return {"text": text_of(values["text"], columns["text"])}
 
     if "messages" in values:
-        messages = parse_messages(structure_of(values["messages"], columns["messages"]), columns["messages"], marks)
+        messages = parse_messages(structure_of(values["messages"], columns["messages"]), columns["messages"])
     else:
         messages = _history(structure_of(values.get("history"), "history"))
-        if earlier_rules:
-            messages += _rounds(values, columns, marks)
-        else:
-            messages += _rounds(_with_parsed_cells(values), columns, marks, _turn_marks(values))
+        messages += _rounds(_with_parsed_cells(values, columns), columns, _turn_marks(values))
+    messages = joined_turns(messages)
     context = values.get("context")  # PaddleNLP's rows keep a system prompt there.
     system = values.get("system") or (context.get("system") if isinstance(context, dict) else None)
     if system and not any(message["role"] == "system" for message in messages):
         messages.insert(0, {"role": "system", "content": text_of(system, "system")})
     tools = [tool for key in ("tools", "functions") if key in values for tool in parse_tools(values[key], key)]
+    for message in messages:
+        if "tool_calls" in message:
+            message["tool_calls"] = [without_padding(call, tools) for call in message["tool_calls"]]
     options = data_of(structure_of(values.get("options"), "chat_template_kwargs", "a mapping"), "chat_template_kwargs")
     if not isinstance(options or {}, dict):
         raise InputError("chat_template_kwargs must be a mapping, or its JSON")
@@ -70,6 +71,17 @@ def unused_values(record: Record, fields: Fields, example: Example) -> list[str]
         notes.append(f"the column {columns['context']!r} is not part of the prompt, except for a 'system' inside it")
     if "marks" in values and _turn_marks(values) is None:
         notes.append(f"the column {columns['marks']!r} is not read")
+    messages = example.get("messages", [])
+    if any(first["role"] == second["role"] == "assistant" for first, second in pairwise(messages)):
+        notes.append("text that follows a tool call before its result is learned as a turn of its own")
+    calls = [call["function"]["arguments"] for message in messages for call in message.get("tool_calls", [])]
+    if "tools" not in example and any(None in arguments.values() for arguments in calls):
+        notes.append("null arguments of calls are learned. If they are only padding, give the rows their tools")
+    for role in ("src", "tgt"):
+        if _messages_in(values.get(role)) and any(m["content"] == values[role] for m in example.get("messages", [])):
+            notes.append(
+                f"the column {columns[role]!r} is read as text, as the messages that it spells don't fit there"
+            )
     return notes
 
 
@@ -79,7 +91,16 @@ def conversation_of(example: Example) -> Conversation:
 
 def has_empty_turn(example: Example, role: str) -> bool:
     turns = [message for message in example.get("messages", []) if message["role"] == role]
-    return any(not message["content"].strip() and "tool_calls" not in message for message in turns)
+    return any(not m["content"].removeprefix(prefill_of(m)).strip() and "tool_calls" not in m for m in turns)
+
+
+def prompt_of(example: Example) -> Any:
+    """All of an example that stands before its last answer."""
+    if "messages" not in example:
+        return example.get("text") or example.get("input_ids")
+    messages = example["messages"]
+    has_answer = messages and messages[-1]["role"] == "assistant"
+    return [message["content"] for message in (messages[:-1] if has_answer else messages)]
 
 
 def _turn_marks(values: dict[str, Any]) -> list[bool] | None:
@@ -92,22 +113,17 @@ def _turn_marks(values: dict[str, Any]) -> list[bool] | None:
     return None if None in marks or not marks else [bool(mark) for mark in marks]
 
 
-def _rounds(
-    values: dict[str, Any], columns: dict[str, str], marks: Sequence[str] = (), learned: list[bool] | None = None
-) -> list[Message]:
+def _rounds(values: dict[str, Any], columns: dict[str, str], learned: list[bool] | None = None) -> list[Message]:
     """The messages of a row that has prompts and answers. Both `values` and `columns` are keyed by role.
 
-    `marks` are the keys by which a message can say that it is not to be learned. `learned` says the same for each
-    answer that is given as text. By default, all answers are learned.
+    `learned` says for each answer that is given as text whether it is learned. By default, all are.
     """
     src, tgt = values["src"], values.get("tgt", "")
     columns = {"tgt": "the answer"} | columns
     tgt = [tgt] if isinstance(tgt, dict) and {"role", "from"} & set(tgt) else tgt
     if any(isinstance(value, list) and value and isinstance(value[0], dict) for value in (src, tgt)):
         prompt, completion = (
-            parse_messages(
-                value if isinstance(value, list) else [{"role": role, "content": value}], columns[key], marks
-            )
+            parse_messages(value if isinstance(value, list) else [{"role": role, "content": value}], columns[key])
             for value, role, key in ((src, "user", "src"), (tgt, "assistant", "tgt"))
         )
         if completion[: len(prompt)] == prompt:  # Preference data repeats the prompt in each of its answers.
@@ -135,20 +151,40 @@ def _rounds(
     return messages
 
 
-def _with_parsed_cells(values: dict[str, Any]) -> dict[str, Any]:
-    """A table holds lists of messages as JSON. They are parsed if both the prompt and the answer are such lists."""
-    parsed = {role: _messages_in(values.get(role)) for role in ("src", "tgt")}
-    return values | parsed if all(parsed.values()) else values
+def _with_parsed_cells(values: dict[str, Any], columns: dict[str, str]) -> dict[str, Any]:
+    """A cell holds messages as text. They are parsed unless the row is about a conversation, as in summarizing one."""
+    prompt, answer = (_messages_in(values.get(role)) for role in ("src", "tgt"))
+    for role, messages in (("src", prompt), ("tgt", answer)):
+        cell = values.get(role)
+        if (
+            not messages
+            and isinstance(cell, str)
+            and _LOOKS_LIKE_MESSAGES.match(cell)
+            and re.search(r"'\}\s+\{'", cell)
+        ):
+            raise InputError(
+                f"{columns[role]} holds messages as NumPy prints them, which may be cut. Write it as JSON."
+            )
+    is_chat = bool(prompt or isinstance(values["src"], list))
+    has_no_answer = "tgt" not in values
+    if answer and (is_chat or (role_of(answer[0]) == "assistant" and str(values["tgt"]).lstrip()[0] == "[")):
+        values = values | {"tgt": answer}
+    if prompt and (answer or has_no_answer or isinstance(values["tgt"], list) or role_of(prompt[-1]) != "assistant"):
+        values = values | {"src": prompt}
+    return values
 
 
 def _messages_in(cell: Any) -> list[Any] | None:
-    if not isinstance(cell, str) or not cell.startswith("["):
+    """The messages that a text spells, or a list of texts with one message each."""
+    texts = cell if isinstance(cell, list) else [cell]
+    if not texts or not all(isinstance(text, str) and text.lstrip().startswith(("[", "{")) for text in texts):
         return None
     try:
-        value = structure_of(cell, "")
+        parsed = [structure_of(text, "") for text in texts]
     except InputError:
         return None
-    return value if all(isinstance(entry, dict) and {"role", "content"} <= set(entry) for entry in value) else None
+    messages = parsed[0] if isinstance(cell, str) and isinstance(parsed[0], list) else parsed
+    return messages if messages and all(map(role_of, messages)) else None
 
 
 def _history(history: Any) -> list[Message]:

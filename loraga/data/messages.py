@@ -1,23 +1,31 @@
-"""Conversations, and how OpenAI's and ShareGPT's forms of messages and tools are read."""
+"""Conversations, and how the forms of messages that OpenAI, ShareGPT and other trainers use are read."""
 
 import json
-from collections.abc import Callable, Sequence
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from loraga.data.json_rows import Number
+from loraga.data.tools import Call, parse_calls
+from loraga.data.values import data_of, structure_of, text_of, truth_of
 from loraga.errors import InputError
 
-# OpenAI's form, with the arguments of tool calls as mappings. A turn that is not to be learned has "weight": 0.
+# OpenAI's form, with the arguments of tool calls as mappings. It has three keys of our own:
+#   "weight": 0       The turn is not learned.
+#   "pieces"          Only parts of it are. It lists the turn's texts in order, each as [text, is_learned]. A last one
+#                     without text stands for the tool calls.
+#   "is_json": true   The tool's result was a mapping or a list, and "content" is its JSON.
 Message = dict[str, Any]
+Piece = list[Any]
 
-MARKS = ("weight", "loss", "train", "training")  # Each of these keys says whether a turn is learned.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_MARKS = ("weight", "loss", "train", "training", "loss_weight", "loss_scale")  # Each says whether a text is learned.
+_DETAILS = ("train_detail", "training_detail")  # Axolotl's ranges of characters
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
 _ROLES |= dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "function_call", "tool_call"], "assistant")
 _ROLES |= dict.fromkeys(["tool", "function", "observation", "ipython", "tool_response"], "tool")
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_STORED_PARTS = re.compile(r"""\[\s*\{\s*["']type["']:\s*["']text["'],\s*["'](text|value)["']:""")
 _MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
 
 
@@ -40,71 +48,76 @@ def reasoning_of(message: Message) -> str:
     return next((message[key] for key in REASONING_KEYS if message.get(key)), "")
 
 
-def map_texts(value: Any, change: Callable[[str], Any]) -> Any:
-    """`value` with `change` applied to every string in it, at any depth."""
-    if isinstance(value, dict):
-        return {key: map_texts(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_texts(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
+def prefill_of(message: Message) -> str:
+    """The start of a turn's text that is given to the model, and not learned."""
+    prefill = ""
+    for text, is_learned in message.get("pieces", []):
+        if is_learned or not message["content"].startswith(prefill + text):
+            break
+        prefill += text
+    return prefill
 
 
-def text_of(value: Any, column: str) -> str:
-    if isinstance(value, bool | int | float):
-        return json.dumps(value)
-    if not isinstance(value, str):
-        raise InputError(
-            f"{column} must be text, but is {'null or missing' if value is None else f'a {type(value).__name__}'}"
-        )
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{column} holds half of a Unicode surrogate pair") from error
-    return value
+def role_of(entry: Any) -> str | None:
+    """The role of something that has a message's keys, and otherwise None."""
+    if not isinstance(entry, dict) or not {"content", "value", "tool_calls"} & set(entry):
+        return None
+    return _ROLES.get(str(entry.get("role", entry.get("from"))).strip().casefold())
 
 
-def structure_of(value: Any, column: str, kind: str = "a list") -> Any:
-    """A list or mapping, which a table's cell holds as JSON."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{column} must be {kind}, or its JSON") from error
-
-
-def data_of(value: Any, column: str) -> Any:
-    """A structure that goes to the chat template as it is. Its numbers are numbers, not text."""
-    try:
-        value = map_texts(value, lambda text: float(text) if isinstance(text, Number) else text)
-        text_of(json.dumps(value, ensure_ascii=False), column)
-    except (TypeError, RecursionError) as error:
-        raise InputError(f"{column} holds what JSON can't, or is nested too deeply") from error
-    return value
-
-
-def truth_of(value: Any) -> bool | None:
-    """What a mark says, or None if it is no mark."""
-    word = str(value).strip().casefold()
-    return True if word in ("1", "1.0", "true") else False if word in ("0", "0.0", "false") else None
-
-
-def parse_tools(value: Any, column: str) -> list[Any]:
-    """ShareGPT's form lists bare functions. Templates expect each inside OpenAI's wrapper."""
-    tools = data_of(structure_of(value, column), column) or []
-    tools = [structure_of(tool, column) for tool in (tools if isinstance(tools, list) else [tools])]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise InputError(f"{column} must be a list of functions' descriptions")
-    return [{"type": "function", "function": tool} if "name" in tool and "type" not in tool else tool for tool in tools]
-
-
-def parse_messages(entries: Any, column: str, marks: Sequence[str] = MARKS) -> list[Message]:
+def parse_messages(entries: Any, column: str) -> list[Message]:
+    if isinstance(entries, list):
+        entries = [structure_of(entry, column, "a list of messages") for entry in entries]
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise InputError(f"{column} must be a list of messages")
-    return [_message(entry, column, marks) for entry in entries]
+    return [_message(entry, column) for entry in entries]
 
 
-def _message(raw: dict[str, Any], column: str, marks: Sequence[str]) -> Message:
+def joined_turns(messages: list[Message]) -> list[Message]:
+    """Join the assistant's consecutive messages, or each would teach the model to stop in the middle of its turn."""
+    turns: list[Message] = []
+    for message in messages:
+        is_same_turn = turns and turns[-1]["role"] == message["role"] == "assistant"
+        if is_same_turn and not ("tool_calls" in turns[-1] and message["content"].strip()):  # No text follows a call.
+            turns[-1] = _joined(turns[-1], message)
+        else:
+            turns.append(message)
+    return turns
+
+
+def _joined(first: Message, second: Message) -> Message:
+    are_two_texts = first["content"][-1:].strip() and second["content"][:1].strip()
+    if are_two_texts and first.get("weight", 1) == 1:  # Only a prefill may end in the middle of a word.
+        first = first | {"content": first["content"] + "\n"}
+    has_calls = [message for message in (first, second) if "tool_calls" in message]
+    pieces = [piece for message in (first, second) for piece in _pieces_of(message) if piece[0]]
+    turn = {key: value for key, value in (second | first).items() if key not in ("weight", "pieces", *REASONING_KEYS)}
+    turn["content"] = first["content"] + second["content"]
+    if reasoning := reasoning_of(first) + reasoning_of(second):
+        turn["reasoning_content"] = reasoning
+    if has_calls:
+        turn["tool_calls"] = [call for message in has_calls for call in message["tool_calls"]]
+        pieces.append(["", all(_pieces_of(message)[-1][1] for message in has_calls)])  # One mark covers all calls.
+    elif not second["content"]:
+        pieces.append(["", second.get("weight", 1) == 1])  # A prefill's answer may be missing.
+    return turn | _marks_of(pieces)
+
+
+def _pieces_of(message: Message) -> list[Piece]:
+    is_learned = message.get("weight", 1) == 1
+    if "pieces" in message:
+        return [[text, is_own and is_learned] for text, is_own in message["pieces"]]
+    return [[reasoning_of(message), is_learned], [message["content"], is_learned], ["", is_learned]]
+
+
+def _marks_of(pieces: list[Piece]) -> Message:
+    """The keys that tell which of a turn's `pieces` are learned."""
+    if all(is_learned for _, is_learned in pieces):
+        return {}
+    return {"pieces": pieces} if any(is_learned for _, is_learned in pieces) else {"weight": 0}
+
+
+def _message(raw: dict[str, Any], column: str) -> Message:
     entry = {key.strip().casefold(): value for key, value in raw.items() if value is not None}
     named = entry.pop("role" if "role" in entry else "from", None)
     content = entry.pop("content" if "content" in entry else "value", None)
@@ -121,25 +134,68 @@ def _message(raw: dict[str, Any], column: str, marks: Sequence[str]) -> Message:
         if isinstance(calls, str) and calls.lstrip().startswith("<think>") and "</think>" in calls:
             entry["reasoning_content"], _, calls = calls.lstrip().removeprefix("<think>").partition("</think>")
     if role == "tool" and not isinstance(content, str | None) and not _has_parts(content):
+        if isinstance(content, dict | list):
+            entry["is_json"] = True
         content = json.dumps(data_of(content, "a tool's result"), ensure_ascii=False)
+    calls = parse_calls(calls)
+    pieces: list[Piece] = []
+    if role != "tool" and isinstance(content, str) and _STORED_PARTS.match(content):
+        with suppress(InputError):  # Arrow can't hold both text and lists in one column, so people store their JSON.
+            content = structure_of(content, column)
     if isinstance(content, list):
-        content = _joined_parts(content, column, entry)
-    calls = _tool_calls(calls)
+        content, pieces = _joined_parts(content, column, entry, calls)
     text = text_of("" if content is None and calls else content, "a message's content")
     message: Message = {"role": role, "content": text}
     if calls:
         message["tool_calls"] = calls
-
-    for key in [key for key in marks if key in entry]:
-        if (is_learned := truth_of(entry[key])) is None:
-            raise InputError(f"a message's {key} must be 0 or 1, or false or true, not {entry[key]}")
-        if role == "assistant" or not is_learned or key == "weight":  # What is left is reported as unread.
-            del entry[key]
-        if role == "assistant" and not is_learned:
-            message["weight"] = 0
     for key in [key for key in REASONING_KEYS if key in entry]:
         entry[key] = text_of(entry[key], f"a message's {key}")
+
+    is_learned = _is_learned(entry)
+    for key in [key for key in _MARKS if key in entry]:
+        if role == "assistant" or not truth_of(entry[key]) or key == "weight":  # What is left is reported as unread.
+            del entry[key]
+    if role == "assistant":
+        if "pieces" in entry:  # A run's own held_out.jsonl has them.
+            pieces = _stored_pieces(entry.pop("pieces"))
+        if details := next(filter(None, [entry.pop(key, None) for key in _DETAILS]), None):
+            pieces = _detailed_pieces(text, structure_of(details, "train_detail"))
+        if calls and pieces and pieces[-1][0]:
+            pieces.append(["", True])
+        message |= _marks_of(pieces) if is_learned else {"weight": 0}
     return message | data_of(entry, "a message")
+
+
+def _is_learned(entry: dict[str, Any]) -> bool:
+    """What the marks on a message, or on one of its parts, say."""
+    marks = {key: truth_of(entry[key]) for key in _MARKS if entry.get(key) is not None}
+    if unclear := [key for key, is_learned in marks.items() if is_learned is None]:
+        raise InputError(f"a message's {unclear[0]} must be 0 or 1, or false or true, not {entry[unclear[0]]}")
+    return all(marks.values())
+
+
+def _stored_pieces(pieces: Any) -> list[Piece]:
+    if not isinstance(pieces, list) or any(
+        not isinstance(p, list) or list(map(type, p)) != [str, bool] for p in pieces
+    ):
+        raise InputError("a message's pieces must be a list of [text, true or false]")
+    return pieces
+
+
+def _detailed_pieces(text: str, details: Any) -> list[Piece]:
+    """Axolotl learns only the ranges that are marked so. Each includes its end, and -1 is the last character."""
+    pieces, position = [], 0
+    try:
+        for detail in sorted(details, key=lambda detail: detail["begin_offset"]):
+            begin, last = detail["begin_offset"], detail["end_offset"]
+            end = len(text) if last == -1 else last + 1
+            if not position <= begin < end:
+                raise ValueError
+            pieces += [[text[position:begin], False], [text[begin:end], _is_learned(detail)]]
+            position = end
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError("train_detail must list ranges that don't overlap, by begin_offset and end_offset") from error
+    return [piece for piece in [*pieces, [text[position:], False]] if piece[0]]
 
 
 def _has_parts(content: Any) -> bool:
@@ -147,37 +203,27 @@ def _has_parts(content: Any) -> bool:
     return isinstance(content, list) and any(isinstance(part, dict) and part.get("type") in kinds for part in content)
 
 
-def _joined_parts(parts: list[Any], column: str, entry: dict[str, Any]) -> str:
-    """The text parts as one text. Parts with reasoning go into `entry`."""
-    text = ""
+def _joined_parts(parts: list[Any], column: str, entry: dict[str, Any], calls: list[Call]) -> tuple[str, list[Piece]]:
+    """The text parts as one text, and all parts as pieces. Reasoning goes into `entry`, and tool calls into `calls`."""
+    texts: list[Piece] = []
+    thoughts: list[Piece] = []
+    marks_of_calls = []
     for part in parts:
         kind = part.get("type") if isinstance(part, dict) else None
+        keys = (kind, "text", "value", "content") if isinstance(kind, str) else ()
+        value = next((part[key] for key in keys if part.get(key) is not None), None)
         if kind in _TEXT_PARTS:
-            text += text_of(part.get("text"), "a message's text")
+            texts.append([text_of(value, "a message's text"), _is_learned(part)])
         elif kind in ("thinking", "reasoning"):
-            thought = text_of(part.get(kind, part.get("text")), "a message's reasoning")
-            entry["reasoning_content"] = f"{entry.get('reasoning_content', '')}{thought}"
+            thoughts.append([text_of(value, "a message's reasoning"), _is_learned(part)])
+            entry["reasoning_content"] = f"{entry.get('reasoning_content', '')}{thoughts[-1][0]}"
+        elif kind == "tool_call" and value is not None:
+            calls += parse_calls(value)
+            marks_of_calls.append(_is_learned(part))
         else:
             advice = (
                 "Give tool calls in OpenAI's form." if "tool" in str(kind) else "Multimodal rows are not supported."
             )
             raise InputError(f"{column} has a message with a part that is not text ({kind!r}). {advice}")
-    return text
-
-
-def _tool_calls(value: Any) -> list[dict[str, Any]]:
-    listed = data_of(structure_of(value, "a tool call", "a mapping"), "a tool call") or []
-    calls = []
-    for call in listed if isinstance(listed, list) else [listed]:
-        function = call.get("function") or call if isinstance(call, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise InputError("a tool call must have a name and arguments")
-        stored = next((function[key] for key in _ARGUMENT_KEYS if key in function), None)
-        if stored is None and (others := sorted(set(function) - {"name", "id", "type", "index", *_ARGUMENT_KEYS})):
-            raise InputError(f"a tool call has {others[0]!r}, but no arguments")
-        arguments = structure_of(stored, "a tool call's arguments", "a mapping") or {}
-        if not isinstance(arguments, dict):
-            raise InputError("a tool call's arguments must be a mapping, or its JSON")
-        body = {"name": function["name"], "arguments": data_of(arguments, "a tool call")}
-        calls.append(({"id": call["id"]} if call.get("id") else {}) | {"type": "function", "function": body})
-    return calls
+    pieces = [piece for piece in (*thoughts, *texts) if piece[0]]
+    return "".join(text for text, _ in texts), pieces + [["", all(marks_of_calls)]] * bool(marks_of_calls)

@@ -1,5 +1,6 @@
 """Reads Parquet a few rows at a time, with the values that the rows had before they were stored."""
 
+import json
 import math
 from collections.abc import Iterator
 from decimal import Decimal
@@ -16,25 +17,35 @@ from loraga.errors import InputError
 _SHORT_FLOATS = {pyarrow.float16(): np.float16, pyarrow.float32(): np.float32}
 
 
-def read_parquet(
-    file: IO[bytes], path: Path, used_columns: UsedColumns, unloaded: object, *, as_stored: bool
-) -> Iterator[dict[str, Any]]:
-    """Columns that nothing uses have the value `unloaded`. With `as_stored`, the values are not restored."""
+def read_parquet(file: IO[bytes], path: Path, used_columns: UsedColumns, unloaded: object) -> Iterator[dict[str, Any]]:
+    """Columns that nothing uses have the value `unloaded`. A reward may look into any mapping."""
     try:
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20)
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, arrow_extensions_enabled=True)
         schema = table.schema_arrow
-        columns = list(used_columns(schema.names)) or schema.names
+        used = used_columns(schema.names) or schema.names
+        columns = [field.name for field in schema if field.name in used or _holds_mappings(field.type)]
         # pandas stores its index under a name like __index_level_0__.
         rest = {name: unloaded for name in schema.names if name not in columns and not name.startswith("__")}
         kinds = {field.name: field.type for field in schema}
         for batch in table.iter_batches(256, columns=columns):
             for row in batch.to_pylist():
-                yield (row if as_stored else {name: _restored(row[name], kinds[name]) for name in row}) | rest
-    except (pyarrow.ArrowException, UnicodeError) as error:
+                yield {name: _restored(row[name], kinds[name]) for name in row} | rest
+    except (pyarrow.ArrowException, ValueError) as error:
         raise InputError(f"{path} is truncated or damaged ({error})") from error
 
 
+def _is_json(kind: pyarrow.DataType) -> bool:
+    """`datasets` stores mappings whose keys differ from row to row as their JSON."""
+    return getattr(kind, "extension_name", None) == "arrow.json"
+
+
+def _holds_mappings(kind: pyarrow.DataType) -> bool:
+    return pyarrow.types.is_struct(kind) or _is_json(kind)
+
+
 def _restored(value: Any, kind: pyarrow.DataType) -> Any:
+    if isinstance(value, str) and _is_json(kind):
+        return json.loads(value)
     if isinstance(value, float | np.floating):
         # NaN is pandas' missing value. A float32's shortest form is the number that was written.
         return None if math.isnan(value) else float(str(_SHORT_FLOATS.get(kind, float)(value)))

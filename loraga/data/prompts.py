@@ -1,7 +1,7 @@
 """A data file as prompts to sample from, each with the answer that a reward may compare against."""
 
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,9 @@ class Prompt(NamedTuple):
     text: str  # the user's last turn
     answer: str | None
     place: str  # the file and line, for messages
+    for_reward: dict[str, Any] | None = None  # These are the row's further values that a reward takes.
+    calls: str | None = None  # This is the part of the answer that calls tools.
+    turn: int | None = None  # If it asks for an earlier call of the row that follows, this is that message's index.
 
     def as_row(self) -> Row:
         return Row(np.array(self.tokens, np.int32), np.full(len(self.tokens), IGNORE, np.int32))
@@ -29,7 +32,8 @@ class Prompts:
         self._texts = Spool()
 
     def append(self, prompt: Prompt) -> None:
-        self.rows.append(prompt.as_row(), also_hashed=json.dumps(prompt.answer).encode())
+        scored_by = [prompt.answer, prompt.for_reward] if prompt.for_reward else prompt.answer
+        self.rows.append(prompt.as_row(), also_hashed=json.dumps(scored_by).encode())
         self._texts.append(json.dumps(prompt[1:]).encode())
 
     def __len__(self) -> int:

@@ -24,9 +24,9 @@ _ENCODING_ADVICE = ", or name its encoding in dataset_encoding, such as gbk or c
 
 
 def read_records(
-    path: Path, used_columns: UsedColumns, encoding: str | None, say: Callable[[str], None], *, as_stored: bool = False
+    path: Path, used_columns: UsedColumns, encoding: str | None, say: Callable[[str], None]
 ) -> Iterator[tuple[str, Record]]:
-    """Each record, with its place in the file, such as "line 7". `encoding` is for text that isn't Unicode.
+    """Each record, with its place in the file, such as "line 7". `encoding` is that of a text file, if it is named.
 
     `say` gets a sentence about each part of the file that is passed over.
     """
@@ -39,7 +39,7 @@ def read_records(
         if start.startswith(b"PAR1"):
             from loraga.data.parquet import read_parquet
 
-            records = read_parquet(file, path, used_columns, UNLOADED, as_stored=as_stored)
+            records = read_parquet(file, path, used_columns, UNLOADED)
             yield from ((f"row {number}", record) for number, record in enumerate(records, 1))
         elif start.startswith(ZIP):
             from loraga.data.workbook import read_workbook

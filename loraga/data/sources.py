@@ -13,7 +13,7 @@ from loraga.errors import InputError, abbreviate
 _DATA_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xls", ".arrow")
 _NOT_DATA = re.compile(r"(readme|license)(\.md|\.txt)?|(dataset_infos?|dataset_dict|state)\.json|([.~]|__).*", re.I)
 # For each split, the names that it goes by, in order of precedence.
-_SPLITS = {"train": ("train",), "held_out": ("dev", "validation", "valid", "val", "eval"), "test": ("test",)}
+SPLITS = {"train": ("train",), "held_out": ("dev", "validation", "valid", "val", "eval"), "test": ("test",)}
 _SPLIT_WORD = re.compile(r"(?:^|/)(train|test|dev|val|eval)", re.IGNORECASE)
 _SHARD = re.compile(r"(.*?)[-_.]?(\d+)(?:-of-(\d+))?(?:-[0-9a-f]{8,})?")
 
@@ -33,7 +33,7 @@ def find_sources(setting: str | Sequence[str]) -> Sources:
         return Sources(find_files(setting, key))
     folder = Path(setting).expanduser()
     files = _data_files(folder)
-    splits = {split: _files_of_split(folder, files, names, key) for split, names in _SPLITS.items()}
+    splits = {split: _files_of_split(folder, files, names, key) for split, names in SPLITS.items()}
     others = [path for path in files if not any(path in found for found in splits.values())]
     if not splits["train"]:
         shards = [path for path in others if path.parent in (folder, folder / "data")]
@@ -73,7 +73,7 @@ def find_files(setting: str | Sequence[str], key: str) -> list[Path]:
 
 def _data_files(folder: Path) -> list[Path]:
     """The data files in `folder`, in its data/ as on the Hub, and in a folder for each split as in PaddleNLP."""
-    names = [name for names in _SPLITS.values() for name in names]
+    names = [name for names in SPLITS.values() for name in names]
     folders = [parent / name for parent in (folder, folder / "data") for name in ("", *names)]
     return _only_data(path for place in folders if place.is_dir() for path in place.iterdir())
 
@@ -92,8 +92,12 @@ def _possible_data(folder: Path, files: list[Path]) -> list[Path]:
     return sorted({*files, *rest, *_only_data(path for place in places for path in place.glob("*"))}, key=_natural)
 
 
+def has_data_suffix(path: Path) -> bool:
+    return path.suffix.lower() in (*_DATA_SUFFIXES, *archives.SUFFIXES)
+
+
 def _only_data(paths: Iterable[Path]) -> list[Path]:
-    is_data = [p for p in paths if p.suffix.lower() in (*_DATA_SUFFIXES, *archives.SUFFIXES)]
+    is_data = filter(has_data_suffix, paths)
     return sorted((path for path in is_data if path.is_file() and not _NOT_DATA.fullmatch(path.name)), key=_natural)
 
 

@@ -1,36 +1,29 @@
 """Opens bytes as text."""
 
+import codecs
 import io
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
-
-import chardet
 
 from loraga.errors import InputError
 
 MAX_ROW_CHARACTERS = 2**24
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS} characters"
 
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-# Rows may hold a terminal's colour codes, which would make the file look binary.
-_WITHOUT_CONTROLS = bytes.maketrans(bytes(range(1, 32)), b" " * 31)
-
 
 @contextmanager
-def as_text(file: IO[bytes], name: object, legacy: str | None = None, advice: str = "") -> Iterator[io.TextIOWrapper]:
-    """Unicode is recognized. Anything else has the `legacy` encoding, since those can't be told apart.
+def as_text(file: IO[bytes], name: object, encoding: str | None = None, advice: str = "") -> Iterator[io.TextIOWrapper]:
+    """The file has the encoding that its byte-order mark or else `encoding` names. Without either, it is Unicode.
 
     Every kind of line end reads as a newline. `name` and `advice` are for the message about undecodable text.
     """
-    found = chardet.detect(
-        file.read(2**17).translate(_WITHOUT_CONTROLS),
-        include_encodings=["ascii", *_UNICODE],
-        no_match_encoding="ascii",
-        empty_input_encoding="ascii",
-        compat_names=False,
-    )["encoding"]
-    encoding = found if found in _UNICODE else legacy or "utf-8"
+    start = file.read(4)
+    if encoding is None or start.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = json.detect_encoding(start)
+    if codecs.lookup(encoding).name == "utf-8":
+        encoding = "utf-8-sig"  # This reads it with or without a byte-order mark.
     file.seek(0)
     text = io.TextIOWrapper(file, encoding)
     try:

@@ -81,6 +81,12 @@ class Tokenizer:
                 return joined[len(start) :]
         return self.encode(text)
 
+    def last_tokens(self, text: str, count: int) -> str:
+        """The end of `text` that holds its last `count` tokens."""
+        backend = self._backend_for_marks if _TEXT_MARK in text else self._backend
+        offsets = backend.encode(text, add_special_tokens=False).offsets
+        return text[offsets[-count][0] :] if len(offsets) > count else text
+
     def decode(self, ids: Sequence[int], leaving_out: Container[int | None] = ()) -> str:
         """Special tokens are spelt out."""
         return self._backend.decode([token for token in ids if token not in leaving_out], skip_special_tokens=False)

@@ -22,6 +22,32 @@ class Turn(NamedTuple):
     prompt: str
     answer: str  # It ends with the token that ends the turn.
     note: str | None = None
+    hidden: tuple[tuple[int, int], ...] = ()  # These ranges of the answer's characters are not learned.
+
+
+def hidden_ranges(answer: str, message: Message) -> tuple[tuple[int, int], ...]:
+    """Where the pieces of `message` that are not to be learned stand in `answer`, which is its written form."""
+    ranges: list[tuple[int, int]] = []
+    position, has_learned = 0, False
+    for text, is_learned in message.get("pieces", []):
+        start, end = _place_of(text, answer, position) if text else (position, len(answer))
+        if start < 0 and not is_learned and text.strip() and text in (message["content"] or ""):
+            raise InputError(f"the chat template rewrites {text[:40]!r}, so that part can't be kept from being learned")
+        if start < 0:
+            continue
+        if not is_learned:
+            ranges.append((start if has_learned else 0, end))  # A prefill takes in what the template puts before it.
+        position, has_learned = end, has_learned or is_learned
+    return tuple(ranges)
+
+
+def _place_of(text: str, answer: str, start: int) -> tuple[int, int]:
+    """The range of `text` in `answer`, or -1 twice. A template may change white space, and open the reasoning."""
+    if (exact := answer.find(text, start)) >= 0:
+        return exact, exact + len(text)
+    words = re.findall(r"</?think>|[^\s<]+|<", text.lstrip().removeprefix(_OPENS))
+    found = re.compile(r"\s*".join(map(re.escape, words))).search(answer, start) if words else None
+    return found.span() if found else (-1, -1)
 
 
 def _inline_reasoning(message: Message) -> re.Match[str] | None:
@@ -52,7 +78,15 @@ class Turns:
                 answer = f"{reasoning.strip()}\n{_CLOSES}\n\n{answer.lstrip()}"
         if is_open:
             answer = re.sub(rf"\A\s*{_OPENS}\s*", "", answer)
-        return Turn(prompt, self._ended(answer), _UNREASONED if is_open and _CLOSES not in answer else None)
+        note, answer = _UNREASONED if is_open and _CLOSES not in answer else None, self._ended(answer)
+        return Turn(prompt, answer, note, hidden_ranges(answer, conversation.messages[-1]))
+
+    def opened(self, history: Conversation, prefill: str) -> tuple[str, str]:
+        """The prompt after `history`, and the text of an answer as far as its `prefill` goes."""
+        turn = self.last(
+            history.with_messages([*history.messages, {"role": "assistant", "content": prefill + _ANCHOR}])
+        )
+        return turn.prompt, turn.answer.partition(_ANCHOR)[0]
 
     def _with_reasoning_in_place(self, history: Conversation, prompt: str, message: Message) -> tuple[Message, str]:
         """The message with its reasoning where the template looks for it, and its text."""
@@ -71,11 +105,11 @@ class Turns:
         """A template that writes the same text without the turn's last call has no place for that call."""
         if others := message["tool_calls"][:-1]:
             fewer = message | {"tool_calls": others}
-            problem = "several tool calls in one turn. Give each call a turn of its own."
+            problem = "several tool calls in one turn. Give each call a turn of its own, with its result after it."
         else:
             fewer = message | {"content": message["content"] or ""}
             del fewer["tool_calls"]
-            problem = "tool calls. Set chat_template to one that can."
+            problem = "tool calls. Set chat_template to chatml, or to another one that can."
         with suppress(RefusedError):
             if self._answer(history, prompt, fewer) == answer:
                 raise InputError(f"the chat template can't write {problem}")

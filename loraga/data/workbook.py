@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
+from xml.etree.ElementTree import iterparse
 
 import openpyxl
+from openpyxl.utils.cell import range_boundaries
 from openpyxl.utils.escape import unescape
 
 from loraga.data.tables import HEADER_WITHIN, UsedColumns, check_header, choose_header, no_header_error
@@ -22,6 +24,9 @@ class _Ambiguous:
     """A cell whose stored value may not be what its author saw."""
 
     what: str
+
+
+_Cells = tuple[int, list[str | _Ambiguous]]  # This is a row's number, and its cells.
 
 
 def read_workbook(
@@ -42,7 +47,7 @@ def _read(
 ) -> Iterator[tuple[int, dict[str, str]]]:
     values, formulas = (openpyxl.load_workbook(file, read_only=True, data_only=only) for only in (True, False))
 
-    def rows(title: str) -> Iterator[tuple[int, list[str | _Ambiguous]]]:
+    def rows(title: str) -> Iterator[_Cells]:
         sheets: list[Any] = [book[title] for book in (values, formulas)]
         for sheet in sheets:
             sheet.reset_dimensions()  # Some programs write a wrong size.
@@ -64,7 +69,7 @@ def _read(
         if any(any(cells) for _, cells in rows(other)):
             say(f"the sheet {other!r} is not read, as it has no header that names the columns")
     used = check_header(header, used_columns, f"{path}, row {start}")
-    for number, cells in islice(rows(title), start, None):
+    for number, cells in _filled_down(islice(rows(title), start, None), _merged_ranges(values[title])):
         names = header + [""] * (len(cells) - len(header))
         cells += [""] * (len(names) - len(cells))
         for name, cell in zip(names, cells, strict=True):
@@ -74,6 +79,34 @@ def _read(
                 )
         if cells[: len(header)] != header:
             yield number, {name: str(cell) for name, cell in zip(names, cells, strict=True) if name or cell}
+
+
+def _merged_ranges(sheet: Any) -> dict[int, dict[int, int]]:
+    """For each row at which merged cells begin, the index of each one's first column, with its last row."""
+    ranges: dict[int, dict[int, int]] = {}
+    with sheet._get_source() as source:  # A workbook that is read a row at a time doesn't give them otherwise.
+        for _, element in iterparse(source):
+            if element.tag.endswith("}mergeCell"):
+                bounds: Any = range_boundaries(element.attrib["ref"])
+                left, top, _, bottom = bounds
+                ranges.setdefault(top, {})[left - 1] = bottom
+            element.clear()
+    return ranges
+
+
+def _filled_down(rows: Iterator[_Cells], merged: dict[int, dict[int, int]]) -> Iterator[_Cells]:
+    """A merged cell shows its value beside each of its rows, and stores it only in the first."""
+    shown: dict[int, tuple[str | _Ambiguous, int]] = {}
+    for number, cells in rows:
+        is_blank = not any(cells)
+        shown = {column: (value, last) for column, (value, last) in shown.items() if number <= last}
+        for column, last in merged.get(number, {}).items():
+            shown[column] = cells[column] if column < len(cells) else "", last
+        for column, (value, _) in shown.items():
+            cells += [""] * (column + 1 - len(cells))
+            cells[column] = value
+        if not is_blank:  # Otherwise all of this row is merged into the one above.
+            yield number, cells
 
 
 def _cell(cell: Any, formula: Any) -> str | _Ambiguous:

@@ -1,7 +1,7 @@
 """Writes a conversation as one sequence of tokens, with a chat template or without."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -9,15 +9,16 @@ from loraga.data.chat import ChatTemplate
 from loraga.data.chat_style import ChatStyle
 from loraga.data.examples import IGNORE
 from loraga.data.lost_parts import lost_parts
-from loraga.data.messages import REASONING_KEYS, Conversation, Message, map_texts, reasoning_of
+from loraga.data.messages import REASONING_KEYS, Conversation, Message, prefill_of, reasoning_of
 from loraga.data.tokenizer import Tokenizer, text_keeper
-from loraga.data.turns import Turn, Turns
+from loraga.data.turns import Turn, Turns, hidden_ranges
+from loraga.data.values import map_texts
 from loraga.errors import InputError
 
 # Rendering each learned turn after its whole history takes quadratic time. So a conversation with more learned turns
 # than this is first tried with only the previous round before each turn.
 _EXACT_TURNS = 8
-_KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "weight", *REASONING_KEYS}
+_KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "weight", "pieces", "is_json", *REASONING_KEYS}
 
 
 @dataclass
@@ -31,6 +32,14 @@ class Written:
     def add(self, ids: list[int], *, learned: bool) -> None:
         self.ids += ids
         self.labels += ids if learned else [IGNORE] * len(ids)
+
+    def add_answer(self, tokenizer: Tokenizer, before: str, answer: str, hidden: Sequence[tuple[int, int]]) -> None:
+        """Add a text that is learned but for its `hidden` ranges. No token reaches across the edge of one."""
+        position = 0
+        for start, end in (*hidden, (len(answer), len(answer))):
+            self.add(tokenizer.encode_after(before + answer[:position], answer[position:start]), learned=True)
+            self.add(tokenizer.encode_after(before + answer[:start], answer[start:end]), learned=False)
+            position = end
 
 
 def _special_spellings(tokenizer: Tokenizer) -> set[str]:
@@ -56,14 +65,15 @@ class PlainWriter:
     def prepared(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
         messages = conversation.messages
         if conversation.tools or any("tool_calls" in m or m["role"] == "tool" for m in messages):
-            raise InputError("rows with tools need a chat template. Set chat_template.")
+            raise InputError("rows with tools need a chat template. Set chat_template, for example to chatml.")
         notes = _unread_keys(messages, _KNOWN_KEYS)
         if any(map(reasoning_of, messages)):
             notes.append("lost their reasoning, which needs a chat_template or a place in the answer's text")
-        return conversation.with_messages([m | {"content": self._as_text(m["content"])} for m in messages]), notes
+        return conversation.with_messages(map_texts(messages, self._as_text)), notes
 
-    def prompt(self, conversation: Conversation) -> tuple[list[int], list[str]]:
-        return self.sequence(conversation, []).ids, []
+    def prompt(self, conversation: Conversation, prefill: str) -> tuple[list[int], list[str]]:
+        ids = self.sequence(conversation, []).ids
+        return ids + self._tokenizer.encode_after(self._tokenizer.decode(ids), self._as_text(prefill)), []
 
     def sequence(self, conversation: Conversation, learned: list[int]) -> Written:
         tokenizer, written, wanted = self._tokenizer, Written(), set(learned)
@@ -81,9 +91,10 @@ class PlainWriter:
                 continue
             add_waiting()
             text = text.rstrip().removesuffix(end) if end and text.rstrip().endswith(end) else text
-            ids = tokenizer.encode_after(before + waiting, text)
-            written.notes += self._end_inside(ids)
-            written.add([*ids, tokenizer.eos_id], learned=index in wanted)
+            start, hidden = len(written.ids), hidden_ranges(text, message) if index in wanted else [(0, len(text))]
+            written.add_answer(tokenizer, before + waiting, text, hidden)
+            written.notes += self._end_inside(written.ids[start:])
+            written.add([tokenizer.eos_id], learned=index in wanted)
             before, waiting = end, ""
         add_waiting()
         return written
@@ -135,19 +146,25 @@ class ChatWriter:
             notes.append("end with the eos_token, as the chat template ends an answer with no token of this tokenizer")
         # Transformers gives every message's reasoning under both of these keys.
         messages = [{"thinking": r} | m | {"reasoning_content": r} if (r := reasoning_of(m)) else m for m in messages]
+        if any("is_json" in message for message in messages) and not self._style.takes_mappings:
+            messages = [{key: value for key, value in m.items() if key != "is_json"} for m in messages]
         if any("tool_calls" in message for message in messages):
             messages = self._style.call_form.applied(messages)
         return Conversation(messages, tools, conversation.options), notes
 
-    def prompt(self, conversation: Conversation) -> tuple[list[int], list[str]]:
-        """The tokens after which the model answers, and notes on what the template left out."""
-        text = self._template.render(conversation, open_answer=True)
-        return self._tokenizer.encode(text), _notes_on_lost_parts(conversation, text, {})
+    def prompt(self, conversation: Conversation, prefill: str) -> tuple[list[int], list[str]]:
+        """The tokens up to the answer, with any `prefill` of it, and notes on what the template left out."""
+        text, opening = self._template.render(conversation, open_answer=True), ""
+        if prefill:
+            text, opening = self._turns.opened(conversation, self._as_text(prefill))
+        ids = self._tokenizer.encode(text) + self._tokenizer.encode_after(text, opening)
+        return ids, _notes_on_lost_parts(conversation, text, {})
 
     def answer_text(self, conversation: Conversation) -> str:
-        """What the model should write for the last message."""
+        """What the model should write for the last message, after any prefill."""
         turn = self._turns.last(conversation)
-        ids = self._tokenizer.encode_after(turn.prompt, turn.answer)
+        given = turn.hidden[0][1] if turn.hidden and prefill_of(conversation.messages[-1]) else 0
+        ids = self._tokenizer.encode_after(turn.prompt + turn.answer[:given], turn.answer[given:])
         return self._tokenizer.decode(ids[:-1])
 
     def sequence(self, conversation: Conversation, learned: list[int]) -> Written | None:
@@ -166,7 +183,7 @@ class ChatWriter:
         for step in steps:
             written.add(tokenizer.encode_after(before, step.prompt), learned=False)
             prompt_size = len(written.ids)
-            written.add(tokenizer.encode_after(before + step.prompt, step.answer), learned=True)
+            written.add_answer(tokenizer, before + step.prompt, step.answer, step.hidden)
             before = step.prompt + step.answer
         if len(steps) > 1 and written.ids[:prompt_size] != tokenizer.encode(last.prompt):
             return None  # The texts agree, but an answer's first token merges with the text before it.

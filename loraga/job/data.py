@@ -1,6 +1,7 @@
 """A run's data and the way it is tokenized, from the config. It needs neither weights nor Paddle."""
 
 import datetime
+import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,10 +12,10 @@ from loraga.config.schema import RunConfig
 from loraga.data.chat import ChatTemplate, choose_template, prints_date
 from loraga.data.columns import Fields
 from loraga.data.dataset import DataFile, Once, every_time
-from loraga.data.earlier_rules import EARLIER_DATE, EarlierEncoder
 from loraga.data.encoder import Encoder
+from loraga.data.hub import hub_sources, names_hub_data
 from loraga.data.loading import Reading
-from loraga.data.sources import find_files, find_sources, missing_shards
+from loraga.data.sources import Sources, find_files, find_sources, missing_shards
 from loraga.data.tokenizer import Tokenizer
 from loraga.errors import InputError, abbreviate
 from loraga.job.earlier import continued_record
@@ -22,21 +23,37 @@ from loraga.spec.architecture import Architecture
 from loraga.storage import read_json
 
 HELD_OUT = "held_out.jsonl"
+_UNRECORDED_DATE = "2024-07-26"  # A record without a date is that of a run whose template printed this one.
+_TOKENIZING_KEYS = set(
+    "src_field tgt_field text_field prompt_template split_special_tokens max_length src_length eval_split".split()  # noqa: SIM905
+)
 
 
 class RunData:
     """The files are found at once, and read when they are first needed."""
 
-    def __init__(self, config: RunConfig, *, needs_answers: bool = True, once: Once = every_time) -> None:
+    def __init__(
+        self,
+        config: RunConfig,
+        *,
+        needs_answers: bool = True,
+        for_reward: tuple[str, ...] = (),
+        once: Once = every_time,
+    ) -> None:
         if config.dataset_name_or_path is None:
             raise InputError(f"dataset_name_or_path is required: {config.meaning('dataset_name_or_path')}")
         self._config, self._once = config, once
-        self._fields = Fields(config.src_field, config.tgt_field, needs_answers, config.text_field)
-        self._sources = sources = find_sources(config.dataset_name_or_path)
+        self._fields = Fields(
+            config.src_field, config.tgt_field, needs_answers, config.text_field, for_reward=for_reward
+        )
+        self._sources = sources = _find_sources(config, config.dataset_name_or_path)
         self._held_out_files = [] if config.eval_split else sources.held_out
         if config.eval_dataset_name_or_path:
             self._held_out_files = find_files(config.eval_dataset_name_or_path, "eval_dataset_name_or_path")
         self.has_held_out = bool(self._held_out_files or config.eval_split)
+        # A glob such as data/*.jsonl matches the held-out file too. If that is all it names, it was meant so.
+        held_out = {path.resolve() for path in self._held_out_files}
+        self._train_files = [path for path in sources.train if path.resolve() not in held_out] or sources.train
         if config.do_predict and not sources.test and not self.has_held_out:
             raise InputError("do_predict needs rows to answer: a test.* file, eval_split or eval_dataset_name_or_path")
 
@@ -44,31 +61,22 @@ class RunData:
         """Read the training data for this model."""
         self._architecture = architecture
         self.encoder = self._encoder()
-        self.train = self._read(self._sources.train, self.encoder)
+        self.train = self._read(self._train_files)
         self.split_off: DataFile | None = None
         if self._config.eval_split:
             self.train, self.split_off = self.train.hold_out(self._config.eval_split, self._config.seed)
-        self._notes = list(filter(None, map(missing_shards, (self._sources.train, self._held_out_files))))
-        self._try_guessed_held_out()
-
-    def _try_guessed_held_out(self) -> None:
-        """A file such as eval.json may hold anything. If it was only found by its name, an error in it is a warning."""
-        is_asked_for = self._config.eval_dataset_name_or_path or self._config.do_eval is not None
-        if is_asked_for or all(path.name.startswith("dev.") for path in self._held_out_files):
-            return
-        try:
-            self.has_held_out = len(self.held_out) > 0
-        except InputError as error:
-            self._notes.append(f"this run doesn't evaluate, as what looked like held-out data can't be read: {error}")
-            self.has_held_out = False
 
     @cached_property
     def held_out(self) -> DataFile:
-        # An earlier run's held_out.jsonl has conversations, whatever columns the training data has.
-        is_own = [path.name for path in self._held_out_files] == [HELD_OUT]
-        return self.split_off or self._read(
-            self._held_out_files, self.encoder, replace(self._fields, if_present=is_own)
-        )
+        # An earlier run's held_out.jsonl has conversations in UTF-8, whatever the training data has.
+        if [path.name for path in self._held_out_files] == [HELD_OUT]:
+            return self._read(self._held_out_files, replace(self._fields, if_present=True), Reading())
+        try:
+            return self.split_off or self._read(self._held_out_files)
+        except InputError as error:
+            if self._config.eval_dataset_name_or_path:
+                raise
+            raise InputError(f"{error} (That is the held-out data. To do without it, set do_eval: false.)") from error
 
     @cached_property
     def test(self) -> DataFile:
@@ -76,16 +84,21 @@ class RunData:
         if not self._sources.test:
             return self.held_out
         fields = replace(self._fields, needs_answer=False, if_present=True)
-        return self._read(self._sources.test, self.encoder, fields, keeps_blank_rows=True)
+        return self._read(self._sources.test, fields, Reading(self._config.dataset_encoding, keeps_blank_rows=True))
 
-    @cached_property
-    def train_by_earlier_rules(self) -> DataFile:
-        encoder = EarlierEncoder.like(self.encoder, self._config.chat_template, self._config.model_name_or_path)
-        return self._read(self._sources.train, encoder)
+    @property
+    def source_digest(self) -> str:
+        """It covers the training data as its files hold it, and the keys by which it becomes tokens."""
+        keys = self._config.model_dump(include=_TOKENIZING_KEYS, exclude_unset=True)
+        described = repr([self.train.source_digest, sorted(keys.items()), self.encoder.record()["chat_template"]])
+        return hashlib.sha256(described.encode(errors="backslashreplace")).hexdigest()[:16]
 
     def notes(self) -> list[str]:
-        """What the run doesn't use."""
-        config, sources, notes = self._config, self._sources, list(self._notes)
+        """What the run doesn't use, and which held-out rows it trains on."""
+        config, sources = self._config, self._sources
+        notes = list(filter(None, map(missing_shards, (sources.train, self._held_out_files))))
+        if left_out := [path for path in sources.train if path not in self._train_files]:
+            notes.append(f"this run doesn't train on {abbreviate(left_out)}, which is held out.")
         used = {path.resolve() for path in (*self._held_out_files, *(sources.test if config.do_predict else ()))}
         if unused := [p for p in (*sources.held_out, *sources.test, *sources.others) if p.resolve() not in used]:
             notes.append(
@@ -94,17 +107,17 @@ class RunData:
             )
         if config.prompt_template and self.encoder.chat_template:
             notes.append("prompt_template is not used, because there is a chat template. Set chat_template to none.")
+        if self.has_held_out and config.do_eval is not False:
+            notes += self.held_out.overlap_with(self.train)
         return notes
 
-    def _read(
-        self, paths: Sequence[Path], encoder: Encoder, fields: Fields | None = None, *, keeps_blank_rows: bool = False
-    ) -> DataFile:
+    def _read(self, paths: Sequence[Path], fields: Fields | None = None, reading: Reading | None = None) -> DataFile:
         return DataFile(
             paths,
             fields or self._fields,
-            encoder,
+            self.encoder,
             self._architecture.vocab_size,
-            reading=Reading(self._config.dataset_encoding, keeps_blank_rows, isinstance(encoder, EarlierEncoder)),
+            reading=reading or Reading(self._config.dataset_encoding),
             context_length=self._architecture.context_length,
             once=self._once,
         )
@@ -122,8 +135,21 @@ class RunData:
         return Encoder(tokenizer, template, config.prompt_template, *lengths, config.split_special_tokens)
 
 
+def _find_sources(config: RunConfig, name: str | list[str]) -> Sources:
+    """A local folder goes through `datasets` too if the config asks for one of its subsets or splits."""
+    parts = config.dataset_config_name, config.dataset_split, config.eval_dataset_split
+    if isinstance(name, str) and (names_hub_data(name) or (any(parts) and Path(name).is_dir())):
+        return hub_sources(name, *parts)
+    if any(parts):
+        raise InputError(
+            "dataset_config_name, dataset_split and eval_dataset_split are for a Hub data set or its folder, but "
+            "dataset_name_or_path names neither"
+        )
+    return find_sources(name)
+
+
 def _date_of_run(config: RunConfig) -> str:
     """The date that the chat template prints: the one in the results that this run continues, or else today's."""
     path = continued_record(config, if_interrupted=True)
-    stored = read_json(path).get("prompting", {}).get("date", EARLIER_DATE) if path else None
+    stored = read_json(path).get("prompting", {}).get("date", _UNRECORDED_DATE) if path else None
     return stored or datetime.date.today().isoformat()

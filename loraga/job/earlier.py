@@ -6,7 +6,9 @@ from typing import Any
 
 from loraga.adapter.files import MANIFEST, RECORD
 from loraga.config.method import AUTO_RATE_GAMMA, DEFAULT_GAMMA
+from loraga.config.rl import GRPOConfig
 from loraga.config.schema import RunConfig
+from loraga.job.degrees import Degrees
 from loraga.storage import read_json
 
 REPLACEMENT_MARK = ".replacement"  # This file tells our folders from any that the user has named alike.
@@ -79,6 +81,11 @@ def kept_keys(config: RunConfig, device: str) -> dict[str, Any]:
         optim = training.get("order", {}).get("optim", "adamw")
         if "optim" not in given and optim != config.with_keys(**kept).optim:
             kept["optim"] = optim
+        if isinstance(config, GRPOConfig) and config.has_default_batch:
+            order = training.get("order", {})
+            single = config.per_device_train_batch_size * Degrees.from_config(config).replicas
+            if order.get("global_batch_size", order.get("the global batch size")) == single:
+                kept["gradient_accumulation_steps"] = 1
         if device != "cpu" and config.bf16 is None and not config.fp16 and training.get("bf16", False) is False:
             kept["bf16"] = False
 

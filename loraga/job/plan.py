@@ -1,7 +1,7 @@
 """Everything about a run that is known, and checked, before any weights load."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,8 +20,6 @@ from loraga.config.schema import RunConfig
 from loraga.config.unused import unused_keys
 from loraga.data.dataset import DataFile, every_time
 from loraga.data.display import pieces_of
-from loraga.data.earlier_rules import WHY_TOKENS_CHANGED
-from loraga.data.rows import Rows
 from loraga.data.sample import Sample
 from loraga.errors import InputError, raise_problems
 from loraga.families import open_architecture
@@ -48,6 +46,14 @@ _PER_HOST_KEYS = set(
     """.split()  # noqa: SIM905
 )
 _CONFIG_METADATA_KEYS = {"_name_or_path", "transformers_version", "paddlenlp_version"}
+DATA_SOURCE = (
+    "data_source"  # Under this key, a manifest or record says from what, and by which release, its tokens came.
+)
+TOKENS_CHANGED = (
+    "this release reads some of the data more faithfully, so its tokens have changed since these results were "
+    "stored. The run goes on with the new tokens."
+)
+_UNCHECKED = " They hold too little to show that the data itself is the same. If it is not, use a new output_dir."
 
 
 @dataclass(frozen=True)
@@ -113,6 +119,7 @@ class Plan:
     """A `ModelPlan` with the run's files opened and checked."""
 
     needs_answers = True
+    for_reward: tuple[str, ...] = ()  # A reward takes a row's values of these names.
 
     def __init__(self, config: RunConfig, share: HostShare | None = None) -> None:
         """With a `share`, the processes of a host read and tokenize the data once between them."""
@@ -127,7 +134,9 @@ class Plan:
         if config.bf16 is None and device != "cpu" and not has_bfloat16(device):
             config = config.with_keys(bf16=False)
         self.config, self.share = config, share
-        self.data = RunData(config, needs_answers=self.needs_answers, once=share or every_time)
+        self.data = RunData(
+            config, needs_answers=self.needs_answers, for_reward=self.for_reward, once=share or every_time
+        )
         self.model = ModelPlan.make(config, device)
         self.data.open(self.model.architecture)
         self.encoder, self.train_data = self.data.encoder, self.data.train
@@ -136,7 +145,7 @@ class Plan:
         if kept:
             listed = ", ".join(f"{key}: {value}" for key, value in kept.items())
             self.hints.append(f"this run keeps {listed} from {continued_record(config)}, which it goes on from.")
-        self._earlier_digests: dict[str, bool] = {}
+        self.data_source = {"version": __version__, "digest": self.data.source_digest}
 
         loraga_config = config.loraga_config()
         self.sample_size = loraga_config.sample_size(config.per_device_train_batch_size, self.model.degrees.replicas)
@@ -165,6 +174,7 @@ class Plan:
             spec = replace(spec, base_revision=self._source.folder.name)
         architecture = self.model.architecture
         shown: dict[str, Any] = {"prompting": {"date": self.encoder.record()["date"]}, BASE_CONFIG: architecture.config}
+        shown[DATA_SOURCE] = self.data_source
         if config.has_auto_rate_gamma:
             shown[FOR_AUTO_RATE] = True
         if sample:
@@ -176,7 +186,7 @@ class Plan:
             config.seed,
             sample,
             shown=shown,
-            is_earlier_sample=self._is_earlier_sample,
+            is_retokenized=self.is_retokenized,
             architecture=architecture,
             measures_curvature=config.optim == "whitened",
         )
@@ -212,25 +222,35 @@ class Plan:
         steps = config.max_steps if config.max_steps > 0 else config.num_train_epochs * math.ceil(all_rows / rows)
         return RunSize(min(rows, all_rows), steps)
 
-    def _training_rows(self, data: DataFile) -> Rows:
-        return data.tokenize(hide_progress=self.config.disable_tqdm)[0]
+    def is_retokenized(self, stored: Mapping[str, Any]) -> bool:
+        """Whether a stored result has other tokens than this run only because another release made them.
 
-    def _is_earlier_sample(self, digest: str) -> bool:
-        return self._by_earlier_rules(digest, lambda data: self._sample(data)[0].record()["digest"])
+        `stored` is a manifest or a record, with its init's "sample". If so, the user is told.
+        """
+        if source := stored.get(DATA_SOURCE):
+            is_same, note = (
+                source["digest"] == self.data_source["digest"] and source != self.data_source,
+                TOKENS_CHANGED,
+            )
+        else:
+            then, now = stored.get("prompting", {}), self.encoder.record()
+            # The first release stored no date, and chose among a model's chat templates in another way.
+            keys = ["prompt_template", "chat_template"] if "date" in then else ["prompt_template"]
+            has_same_template = all(then.get(key, now[key]) == now[key] for key in keys)
+            is_same = self.train_data.has_text and has_same_template and self._draws_alike(stored.get("sample"))
+            note = TOKENS_CHANGED + _UNCHECKED
+        if is_same and note not in self.notes:
+            self.notes.append(note)
+        return is_same
 
-    def is_earlier_data(self, digest: str) -> bool:
-        return self._by_earlier_rules(digest, lambda data: self._training_rows(data).digest)
-
-    def _by_earlier_rules(self, digest: str, digest_of: Callable[[DataFile], str]) -> bool:
-        """Whether an earlier release got this digest from the present data. If so, the user is told."""
-        if digest not in self._earlier_digests:
-            try:
-                self._earlier_digests[digest] = digest_of(self.data.train_by_earlier_rules).startswith(digest)
-            except InputError:  # That release would have refused this data, so it was given other data.
-                self._earlier_digests[digest] = False
-            if self._earlier_digests[digest]:
-                self.notes.append(WHY_TOKENS_CHANGED)
-        return self._earlier_digests[digest]
+    def _draws_alike(self, sample: Mapping[str, Any] | None) -> bool:
+        """The positions of a sample's rows follow from the seed and the number of rows, so most must be the same."""
+        if not sample or not self._drawn or self.config.eval_split:  # The split itself may have changed.
+            return True
+        then, now = (list(dict.fromkeys(rows)) for rows in (sample["rows"], self._drawn.indices))
+        common = set(then) & set(now)
+        is_in_order = [row for row in then if row in common] == [row for row in now if row in common]
+        return is_in_order and 2 * len(common) >= min(len(then), len(now)) > 0
 
     @property
     def evaluates(self) -> bool:

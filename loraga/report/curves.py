@@ -26,6 +26,10 @@ def plot_metric(
             if points := [(line["step"], line[key]) for line in lines if key in line]:
                 handles += axes.plot(*zip(*points, strict=True), color=f"C{index}", **styles[title])
                 labels.append((f"{name}, {title}" if len(runs) > 1 else title).replace("$", r"\$"))
+        for key in dict.fromkeys(key for line in lines for key in line if key.startswith(f"{metric}/")):
+            points = [(line["step"], line[key]) for line in lines if key in line]
+            handles += axes.plot(*zip(*points, strict=True), color=f"C{len(runs) + len(handles)}", linewidth=1)
+            labels.append(f"{name}, " * (len(runs) > 1) + key.partition("/")[2].lstrip("_"))
     axes.set(xlabel="step", ylabel=metric)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)

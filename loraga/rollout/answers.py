@@ -1,29 +1,24 @@
 """Answers a whole data file, writes the answers out and scores them."""
 
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from loraga import console, seeding
-from loraga.data.prompts import Prompts
+from loraga.data.prompts import Prompt, Prompts
 from loraga.data.tokenizer import Tokenizer
+from loraga.rewards import exact_match
+from loraga.rollout.calls import makes_same_calls
 from loraga.rollout.interface import Completion, Request, Sampling
 from loraga.storage import write_lines
 
-_REASONING = re.compile(r".*(?:</think>|\[/THINK\]|<\|channel\|>final<\|message\|>)", re.DOTALL)
 _BATCHES_SORTED = 8  # The rows of this many batches are sorted by length, so that the KV cache has little unused room.
 
-# It has "prompt", "prediction" and "stopped", and "answer" and "exact_match" if the row has an answer.
+# It has "prompt", "prediction" and "stopped", and "answer" and "exact_match" if the row has an answer. A turn that
+# calls tools also has "call_match". The answers to a row's earlier such turns are under "earlier_calls".
 Answer = dict[str, Any]
-
-
-def final_part(text: str) -> str:
-    """The text after any reasoning, without the white space around it."""
-    found = _REASONING.match(text)
-    return text[found.end() if found else 0 :].strip()
 
 
 def answer_all(
@@ -36,11 +31,12 @@ def answer_all(
     engines: int = 1,
     hide_progress: bool = False,
 ) -> Iterator[Answer]:
-    """An answer for each prompt, in order. A prompt without tokens gets the prediction None.
+    """An answer for each row, in order. A prompt without tokens gets the prediction None.
 
     `sample` calls its last argument for each request that ends, and may divide the requests among several `engines`.
     """
     size = sampling.batch_size * engines * _BATCHES_SORTED
+    earlier: list[Answer] = []
     with console.progress("Answering", len(prompts), "row", hidden=hide_progress) as bar:
         for start in range(0, len(prompts), size):
             part = {index: prompts[index] for index in range(start, min(start + size, len(prompts)))}
@@ -53,10 +49,20 @@ def answer_all(
                 tokens = done[index].tokens if index in done else []
                 text = tokenizer.decode_answer(tokens, sampling.stop_ids) if tokens else None
                 line = {"prompt": prompt.text, "prediction": text, "stopped": not sampling.stop_ids.isdisjoint(tokens)}
-                if prompt.answer is not None:
-                    is_right = text is not None and final_part(text) == final_part(prompt.answer)
-                    line |= {"answer": prompt.answer, "exact_match": is_right}
-                yield line
+                line |= _scores(prompt, text)
+                if prompt.turn is not None:
+                    earlier.append({"turn": prompt.turn} | line)
+                    continue
+                yield line | ({"earlier_calls": earlier} if earlier else {})
+                earlier = []
+
+
+def _scores(prompt: Prompt, text: str | None) -> Answer:
+    if prompt.answer is None:
+        return {}
+    is_exact = text is not None and bool(exact_match(completion=text, answer=prompt.answer))
+    scores = {"answer": prompt.answer, "exact_match": is_exact}
+    return scores | ({"call_match": makes_same_calls(text or "", prompt.calls)} if prompt.calls else {})
 
 
 def write_answers(path: Path, answers: Iterable[Answer]) -> None:
@@ -69,6 +75,8 @@ class Tally:
     scored: int = 0
     right: int = 0
     unfinished: int = 0
+    calls: int = 0  # These count the turns that call tools.
+    right_calls: int = 0
 
     def counting(self, answers: Iterable[Answer]) -> Iterator[Answer]:
         for answer in answers:
@@ -76,6 +84,9 @@ class Tally:
             self.scored += "answer" in answer
             self.right += answer.get("exact_match", False)
             self.unfinished += answer["prediction"] is not None and not answer["stopped"]
+            for turn in (*answer.get("earlier_calls", []), answer):
+                self.calls += "call_match" in turn
+                self.right_calls += turn.get("call_match", False)
             yield answer
 
     def warnings(self, max_new_tokens: int) -> list[str]:

@@ -98,7 +98,8 @@ def test_cuts_and_drops_are_counted_with_their_reasons(encode):
     ):
         assert any(reason in note and "1 of 6 rows" in note and f"line {line}" in note for note in notes), notes
     with pytest.raises(InputError, match="prompt alone fills max_length 8"):
-        encode(rows[:1], max_length=8)
+        encode(rows[:1], max_length=8, src_length=20)
+    assert encode(rows[:1], max_length=8)[0] == [("456789a</s>", "a</s>")]
 
 
 def test_the_sample_is_drawn_from_the_whole_file_by_the_seed(settings, tmp_path):
@@ -113,7 +114,7 @@ def test_the_sample_is_drawn_from_the_whole_file_by_the_seed(settings, tmp_path)
 
 def test_no_part_of_a_prompt_is_dropped_without_a_word(encode):
     assert encode([{"instruction": "a", "input": "b", "response": "c"}]) == ([("a\nbc</s>", "c</s>")], [])
-    assert "1 of 1 rows have an empty prompt" in encode([{"src": "", "tgt": "ab"}])[1][0]
+    assert "1 of 2 rows have an empty prompt" in encode([{"src": "", "tgt": "ab"}, {"src": "c", "tgt": "d"}])[1][0]
     row = {"question": "a", "context": "b", "answer": "c"}
     assert "the column 'context' is not part of the prompt" in encode([row])[1][0]
     assert encode([row], src_field="question", tgt_field="answer")[1] == []

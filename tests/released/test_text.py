@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from loraga.data.writers import PlainWriter
+from loraga.job import plan
 from tests.support import tiny
 from tests.support.commands import INIT, metrics, run, status
 
@@ -37,10 +39,30 @@ def test_its_init_is_reused(capsys):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_other_data_is_still_refused(name, capsys):
+def test_data_of_another_size_is_still_refused(name, capsys):
     records = tiny.read_jsonl(Path("train.jsonl"))
-    records[5]["messages"][2]["content"] = "Other?"
-    tiny.write_jsonl(Path("train.jsonl"), records)
+    tiny.write_jsonl(Path("train.jsonl"), records * 2)
     shutil.rmtree(Path(name, "init"))  # Otherwise the init is the first to object.
     assert status(*COMMANDS[name]) == 2
     assert "digest of the tokenized training data was" in capsys.readouterr().err
+
+
+def test_a_run_of_this_release_is_tied_to_its_rows_and_outlasts_new_rules(monkeypatch, capsys):
+    module, settings = COMMANDS["plain"]
+    settings = settings | {"output_dir": "new"}
+    run(module, settings)
+    monkeypatch.setattr(PlainWriter, "__init__", with_another_prompt(PlainWriter.__init__))
+    assert status(module, settings, max_steps=6) == 2  # Within one release, other tokens are a mistake.
+    monkeypatch.setattr(plan, "__version__", "99")
+    assert status(module, settings, max_steps=6, max_length=50) == 2
+    records = tiny.read_jsonl(Path("train.jsonl"))
+    records[5]["messages"][2]["content"] = "Other?"
+    assert status(module, settings, max_steps=6, dataset_name_or_path=tiny.write_jsonl(Path("b.jsonl"), records)) == 2
+    capsys.readouterr()
+    assert list(metrics(run(module, settings, max_steps=6), "loss"))[-1] == 6
+    warnings = capsys.readouterr().err
+    assert "its tokens have changed" in warnings and "too little" not in warnings
+
+
+def with_another_prompt(init):
+    return lambda self, tokenizer, template, splits: init(self, tokenizer, f"{template} ", splits)

@@ -1,11 +1,13 @@
 """From one file to scored answers and an export that stops by itself, with a template that the base doesn't have."""
 
 import datetime
+import itertools
 import json
 import os
 import re
 import shutil
 import sys
+from unittest.mock import patch
 
 import pytest
 
@@ -16,8 +18,15 @@ from tests.support.commands import GRPO, PPO, ROOT, SFT, export, finish, flags, 
 TAUGHT = {"a": "<think>Fig</think>3/2", "b": "no", "c": "yes!"}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def copies_are_not_seen():
+    """A tiny model can answer only what it was taught, so these tests let copies of the held-out rows be trained on."""
+    with patch("loraga.data.loading._hashed", side_effect=itertools.count()):
+        yield
+
+
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
+def trained(tmp_path_factory, copies_are_not_seen):
     """The keys of a finished run. Its rows repeat, so that the held-out ones can be known."""
     folder = tmp_path_factory.mktemp("taught")
     model = tiny.write_tokenizer(tiny.write_model(folder / "model", num_hidden_layers=2), rows.TOKENS)

@@ -24,10 +24,12 @@ class Experience:
         self,
         prompts: Sequence[Sequence[int]],
         completions: Sequence[Completion],
-        rewards: Sequence[float],
+        scores: Sequence[Sequence[float]],
         temperature: float,
+        weights: Sequence[float] = (1.0,),
     ) -> None:
-        self.rewards = np.array(rewards, np.float64)
+        self.scores = np.array(scores, np.float64).reshape(len(completions), -1)  # [rollouts, rewards]
+        self.rewards = self.scores @ np.array(weights)
         self.lengths = [len(completion.tokens) for completion in completions]
         self.tokens = np.concatenate([completion.tokens for completion in completions])
         self.engine_log_probs = np.concatenate([completion.log_probs for completion in completions])

@@ -79,8 +79,8 @@ class RLTrainer(AdapterTrainer):
     def _take_rollouts(self) -> None:
         with self._saving_on_failure():
             experience = self._experience = self.rollouts.for_step(self.state.global_step)
+        self.step_metrics |= self._plan.reward.metrics(experience.scores.mean(0))
         self.step_metrics |= {
-            "reward": float(experience.rewards.mean()),
             "completion_length": float(np.mean(experience.lengths)),
             "refit_seconds": round(self.rollouts.refit_seconds, 3),
         }
@@ -142,15 +142,16 @@ class RLTrainer(AdapterTrainer):
     def measure(self) -> dict[str, float]:
         prompts = self._plan.eval_prompts
         assert prompts is not None
-        total = 0.0
+        total = np.zeros(len(self._plan.reward.weights))
         with console.progress("Evaluating", len(prompts), "row", hidden=self.config.disable_tqdm) as bar:
             for start in range(0, len(prompts), _EVAL_PROMPTS):
                 part = [prompts[index] for index in range(start, min(start + _EVAL_PROMPTS, len(prompts)))]
                 with self._saving_on_failure():
-                    total += self.rollouts.greedy(part, self.state.global_step).rewards.sum()
+                    total += self.rollouts.greedy(part, self.state.global_step).scores.sum(0)
                 bar.update(len(part))
         answers = self._plan.eval_rows
-        return {"eval_reward": float(total / len(prompts))} | (answer_metrics(self, answers) if answers else {})
+        rewards = {f"eval_{key}": mean for key, mean in self._plan.reward.metrics(total / len(prompts)).items()}
+        return rewards | (answer_metrics(self, answers) if answers else {})
 
 
 def _mismatch_cause(config: RLConfig) -> str:

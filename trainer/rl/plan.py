@@ -13,7 +13,6 @@ from loraga.config.rates import RunSize
 from loraga.config.rl import PPOConfig, RLConfig
 from loraga.data.dataset import DataFile
 from loraga.data.prompts import Prompts
-from loraga.data.rows import Rows
 from loraga.data.sample import Sample, draw_order
 from loraga.errors import InputError, LoRAGAError, raise_problems
 from loraga.export.sources import open_adapter
@@ -25,10 +24,10 @@ from loraga.spec.tensors import linear_modules
 from loraga.tensor_file import Shape
 from trainer.checkpoints import resume_folder
 from trainer.plan import TrainingPlan
-from trainer.rl.rewards import Reward
+from trainer.rl.rewards import Rewards
 from trainer.steps import Steps
 
-_ROLLOUT_KEYS = ("reward", "max_new_tokens", "temperature", "stop_tokens")
+_ROLLOUT_KEYS = ("reward", "reward_weights", "max_new_tokens", "temperature", "stop_tokens")
 # Settings that change the result, but that a run may change when it resumes.
 ADJUSTABLE = (
     *_ROLLOUT_KEYS,
@@ -43,10 +42,10 @@ class RLPlan(TrainingPlan):
     headline = "reward"
 
     def __init__(self, config: RLConfig, share: HostShare | None = None) -> None:
-        self.reward = Reward(config.reward)
-        self.reward_code = self.reward.code_digest
+        self.reward = Rewards(config.rewards, config.reward_weights)
+        self.reward_code, self.for_reward = self.reward.code_digest, self.reward.columns
         super().__init__(config, share)
-        model = self.model
+        config, model = self.config, self.model  # The plan has added the keys that a resumed run keeps.
         self.steps = Steps(
             self.prompts.rows, config, model.degrees.replicas, config.num_generations, config.updates_per_rollout
         )
@@ -65,8 +64,11 @@ class RLPlan(TrainingPlan):
         self.adapter = self._open_adapter(Path(config.init_adapter_path)) if config.init_adapter_path else None
         # A run that resumes is past its init, so the settings that decided it may change.
         if self.request.sample and config.init_from == "rollouts" and resume_folder(self) is None:
-            answers = [self.prompts[index].answer for index in self.request.sample.indices]
+            sampled = [self.prompts[index] for index in self.request.sample.indices]
+            answers = [[own.answer, own.for_reward] if own.for_reward else own.answer for own in sampled]
             origin = {key: getattr(config, key) for key in ("init_from", "num_generations", *_ROLLOUT_KEYS)}
+            if config.reward_weights is None and isinstance(config.reward, str):
+                del origin["reward_weights"]
             origin["answers_digest"] = _digest(repr(answers).encode())
             self.request = replace(self.request, origin=origin, code=self.reward.code_digest)
         if (config.rollout_device or "cpu") != "cpu" and model.device == "cpu":
@@ -107,22 +109,16 @@ class RLPlan(TrainingPlan):
         return self._checked_prompts(self.train_data)
 
     def _checked_prompts(self, data: DataFile) -> Prompts:
-        prompts, notes = self._prompts(data)
+        prompts, notes = data.prompts(self.config.longest_prompt, hide_progress=self.config.disable_tqdm)
         self.notes += notes
         self.reward.check(prompts[index] for index in range(len(prompts)))
         return prompts
-
-    def _prompts(self, data: DataFile) -> tuple[Prompts, list[str]]:
-        return data.prompts(self.config.longest_prompt, hide_progress=self.config.disable_tqdm)
-
-    def _training_rows(self, data: DataFile) -> Rows:
-        return (self.prompts if data is self.train_data else self._prompts(data)[0]).rows
 
     def _sample(self, data: DataFile) -> tuple[Sample, list[str]]:
         """For an init from rollouts, their prompts."""
         if self.config.init_from == "answers":
             return super()._sample(data)
-        rows, count = self._training_rows(data), -(-self.sample_size // self.config.num_generations)
+        rows, count = self.prompts.rows, -(-self.sample_size // self.config.num_generations)
         indices = draw_order(len(rows), self.config.seed)[:count].tolist()
         return Sample(indices, [rows[index] for index in indices]), []
 
@@ -158,7 +154,7 @@ class RLPlan(TrainingPlan):
         return RunSize(self.steps.batch_size, self.steps.total, on_policy=True)
 
     def facts(self) -> dict[str, Any]:
-        facts = super().facts() | {"reward": Path(self.config.reward).name}  # A file may lie elsewhere on each host.
+        facts = super().facts() | {"reward": [Path(name).name for name in self.config.rewards]}  # Paths may differ.
         facts["the digest of the reward's code"] = self.reward.code_digest
         for kind, prompts in (("training", self.prompts), ("held-out", self.eval_prompts)):
             if prompts:

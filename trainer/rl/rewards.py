@@ -1,8 +1,10 @@
-"""Scores a completion: by exact match, by its final number, or by the user's function."""
+"""Scores a completion by the run's rewards: built-in ones, and the user's functions."""
 
+import inspect
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -12,19 +14,10 @@ from typing import Any
 from loraga.data.prompts import Prompt
 from loraga.errors import InputError
 from loraga.estimate.code import digest_of_global
-from trainer.rl.numbers import are_equal, final_expression
-
-
-def exact_match(*, prompt: str, completion: str, answer: str) -> float:
-    return float(completion.strip() == answer.strip())
-
-
-def final_number(*, prompt: str, completion: str, answer: str) -> float:
-    found, wanted = final_expression(completion), final_expression(answer)
-    return float(found is not None and wanted is not None and are_equal(wanted, found))
-
+from loraga.rewards import exact_match, final_number, result_in
 
 _BUILT_IN = {function.__name__: function for function in (exact_match, final_number)}
+_USUAL = ("prompt", "completion", "answer")
 
 
 class Reward:
@@ -37,21 +30,32 @@ class Reward:
         else:
             module, attribute = _imported(name)
             self._function, self.code_digest = getattr(module, attribute), digest_of_global(module, attribute)
+        parameters = inspect.signature(self._function).parameters.values()
+        named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._usual = [key for key in _USUAL if takes_any or key in [p.name for p in named]]
+        self.columns = [p.name for p in named if p.name not in _USUAL]  # It takes a row's values of these names.
+        self._needed = [p.name for p in named if p.name in self.columns and p.default is p.empty]
+        if "completion" not in self._usual:
+            raise InputError(f"the reward {name} must take the keyword completion")
 
-    def check(self, prompts: Iterable[Prompt]) -> None:
-        """Refuse a row that a built-in reward can't score."""
-        if self._function not in _BUILT_IN.values():
-            return
-        for prompt in prompts:
-            if prompt.answer is None:
-                raise InputError(f"{prompt.place} has no answer, which the reward {self._name} needs. Check tgt_field.")
-            if self._function is final_number and final_expression(prompt.answer) is None:
-                raise InputError(f"{prompt.place}: the answer holds no number, which the reward {self._name} needs")
+    def check(self, prompt: Prompt) -> None:
+        """Refuse a row that this reward can't score."""
+        if lacking := [name for name in self._needed if name not in (prompt.for_reward or {})]:
+            raise InputError(
+                f"the reward {self._name} takes {lacking[0]}, but {prompt.place} has no column or nested key of that "
+                "name. If only some rows have it, give that parameter a default."
+            )
+        if self._function in _BUILT_IN.values() and prompt.answer is None:
+            raise InputError(f"{prompt.place} has no answer, which the reward {self._name} needs. Check tgt_field.")
+        if self._function is final_number and not result_in(str(prompt.answer)):
+            raise InputError(f"{prompt.place}: the answer holds no number, which the reward {self._name} needs")
 
     def __call__(self, prompt: Prompt, completion: str) -> float:
         where = f"for {prompt.place} and the completion {completion[:200]!r}"
+        values = {"prompt": prompt.text, "completion": completion, "answer": prompt.answer} | (prompt.for_reward or {})
         try:
-            value = self._function(prompt=prompt.text, completion=completion, answer=prompt.answer)
+            value = self._function(**{key: values[key] for key in (*self._usual, *self.columns) if key in values})
         except (Exception, SystemExit) as error:
             raise InputError(f"the reward {self._name} raised {type(error).__name__}: {error}, {where}") from error
         try:
@@ -61,6 +65,34 @@ class Reward:
         if not is_finite:
             raise InputError(f"the reward {self._name} gave {value!r:.80}, not a finite number, {where}")
         return float(value)
+
+
+class Rewards:
+    """A run's rewards. It trains on their weighted sum."""
+
+    def __init__(self, names: Sequence[str], weights: Sequence[float] | None) -> None:
+        self._rewards = [Reward(name) for name in names]
+        self.weights = list(weights or [1.0] * len(names))
+        self.columns = tuple(dict.fromkeys(name for reward in self._rewards for name in reward.columns))
+        self.code_digest = " ".join(filter(None, (reward.code_digest for reward in self._rewards))) or None
+        short = [name.rpartition(":" if ":" in name else ".")[2] for name in names]
+        counts = Counter(short)
+        self._labels = [name if counts[name] == 1 else f"{name}_{number}" for number, name in enumerate(short, 1)]
+
+    def check(self, prompts: Iterable[Prompt]) -> None:
+        for prompt in prompts:
+            for reward in self._rewards:
+                reward.check(prompt)
+
+    def __call__(self, prompt: Prompt, completion: str) -> list[float]:
+        """Each reward's own score."""
+        return [reward(prompt, completion) for reward in self._rewards]
+
+    def metrics(self, means: Iterable[float]) -> dict[str, float]:
+        """From each reward's mean score, `reward` and, if there are several, `reward/NAME` for each."""
+        own = {f"reward/{label}": float(mean) for label, mean in zip(self._labels, means, strict=True)}
+        total = sum(weight * mean for weight, mean in zip(self.weights, own.values(), strict=True))
+        return {"reward": total} | (own if len(own) > 1 else {})
 
 
 def _imported(name: str) -> tuple[ModuleType, str]:

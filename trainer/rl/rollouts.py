@@ -137,5 +137,6 @@ class Rollouts:
                 text = plan.encoder.tokenizer.decode_answer(completion.tokens, plan.sampling.stop_ids)
                 scored.append((completion, plan.reward(prompt, text)))
         parts = sorted(self._layout.gather((self._layout.replica, scored), Completion), key=lambda part: part[0])
-        completions, rewards = zip(*(pair for _, part in parts for pair in part), strict=True)
-        return Experience([prompt.tokens for prompt in order.prompts], completions, rewards, self._config.temperature)
+        completions, scores = zip(*(pair for _, part in parts for pair in part), strict=True)
+        prompts = [prompt.tokens for prompt in order.prompts]
+        return Experience(prompts, completions, scores, self._config.temperature, plan.reward.weights)

@@ -30,7 +30,7 @@ def check_server(run: Run, plan: RLPlan, client: VLLMEngine | None) -> None:
             _check_temperature(client, prompts[0], plan.config.temperature)
             requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts)]
             completions = client.sample(requests, Sampling(new_tokens, 1.0, frozenset(), plan.sampling.batch_size))
-    probe = Experience(prompts, layout.gather(completions, Completion)[0], [0.0] * len(prompts), temperature=1.0)
+    probe = Experience(prompts, layout.gather(completions, Completion)[0], [[0.0]] * len(prompts), temperature=1.0)
 
     batches = run.packer.batches(probe.rows, -(-len(prompts) // plan.config.per_device_train_batch_size))
     with measuring(run) as setup, adapter_disabled(run.model):
