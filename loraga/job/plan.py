@@ -46,9 +46,7 @@ _PER_HOST_KEYS = set(
     """.split()  # noqa: SIM905
 )
 _CONFIG_METADATA_KEYS = {"_name_or_path", "transformers_version", "paddlenlp_version"}
-DATA_SOURCE = (
-    "data_source"  # Under this key, a manifest or record says from what, and by which release, its tokens came.
-)
+DATA_SOURCE = "data_source"  # Under this key, a result says from which rows, and by which release, its tokens came.
 TOKENS_CHANGED = (
     "this release reads some of the data more faithfully, so its tokens have changed since these results were "
     "stored. The run goes on with the new tokens."
@@ -228,10 +226,8 @@ class Plan:
         `stored` is a manifest or a record, with its init's "sample". If so, the user is told.
         """
         if source := stored.get(DATA_SOURCE):
-            is_same, note = (
-                source["digest"] == self.data_source["digest"] and source != self.data_source,
-                TOKENS_CHANGED,
-            )
+            is_same = source["digest"] == self.data_source["digest"] and source["version"] != __version__
+            note = TOKENS_CHANGED
         else:
             then, now = stored.get("prompting", {}), self.encoder.record()
             # The first release stored no date, and chose among a model's chat templates in another way.
