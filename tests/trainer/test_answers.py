@@ -202,6 +202,7 @@ def test_ranks_share_the_tokens_and_generate_what_one_process_does(trained, tmp_
     )
     keys = trained | {"resume_from_checkpoint": trained["output_dir"] / "checkpoint-70", "output_dir": tmp_path / "out"}
     keys |= {"do_train": False, "do_predict": True, degree: 2}
+    keys |= {"eval_split": None, "eval_dataset_name_or_path": trained["output_dir"] / "held_out.jsonl"}
     (temporary := tmp_path / "temporary").mkdir()
     environment = {"PYTHONPATH": f"{tmp_path}:{ROOT}", "TMPDIR": str(temporary)}
     process = spawn([sys.executable, "-m", SFT, *flags(keys)], env=environment)
