@@ -6,7 +6,6 @@ python -m tools.benchmark_adapters --data gsm8k/train.jsonl merge keep_base
 import argparse
 import os
 import sys
-import tempfile
 import time
 from pathlib import Path
 from statistics import median
@@ -71,13 +70,8 @@ def keep_base(args: argparse.Namespace, folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (merge, keep_base)}
     parser = common.parser(__doc__)
-    parser.add_argument("parts", nargs="+", choices=parts)
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in args.parts:
-            parts[name](args, Path(scratch))
+    common.run_parts(parser, merge, keep_base)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from tools.bench.common import command
+from tools.bench.common import command, run_parts
 from tools.study.runs import TASKS, Run, write_held_out
 from trainer import sft
 from trainer.metrics import read_metrics
@@ -104,17 +104,12 @@ def narrow(args: argparse.Namespace, folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (banking77, narrow)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS)
     parser.add_argument("--bare", action="store_true", help="banking77's queries get no prompt template")
     parser.add_argument("--seed", type=int, default=42)
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in args.parts:
-            parts[name](args, Path(scratch))
+    run_parts(parser, banking77, narrow)
 
 
 if __name__ == "__main__":

@@ -98,16 +98,11 @@ def whole(args: argparse.Namespace, folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (init, step, whole)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--tasks", nargs="+", default=["banking77", "advising", "gsm8k"], help="for init and whole")
     parser.add_argument("--repeats", type=int, default=1, help="for init")
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in args.parts:
-            parts[name](args, Path(scratch))
+    common.run_parts(parser, init, step, whole)
 
 
 if __name__ == "__main__":

@@ -64,21 +64,21 @@ def unused_values(record: Record, fields: Fields, example: Example) -> list[str]
     """What to say about columns that have a role, but whose value in this row has no place."""
     columns, notes = fields.roles(list(record)), []
     values = {role: record[name] for role, name in columns.items() if not is_blank(record[name])}
-    said = [message["content"] for message in example.get("messages", []) if message["role"] == "system"]
+    messages = example.get("messages", [])
+    said = [message["content"] for message in messages if message["role"] == "system"]
     if "system" in values and text_of(values["system"], "system") not in said:
         notes.append(f"the column {columns['system']!r} is not read where a row has a system message of its own")
     if "context" in values and (not isinstance(values["context"], dict) or set(values["context"]) != {"system"}):
         notes.append(f"the column {columns['context']!r} is not part of the prompt, except for a 'system' inside it")
     if "marks" in values and _turn_marks(values) is None:
         notes.append(f"the column {columns['marks']!r} is not read")
-    messages = example.get("messages", [])
     if any(first["role"] == second["role"] == "assistant" for first, second in pairwise(messages)):
         notes.append("text that follows a tool call before its result is learned as a turn of its own")
     calls = [call["function"]["arguments"] for message in messages for call in message.get("tool_calls", [])]
     if "tools" not in example and any(None in arguments.values() for arguments in calls):
         notes.append("null arguments of calls are learned. If they are only padding, give the rows their tools")
     for role in ("src", "tgt"):
-        if _messages_in(values.get(role)) and any(m["content"] == values[role] for m in example.get("messages", [])):
+        if _messages_in(values.get(role)) and any(m["content"] == values[role] for m in messages):
             notes.append(
                 f"the column {columns[role]!r} is read as text, as the messages that it spells don't fit there"
             )

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,16 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     result.add_argument("--rows", type=int, default=64, help="rows in the estimate")
     result.add_argument("--threads", type=int, default=1)
     return result
+
+
+def run_parts(parser: argparse.ArgumentParser, *parts: Callable[[argparse.Namespace, Path], None]) -> None:
+    """Run those of a benchmark's `parts` that the command line names, in one scratch folder."""
+    by_name = {part.__name__: part for part in parts}
+    parser.add_argument("parts", nargs="+", choices=by_name)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in args.parts:
+            by_name[name](args, Path(scratch))
 
 
 def settings(args: argparse.Namespace, output: Path) -> dict[str, Any]:
