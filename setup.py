@@ -17,7 +17,7 @@ setup(
     license="MIT",
     python_requires=">=3.10,<3.13",
     packages=find_packages(include=["loraga", "loraga.*", "trainer", "trainer.*"]),
-    package_data={"loraga": ["py.typed", "report/page.html", "data/chatml.jinja"]},
+    package_data={"loraga": ["py.typed", "report/page.html", "data/tokens/chatml.jinja"]},
     install_requires=[
         "paddlenlp==3.0.0b4",
         # `import paddlenlp` fails without these two pins.

@@ -12,21 +12,20 @@ from loraga.adapter.files import Adapter
 from loraga.base.checkpoint import Checkpoint
 from loraga.base.hub import locate
 from loraga.compat import cpu
-from loraga.compat.imports import import_frameworks
-from loraga.compat.quiet import silence_dependencies
+from loraga.compat.imports import import_frameworks, silence_dependencies
 from loraga.config.schema import QuantizeAlgo, text_encoding
-from loraga.data.chat import ChatTemplate, choose_template
-from loraga.data.columns import Fields
 from loraga.data.dataset import DataFile
-from loraga.data.encoder import MAX_TOKENS, Encoder
-from loraga.data.loading import Reading
-from loraga.data.messages import Conversation
-from loraga.data.sources import find_files, missing_shards
-from loraga.data.tokenizer import Tokenizer
+from loraga.data.examples.columns import Fields
+from loraga.data.examples.loading import Reading
+from loraga.data.examples.messages import Conversation
+from loraga.data.files.sources import find_files, missing_shards
+from loraga.data.tokens.chat import ChatTemplate, choose_template
+from loraga.data.tokens.encoder import MAX_TOKENS, Encoder
+from loraga.data.tokens.tokenizer import Tokenizer
 from loraga.errors import InputError
 from loraga.export.sources import add_source_arguments, open_source, tokenizer_folder
 from loraga.export.update import Update
-from loraga.job.exits import exit_status
+from loraga.launch.exits import exit_status
 from loraga.rollout.answers import Tally, answer_all, write_answers
 from loraga.rollout.interface import EngineModel, Request, Sampling
 

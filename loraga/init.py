@@ -8,7 +8,7 @@ from loraga import console
 from loraga.compat.imports import import_frameworks
 from loraga.config.schema import RunConfig
 from loraga.job.command import Command
-from loraga.job.sharing import HostShare
+from loraga.launch.sharing import HostShare
 
 if TYPE_CHECKING:
     from loraga.job.plan import Plan

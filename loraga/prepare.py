@@ -10,8 +10,8 @@ from loraga.base.digest import checkpoint_digests
 from loraga.base.fingerprint import checkpoint_fingerprint
 from loraga.base.hub import locate
 from loraga.config.loading import load_training_keys
-from loraga.data.chat import choose_template
-from loraga.job.exits import config_command
+from loraga.data.tokens.chat import choose_template
+from loraga.launch.exits import config_command
 
 _SUMMARY = "Download a run's model, tokenizer and chat template, and convert the model. It needs no device or data."
 

@@ -9,12 +9,12 @@ from loraga.base.hub import locate
 from loraga.config.loading import check_config, read_arguments
 from loraga.config.rl import PPOConfig, RLConfig
 from loraga.config.schema import RunConfig
-from loraga.data.display import pieces_of
-from loraga.data.prompts import Prompt
+from loraga.data.tokens.display import pieces_of
+from loraga.data.tokens.stored import Prompt
 from loraga.errors import InputError
 from loraga.families import open_architecture
 from loraga.job.data import RunData
-from loraga.job.exits import config_command
+from loraga.launch.exits import config_command
 
 _SUMMARY = "Show the first rows as the model will see them, with the learned tokens marked. --rows N sets how many."
 _OPEN, _CLOSE = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}", "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"

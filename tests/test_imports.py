@@ -28,3 +28,14 @@ def test_a_package_imports_only_those_above_it_on_the_architecture_page():
 def test_the_modules_at_the_top_of_loraga_never_import_trainer():
     for path in ROOT.glob("loraga/*.py"):
         assert not [name for name in imported_packages(path) if name.split(".")[0] == "trainer"], path
+
+
+def test_data_goes_from_files_to_batches_and_meets_the_model_only_there():
+    def stages_imported_by(folder):
+        names = [name for path in (ROOT / "loraga" / folder).glob("*.py") for name in imported_packages(path)]
+        return {name.split(".")[2] for name in names if name.startswith("loraga.data.")}
+
+    assert stages_imported_by("data/files") == {"files"}
+    assert stages_imported_by("data/examples") <= {"files", "examples", "batches"}
+    for folder in ("data/batches", "parallel", "model", "estimate"):
+        assert stages_imported_by(folder) == {"batches"}, folder

@@ -21,7 +21,7 @@ from typing import Any
 from loraga.base.hub import locate
 from loraga.config.loading import check_config
 from loraga.config.schema import RunConfig
-from loraga.data.tokenizer import Tokenizer
+from loraga.data.tokens.tokenizer import Tokenizer
 from loraga.storage import write_json, write_lines
 from tools.bench import common
 from tools.study import questions

@@ -23,7 +23,7 @@ from loraga.config.loading import check_config
 from loraga.config.schema import RunConfig
 from loraga.console import byte_size
 from loraga.job.memory import stage_memory
-from loraga.job.plan import ModelPlan
+from loraga.job.model_plan import ModelPlan
 from tools.bench import common
 from tools.study import report
 from tools.study.runs import BASES, STORED, Results

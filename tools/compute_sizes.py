@@ -13,7 +13,7 @@ from loraga.config.schema import RunConfig
 from loraga.console import byte_size
 from loraga.estimate.sizes import PROBES, side_widths
 from loraga.job.memory import stage_memory
-from loraga.job.plan import ModelPlan
+from loraga.job.model_plan import ModelPlan
 from loraga.storage import write_json
 
 _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")

@@ -31,10 +31,10 @@ from loraga.adapter.optimizer import WhitenedOptimizer
 from loraga.compat.layers import KeepsFloat32, set_parameter
 from loraga.compat.patching import overridden
 from loraga.errors import JobFailedError, LoRAGAError
-from loraga.job.launcher import TERMINATED
-from loraga.job.preemption import DeferredSigterm
 from loraga.job.run import Run
 from loraga.job.tuning import Tuning
+from loraga.launch.launcher import TERMINATED
+from loraga.launch.preemption import DeferredSigterm
 from loraga.parallel.passes import Batch, Passes
 from loraga.parallel.placement import Placement
 from loraga.report.summary import keys_of_rate

@@ -11,7 +11,7 @@ from loraga.compat.imports import import_frameworks
 from loraga.errors import InputError
 
 if TYPE_CHECKING:
-    from loraga.data.sample import Sample
+    from loraga.data.batches.rows import Sample
     from loraga.estimate.objective import Objective
     from loraga.job.run import Run
     from loraga.job.tuning import Tuning

@@ -10,7 +10,7 @@ from paddle import nn
 
 from loraga.adapter.layers import applied_init
 from loraga.adapter.merged import adapter_disabled
-from loraga.data.encoder import Row
+from loraga.data.batches.rows import Row
 from loraga.errors import LoRAGAError
 from trainer.steps import Steps
 

@@ -3,9 +3,8 @@
 import paddle
 
 from loraga import console
-from loraga.data.encoder import Row
-from loraga.data.examples import IGNORE
-from loraga.data.rows import Rows
+from loraga.data.batches.rows import IGNORE, Row
+from loraga.data.tokens.stored import Rows
 from loraga.parallel.passes import Batch
 from trainer.base import AdapterTrainer
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from loraga import console
-from loraga.data.prompts import Prompts
-from loraga.data.tokenizer import Tokenizer
+from loraga.data.tokens.stored import Prompts
+from loraga.data.tokens.tokenizer import Tokenizer
 from loraga.job.engines import holds_engine, local_engine, refit
 from loraga.job.run import Run
 from loraga.rewards import final_part

@@ -5,12 +5,11 @@ from typing import Any
 
 from loraga.config.schema import RunConfig
 from loraga.data.dataset import DataFile
-from loraga.data.prompts import Prompts
-from loraga.data.rows import Rows
+from loraga.data.tokens.stored import Prompts, Rows
 from loraga.errors import InputError
 from loraga.job.data import HELD_OUT
 from loraga.job.plan import Plan
-from loraga.job.sharing import HostShare
+from loraga.launch.sharing import HostShare
 from trainer.metrics import METRICS
 from trainer.output_files import PREDICTIONS, refuse_users_files
 from trainer.resume_keys import labelled

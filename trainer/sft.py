@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from loraga.config.schema import RunConfig
 from loraga.job.command import Command
-from loraga.job.sharing import HostShare
+from loraga.launch.sharing import HostShare
 from trainer.command import start_adapter, train, tune_optimizer
 
 if TYPE_CHECKING:

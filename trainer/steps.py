@@ -8,8 +8,8 @@ import numpy as np
 
 from loraga import seeding
 from loraga.config.schema import RunConfig
-from loraga.data.encoder import Row
-from loraga.data.rows import Rows
+from loraga.data.batches.rows import Row
+from loraga.data.tokens.stored import Rows
 from loraga.errors import InputError
 
 

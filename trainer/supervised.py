@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import paddle
 
-from loraga.data.encoder import Row
-from loraga.data.rows import Rows
+from loraga.data.batches.rows import Row
+from loraga.data.tokens.stored import Rows
 from loraga.job.run import Run
 from loraga.job.tuning import Tuning
 from loraga.parallel.passes import Batch

@@ -8,7 +8,7 @@ from typing import Any
 
 from loraga.adapter.files import BASE_CONFIG, LORA_CONFIG, RECORD, Init, Spec, module_shapes
 from loraga.config.method import DEFAULT_GAMMA, LoRAGAConfig
-from loraga.data.sample import Sample
+from loraga.data.batches.rows import Sample
 from loraga.errors import InputError, abbreviate, raise_problems
 from loraga.families import config_changes
 from loraga.spec.architecture import Architecture

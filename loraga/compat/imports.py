@@ -1,10 +1,16 @@
-"""Imports Paddle and PaddleNLP as quickly as they allow, and this package in a child process."""
+"""Imports Paddle and PaddleNLP quickly and without their logs, and this package in a child process."""
 
+import contextlib
 import gc
+import io
+import logging
+import os
 import sys
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
-from loraga.compat.quiet import muted
+from loraga.compat.patching import do_nothing
 
 
 def child_command(code: str) -> list[str]:
@@ -28,3 +34,20 @@ def import_frameworks(*, mute: bool) -> None:
     finally:
         if collecting:
             gc.enable()
+
+
+def silence_dependencies() -> None:
+    """Turn off the logs of Paddle and PaddleNLP, which print hundreds of lines for a run that goes well."""
+    os.environ.setdefault("GLOG_minloglevel", "2")
+    logging.disable(logging.WARNING)
+    warnings.showwarning = do_nothing  # a filter would not last: Paddle resets them
+
+
+@contextlib.contextmanager
+def muted(mute: bool) -> Iterator[None]:
+    """Drop what is printed, for the places where Paddle bypasses logging."""
+    with contextlib.ExitStack() as stack:
+        if mute:
+            stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+            stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        yield

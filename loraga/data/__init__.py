@@ -1,1 +1,1 @@
-"""From data files to packed token batches. Nothing here imports Paddle."""
+"""From files to micro-batches, in four stages: `files`, `examples`, `tokens`, `batches`. None imports Paddle."""

@@ -12,13 +12,12 @@ import numpy as np
 import numpy.typing as npt
 
 from loraga import console, seeding
-from loraga.data.columns import Fields
-from loraga.data.encoder import Encoder, Row
-from loraga.data.examples import Example, conversation_of, has_empty_turn
-from loraga.data.loading import Reading, load_examples
-from loraga.data.prompts import Prompt, Prompts
-from loraga.data.rows import Rows
-from loraga.data.sample import Sample, draw_order
+from loraga.data.batches.rows import Row, Sample, draw_order
+from loraga.data.examples.columns import Fields
+from loraga.data.examples.loading import Reading, load_examples
+from loraga.data.examples.records import Example, conversation_of, has_empty_turn
+from loraga.data.tokens.encoder import Encoder
+from loraga.data.tokens.stored import Prompt, Prompts, Rows
 from loraga.errors import InputError, errors_at
 
 Result = TypeVar("Result")

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 import paddle
 
 from loraga import console
-from loraga.data.sample import Sample
+from loraga.data.batches.rows import Sample
 from loraga.errors import InputError, LoRAGAError, abbreviate
 from loraga.estimate.objective import Objective
 from loraga.estimate.setup import Setup

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import paddle
 
-from loraga.data.sample import Sample
+from loraga.data.batches.rows import Sample
 from loraga.parallel.passes import Batch
 
 

@@ -11,8 +11,7 @@ from paddle.distributed import fleet
 from paddlenlp.trainer import Trainer
 
 from loraga.compat.layers import full_precision
-from loraga.data.examples import IGNORE
-from loraga.data.sample import Sample
+from loraga.data.batches.rows import IGNORE, Sample
 from loraga.errors import InputError
 from loraga.estimate.code import digest_of_callables
 from loraga.estimate.stock_batches import StockBatches, label_count

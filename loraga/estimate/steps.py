@@ -7,7 +7,7 @@ import numpy as np
 
 from loraga.adapter.files import Init
 from loraga.adapter.request import InitRequest
-from loraga.data.sample import Sample
+from loraga.data.batches.rows import Sample
 from loraga.estimate.accumulate import accumulate
 from loraga.estimate.choose import choose
 from loraga.estimate.collect import collect

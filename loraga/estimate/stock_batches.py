@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from loraga.data.encoder import Row
-from loraga.data.examples import IGNORE
-from loraga.data.sample import Sample, draw_order
+from loraga.data.batches.rows import IGNORE, Row, Sample, draw_order
 from loraga.errors import InputError
 from loraga.parallel.layout import Layout
 from loraga.parallel.passes import Batch

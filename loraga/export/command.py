@@ -6,11 +6,11 @@ from pathlib import Path
 
 from loraga import console
 from loraga.base.hub import download_licence
-from loraga.compat.quiet import silence_dependencies
+from loraga.compat.imports import silence_dependencies
 from loraga.errors import InputError
 from loraga.export import formats, quantized
 from loraga.export.sources import add_source_arguments, open_source
-from loraga.job.exits import exit_status
+from loraga.launch.exits import exit_status
 from loraga.storage import staged_folder
 from loraga.tensor_file import FLOAT_DTYPES
 

@@ -8,9 +8,9 @@ from typing import Any
 from loraga import console
 from loraga.adapter.files import Adapter
 from loraga.base.checkpoint import Checkpoint
-from loraga.data.chat import JINJA_FILE, TOOL_USE_FILE, ChatTemplate, Source, choose_template, jinja_texts
-from loraga.data.encoder import Encoder
-from loraga.data.tokenizer import Tokenizer, listed_ends
+from loraga.data.tokens.chat import JINJA_FILE, TOOL_USE_FILE, ChatTemplate, Source, choose_template, jinja_texts
+from loraga.data.tokens.encoder import Encoder
+from loraga.data.tokens.tokenizer import Tokenizer, listed_ends
 from loraga.errors import InputError
 from loraga.export.sources import tokenizer_folder
 from loraga.storage import read_json, write_json, write_text, writing

@@ -1,1 +1,1 @@
-"""What the commands share: planning a run, launching it and reporting how it ended."""
+"""What the commands share: planning a run, loading it, and measuring its init and its learning rate."""

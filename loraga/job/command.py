@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, ClassVar
 
 from loraga import console
 from loraga.compat import cpu
-from loraga.compat.quiet import silence_dependencies
+from loraga.compat.imports import silence_dependencies
 from loraga.config.loading import load_config
 from loraga.config.schema import RunConfig
-from loraga.job.degrees import Degrees, launched_processes
-from loraga.job.exits import config_command
-from loraga.job.launcher import Outcome, become_rank, is_supervised, launch, starter_of_ranks
-from loraga.job.peers import Peers
-from loraga.job.sharing import HostShare
+from loraga.launch.degrees import Degrees, launched_processes
+from loraga.launch.exits import config_command
+from loraga.launch.launcher import Outcome, become_rank, is_supervised, launch, starter_of_ranks
+from loraga.launch.peers import Peers
+from loraga.launch.sharing import HostShare
 
 if TYPE_CHECKING:
     from loraga.job.plan import Plan

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from loraga.base.hub import locate
 from loraga.config.schema import RunConfig
-from loraga.data.chat import ChatTemplate, choose_template, prints_date
-from loraga.data.columns import Fields
 from loraga.data.dataset import DataFile, Once, every_time
-from loraga.data.encoder import Encoder
-from loraga.data.hub import hub_sources, names_hub_data
-from loraga.data.loading import Reading
-from loraga.data.sources import Sources, find_files, find_sources, missing_shards
-from loraga.data.tokenizer import Tokenizer
+from loraga.data.examples.columns import Fields
+from loraga.data.examples.loading import Reading
+from loraga.data.files.hub import hub_sources, names_hub_data
+from loraga.data.files.sources import Sources, find_files, find_sources, missing_shards
+from loraga.data.tokens.chat import ChatTemplate, choose_template, prints_date
+from loraga.data.tokens.encoder import Encoder
+from loraga.data.tokens.tokenizer import Tokenizer
 from loraga.errors import InputError, abbreviate
 from loraga.job.earlier import continued_record
 from loraga.spec.architecture import Architecture

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import psutil
 
-from loraga.compat.quiet import muted
+from loraga.compat.imports import muted
 from loraga.config.schema import RunConfig
 from loraga.errors import InputError
-from loraga.job.degrees import Degrees, launched_processes
+from loraga.launch.degrees import Degrees, launched_processes
 
 _UNREPORTED_MEMORY = 8 << 30  # A plugin need not tell its device's memory. It is then taken to be small.
 

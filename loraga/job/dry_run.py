@@ -4,7 +4,7 @@ from loraga.config.schema import RunConfig
 from loraga.console import byte_size
 from loraga.job.devices import count_gpus
 from loraga.job.memory import stage_memory
-from loraga.job.plan import ModelPlan
+from loraga.job.model_plan import ModelPlan
 
 
 def describe_plan(config: RunConfig) -> str:

@@ -8,7 +8,7 @@ from loraga.adapter.files import MANIFEST, RECORD
 from loraga.config.method import AUTO_RATE_GAMMA, DEFAULT_GAMMA
 from loraga.config.rl import GRPOConfig
 from loraga.config.schema import RunConfig
-from loraga.job.degrees import Degrees
+from loraga.launch.degrees import Degrees
 from loraga.storage import read_json
 
 REPLACEMENT_MARK = ".replacement"  # This file tells our folders from any that the user has named alike.

@@ -10,8 +10,8 @@ import paddle
 from loraga.adapter.files import Init
 from loraga.compat.layers import KeepsFloat32
 from loraga.compat.patching import overridden
-from loraga.data.prefixes import NO_SHARING
-from loraga.data.sample import Sample
+from loraga.data.batches.prefixes import NO_SHARING
+from loraga.data.batches.rows import Sample
 from loraga.estimate.objective import Objective
 from loraga.estimate.setup import Setup
 from loraga.estimate.trainer import LoRAGATrainer

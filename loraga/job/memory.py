@@ -12,7 +12,7 @@ from loraga.spec.tensors import Entry, stage_layers, stage_table, tensor_table
 from loraga.tensor_file import FLOAT_DTYPES
 
 if TYPE_CHECKING:
-    from loraga.job.plan import ModelPlan
+    from loraga.job.model_plan import ModelPlan
 
 _USABLE_SHARE = 0.7  # The rest of the memory is left for activations, the SVD and the framework.
 

@@ -14,13 +14,14 @@ from loraga import console
 from loraga.adapter.files import Init
 from loraga.adapter.live import apply, keep_base_under
 from loraga.compat.distributed import setup_distributed
-from loraga.compat.quiet import muted
+from loraga.compat.imports import muted
 from loraga.compat.stores import visit_job_store
 from loraga.config.schema import TrainerKeys
-from loraga.data.prefixes import NO_SHARING
+from loraga.data.batches.prefixes import NO_SHARING
 from loraga.errors import InputError
 from loraga.estimate.measure import Phases
-from loraga.job.plan import ModelPlan, Plan
+from loraga.job.model_plan import ModelPlan
+from loraga.job.plan import Plan
 from loraga.model.attention import exact_sharing
 from loraga.model.build import add_lora, build_decoder, load_weights, share_weights
 from loraga.model.builder import Options

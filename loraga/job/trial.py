@@ -12,8 +12,7 @@ from loraga.adapter.files import WHITENING_PARTS, Tensors
 from loraga.adapter.layers import update_added
 from loraga.compat.layers import full_precision
 from loraga.config.rates import Effect
-from loraga.data.examples import IGNORE
-from loraga.data.sample import Sample
+from loraga.data.batches.rows import IGNORE, Sample
 from loraga.errors import InputError
 from loraga.estimate.accumulate import accumulate
 from loraga.estimate.gradients import FactorGradient, ThinSums

@@ -9,7 +9,7 @@ from loraga import console
 from loraga.adapter.files import Tensors
 from loraga.adapter.layers import applied_init
 from loraga.config.rates import AutoRate
-from loraga.data.sample import Sample
+from loraga.data.batches.rows import Sample
 from loraga.estimate.record import store_rate
 from loraga.estimate.steps import measure_whitening
 from loraga.job.estimate import AnswerObjective, measuring

@@ -12,8 +12,8 @@ import paddle.nn.functional as F
 from paddle.autograd import PyLayer, PyLayerContext
 
 from loraga.compat.layers import full_precision, mask_frozen_grads, pop_saved
-from loraga.data.packing import PADDING
-from loraga.data.prefixes import Sharing, branch_starts, longest_rows, subtree_ends
+from loraga.data.batches.packing import PADDING
+from loraga.data.batches.prefixes import Sharing, branch_starts, longest_rows, subtree_ends
 from loraga.model import fused
 from loraga.model.rotation import Rotations
 from loraga.spec.architecture import Architecture, Attention

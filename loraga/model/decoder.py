@@ -19,8 +19,8 @@ from paddlenlp.transformers.conversion_utils import split_or_merge_func
 from paddlenlp.transformers.model_utils import PipelinePretrainedModel
 
 from loraga.compat.layers import needing_gradient
-from loraga.data.examples import IGNORE
-from loraga.data.packing import NO_ROW, PADDING
+from loraga.data.batches.packing import NO_ROW, PADDING
+from loraga.data.batches.rows import IGNORE
 from loraga.model.attention import PackedRows, Rows
 from loraga.model.builder import Builder
 from loraga.model.head import Head

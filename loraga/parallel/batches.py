@@ -6,9 +6,9 @@ from itertools import islice
 
 import paddle
 
-from loraga.data.encoder import Row
-from loraga.data.packing import deal, pack, rising_then_falling
-from loraga.data.prefixes import NO_SHARING, Sharing
+from loraga.data.batches.packing import deal, pack, rising_then_falling
+from loraga.data.batches.prefixes import NO_SHARING, Sharing
+from loraga.data.batches.rows import Row
 from loraga.parallel.layout import Layout
 from loraga.parallel.passes import Batch
 

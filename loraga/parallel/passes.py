@@ -13,8 +13,8 @@ from paddle.distributed.fleet.meta_parallel import PipelineLayer, PipelineParall
 
 from loraga.compat.layers import frozen_pipeline_overrides, full_precision, needing_gradient
 from loraga.compat.patching import overridden
-from loraga.data.examples import IGNORE
-from loraga.data.packing import NO_ROW, PADDING
+from loraga.data.batches.packing import NO_ROW, PADDING
+from loraga.data.batches.rows import IGNORE
 
 Batch = dict[str, Any]  # It holds the model's keyword arguments, and "labels".
 Loss = Callable[[paddle.Tensor, paddle.Tensor], paddle.Tensor]  # It maps the output and the labels to a scalar.

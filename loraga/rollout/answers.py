@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from loraga import console, seeding
-from loraga.data.prompts import Prompt, Prompts
-from loraga.data.tokenizer import Tokenizer
+from loraga.data.tokens.stored import Prompt, Prompts
+from loraga.data.tokens.tokenizer import Tokenizer
 from loraga.rewards import exact_match
 from loraga.rollout.calls import makes_same_calls
 from loraga.rollout.interface import Completion, Request, Sampling

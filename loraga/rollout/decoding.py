@@ -9,10 +9,9 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 
-from loraga.data.encoder import Row
-from loraga.data.examples import IGNORE
-from loraga.data.packing import pack
-from loraga.data.prefixes import token_paths
+from loraga.data.batches.packing import pack
+from loraga.data.batches.prefixes import token_paths
+from loraga.data.batches.rows import IGNORE, Row
 from loraga.errors import LoRAGAError
 from loraga.model.attention import exact_sharing
 from loraga.model.decoder import WholeDecoder

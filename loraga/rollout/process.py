@@ -80,7 +80,7 @@ class ProcessEngine:
 def serve(descriptor: int) -> None:
     """The child's side."""
     from loraga.compat.cpu import reuse_freed_memory
-    from loraga.compat.quiet import silence_dependencies
+    from loraga.compat.imports import silence_dependencies
 
     def end_with_parent() -> None:
         os.read(0, 1)

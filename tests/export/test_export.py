@@ -226,7 +226,7 @@ def test_a_tokenizer_from_elsewhere_is_exported_for_paddlenlp_to_load(settings, 
     import sentencepiece
     from paddlenlp.transformers import AutoTokenizer
 
-    from loraga.data.tokenizer import Tokenizer
+    from loraga.data.tokens.tokenizer import Tokenizer
 
     model, home, text = tiny.write_model(tmp_path / "model"), tmp_path / "tokenizer", "seven and two make nine"
     home.mkdir()

@@ -5,7 +5,7 @@ import pytest
 from loraga.config.loading import check_config
 from loraga.config.schema import RunConfig
 from loraga.job.memory import stage_memory
-from loraga.job.plan import ModelPlan
+from loraga.job.model_plan import ModelPlan
 from tests.support import stock, tiny
 from tests.support.commands import INIT, manifest, run, status
 

@@ -3,7 +3,7 @@
 import pytest
 
 from loraga.errors import InputError
-from loraga.job.peers import Peers
+from loraga.launch.peers import Peers
 from tests.support import tiny
 from tests.support.commands import INIT, SFT, status
 

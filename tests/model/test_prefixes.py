@@ -6,10 +6,9 @@ import pytest
 
 import loraga
 from loraga.adapter.stock_repairs import repair_stock_routing
-from loraga.data.encoder import Row
-from loraga.data.examples import IGNORE
-from loraga.data.packing import NO_ROW, deal, pack
-from loraga.data.prefixes import NO_SHARING, Sharing, token_paths
+from loraga.data.batches.packing import NO_ROW, deal, pack
+from loraga.data.batches.prefixes import NO_SHARING, Sharing, token_paths
+from loraga.data.batches.rows import IGNORE, Row
 from loraga.job import run as job
 from loraga.model.attention import AttentionPlan
 from loraga.model.decoder import WholeDecoder

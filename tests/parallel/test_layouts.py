@@ -15,11 +15,11 @@ from safetensors.numpy import load_file, save_file
 from loraga.base.checkpoint import Checkpoint
 from loraga.config.loading import check_config
 from loraga.config.schema import RunConfig
-from loraga.data.packing import deal
-from loraga.data.prefixes import NO_SHARING, Sharing
-from loraga.job.degrees import Degrees
+from loraga.data.batches.packing import deal
+from loraga.data.batches.prefixes import NO_SHARING, Sharing
 from loraga.job.memory import stage_memory
-from loraga.job.plan import ModelPlan
+from loraga.job.model_plan import ModelPlan
+from loraga.launch.degrees import Degrees
 from loraga.spec.names import hugging_face_name, is_transposed
 from tests.support import families, mishaps, ours, prefixed, quantized, tiny
 from tests.support.commands import (

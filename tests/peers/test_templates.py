@@ -8,7 +8,7 @@ import pytest
 
 from loraga import InputError
 from loraga.base.hub import locate
-from loraga.data.tokenizer import Tokenizer
+from loraga.data.tokens.tokenizer import Tokenizer
 from tests.peers.conftest import PEERS
 from tests.support import rows, tiny
 

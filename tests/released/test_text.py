@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from loraga.data.writers import PlainWriter
+from loraga.data.tokens.writers import PlainWriter
 from loraga.job import plan
 from tests.support import tiny
 from tests.support.commands import INIT, metrics, run, status

@@ -21,7 +21,7 @@ TAUGHT = {"a": "<think>Fig</think>3/2", "b": "no", "c": "yes!"}
 @pytest.fixture(scope="module", autouse=True)
 def copies_are_not_seen():
     """A tiny model can answer only what it was taught, so these tests let copies of the held-out rows be trained on."""
-    with patch("loraga.data.loading._hashed", side_effect=itertools.count()):
+    with patch("loraga.data.examples.loading._hashed", side_effect=itertools.count()):
         yield
 
 

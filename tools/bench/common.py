@@ -14,7 +14,7 @@ from typing import Any
 
 from loraga.config.loading import check_config
 from loraga.config.schema import RunConfig
-from loraga.data.encoder import Row
+from loraga.data.batches.rows import Row
 from loraga.job.plan import Plan
 
 ROOT = Path(__file__).parents[2]

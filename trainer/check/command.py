@@ -18,8 +18,8 @@ from loraga.compat.imports import child_command
 from loraga.config.loading import load_training_keys
 from loraga.config.schema import RunConfig
 from loraga.errors import InputError, JobFailedError, LoRAGAError
-from loraga.job.degrees import Degrees, launched_processes
-from loraga.job.exits import config_command
+from loraga.launch.degrees import Degrees, launched_processes
+from loraga.launch.exits import config_command
 from loraga.storage import read_json, remove_folder, write_json
 from trainer.check import timed
 from trainer.metrics import read_metrics

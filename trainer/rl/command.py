@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from loraga.config.rl import RLConfig
 from loraga.config.schema import RunConfig
 from loraga.job.command import Command
-from loraga.job.degrees import Degrees
-from loraga.job.sharing import HostShare
+from loraga.launch.degrees import Degrees
+from loraga.launch.sharing import HostShare
 from trainer.command import start_adapter, train, tune_optimizer
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from paddle.distributed.fleet.utils.sequence_parallel_utils import register_sequ
 from loraga.adapter.live import factor_parameters, set_factors
 from loraga.compat.layers import full_precision
 from loraga.config.rl import PPOConfig
-from loraga.data.examples import IGNORE
+from loraga.data.batches.rows import IGNORE
 from loraga.factors.methods import standard_factors
 from loraga.job.run import Run
 from loraga.parallel.passes import Batch, Passes

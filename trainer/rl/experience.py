@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import paddle
 
-from loraga.data.encoder import Row
-from loraga.data.examples import IGNORE
+from loraga.data.batches.rows import IGNORE, Row
 from loraga.model.decoder import Decoder
 from loraga.parallel.layout import Layout
 from loraga.parallel.passes import Batch, Passes

@@ -11,12 +11,12 @@ from loraga.adapter.files import Adapter, Init, factors_digest
 from loraga.adapter.request import misfits
 from loraga.config.rates import RunSize
 from loraga.config.rl import PPOConfig, RLConfig
+from loraga.data.batches.rows import Sample, draw_order
 from loraga.data.dataset import DataFile
-from loraga.data.prompts import Prompts
-from loraga.data.sample import Sample, draw_order
+from loraga.data.tokens.stored import Prompts
 from loraga.errors import InputError, LoRAGAError, raise_problems
 from loraga.export.sources import open_adapter
-from loraga.job.sharing import HostShare
+from loraga.launch.sharing import HostShare
 from loraga.rollout.interface import Sampling
 from loraga.rollout.vllm import ServerError, VLLMEngine
 from loraga.spec.targets import match_targets

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from loraga.data.prompts import Prompt
+from loraga.data.tokens.stored import Prompt
 from loraga.errors import InputError
 from loraga.estimate.code import digest_of_global
 from loraga.rewards import exact_match, final_number, result_in

@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 
 from loraga import seeding
-from loraga.data.prompts import Prompt
+from loraga.data.tokens.stored import Prompt
 from loraga.job.engines import holds_engine, local_engine, refit
 from loraga.job.run import Run
 from loraga.rollout.interface import Completion, Engine, RefittedEngine, Request, Sampling

@@ -8,8 +8,7 @@ import paddle
 
 from loraga.adapter.files import Adapter
 from loraga.adapter.live import set_factors
-from loraga.data.encoder import Row
-from loraga.data.sample import Sample, draw_order
+from loraga.data.batches.rows import Row, Sample, draw_order
 from loraga.errors import InputError
 from loraga.job.estimate import AnswerObjective
 from loraga.job.run import Run

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 import loraga
-from loraga.data.prompts import Prompt
+from loraga.data.tokens.stored import Prompt
 from loraga.errors import InputError
 from trainer.rl.rewards import Reward
 

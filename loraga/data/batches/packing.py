@@ -1,0 +1,83 @@
+"""Lays rows end to end, so that a micro-batch has almost no padding."""
+
+import heapq
+from bisect import bisect_left
+from collections.abc import Sequence
+
+import numpy as np
+
+from loraga.data.batches.prefixes import Sharing
+from loraga.data.batches.rows import IGNORE, Row
+
+PADDING = -1  # the position of a token that belongs to no row
+NO_ROW = -1  # in `label_rows`, a token without a label
+
+Group = Sequence[Row]
+
+
+def deal(rows: Sequence[Row], count: int, sharing: Sharing) -> list[list[Row]]:
+    """Deal `rows` into `count` groups, so that the largest micro-batch is small. Some may stay empty."""
+    ways = _by_size(rows, count), _by_prefix(rows, count, sharing)
+    return min(ways, key=lambda groups: max(map(sharing.size, groups), default=0))
+
+
+def _by_size(rows: Sequence[Row], count: int) -> list[list[Row]]:
+    """The longest rows go first, each to the group that has the fewest tokens."""
+    groups: list[list[Row]] = [[] for _ in range(count)]
+    loads = [(0, index) for index in range(count)]
+    for row in sorted(rows, key=lambda row: -row.size):
+        load, index = loads[0]
+        groups[index].append(row)
+        heapq.heapreplace(loads, (load + row.size, index))
+    return groups
+
+
+def _by_prefix(rows: Sequence[Row], count: int, sharing: Sharing) -> list[list[Row]]:
+    """Rows that start alike stay together: the sorted rows are cut into runs of the least size that will do."""
+    arranged = sharing.arrange(rows)
+
+    def runs(limit: int) -> list[list[Row]]:
+        groups: list[list[Row]] = []
+        load = 0
+        for row, shared in arranged:
+            load += row.size - shared
+            if not groups or load > limit:
+                groups.append([])
+                load = row.size
+            groups[-1].append(row)
+        return groups
+
+    groups = runs(bisect_left(range(sharing.size(rows)), True, key=lambda limit: len(runs(limit)) <= count))
+    return groups + [[] for _ in range(count - len(groups))]
+
+
+def rising_then_falling(groups: Sequence[Group], sharing: Sharing) -> list[Group]:
+    """The order in which a pipeline idles least.
+
+    Its stages work on neighbouring micro-batches in lockstep, so those should be alike in size. All but one
+    wait during the first and the last, so those should be small.
+    """
+    ordered = sorted(groups, key=sharing.size)
+    return ordered[::2] + ordered[1::2][::-1]
+
+
+def pack(groups: Sequence[Group], sharing: Sharing, *, same_length: bool, multiple: int) -> list[dict[str, np.ndarray]]:
+    """One micro-batch of [tokens] arrays for each group.
+
+    A row's positions count from its own start, also where it leaves out a shared prefix. `label_rows` has the number
+    of the row that each label belongs to.
+    """
+    lengths = [max(1, sharing.size(group)) for group in groups]
+    fills = {"input_ids": 0, "position_ids": PADDING, "labels": IGNORE, "label_rows": NO_ROW}
+    batches = []
+    for group, length in zip(groups, [max(lengths)] * len(groups) if same_length else lengths, strict=True):
+        batch = {key: np.full(length + -length % multiple, fill, np.int64) for key, fill in fills.items()}
+        start = 0
+        for number, (row, shared) in enumerate(sharing.arrange(group)):
+            span, labels = slice(start, start + row.size - shared), row.labels[shared:]
+            batch["input_ids"][span], batch["labels"][span] = row.input_ids[shared:], labels
+            batch["position_ids"][span] = np.arange(shared, row.size)
+            batch["label_rows"][span] = np.where(labels == IGNORE, NO_ROW, number)
+            start = span.stop
+        batches.append(batch)
+    return batches

@@ -1,0 +1,74 @@
+"""Finds the tokens that rows have in common at their start, so that a micro-batch computes them once.
+
+Rows are laid out in sorted order, and each leaves out what it shares with the row before it. The positions alone
+then describe the resulting tree: a token follows the latest token before it whose position is one less.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from loraga.data.batches.rows import IGNORE, Row
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """Which rows may share a prefix."""
+
+    longest: float = math.inf  # A row with more tokens shares nothing.
+    # A row that is longer than one of these is rotated differently from its start, so it shares only with its like.
+    rotary_changes: frozenset[int] = frozenset()
+
+    def arrange(self, rows: Sequence[Row]) -> list[tuple[Row, int]]:
+        """The rows in the order in which to lay them out, each with the number of tokens that it leaves out."""
+        if not self.longest:
+            return [(row, 0) for row in rows]
+        ordered = sorted(rows, key=lambda row: (self._kind(row), row.input_ids.astype(">u4").tobytes()))
+        return list(zip(ordered, [0, *(self._shared(*pair) for pair in pairwise(ordered))], strict=False))
+
+    def size(self, rows: Sequence[Row]) -> int:
+        """The tokens of a micro-batch that holds `rows`."""
+        return sum(row.size - shared for row, shared in self.arrange(rows))
+
+    def _kind(self, row: Row) -> tuple[bool, int]:
+        return row.size > self.longest, sum(row.size > length for length in self.rotary_changes)
+
+    def _shared(self, before: Row, row: Row) -> int:
+        if row.size > self.longest or self._kind(before) != self._kind(row):
+            return 0
+        # A position has room for one label, so a row keeps its own tokens from its first label on.
+        most = min(before.size, int(np.argmax(row.labels != IGNORE)))
+        differences = np.flatnonzero(before.input_ids[:most] != row.input_ids[:most])
+        return int(differences[0]) if len(differences) else most
+
+
+NO_SHARING = Sharing(longest=0)
+
+
+def branch_starts(positions: np.ndarray) -> list[int]:
+    """The tokens that don't follow the one directly before them."""
+    return [0, *(np.flatnonzero(np.diff(positions) != 1) + 1).tolist()]
+
+
+def subtree_ends(positions: np.ndarray) -> np.ndarray:
+    """For each token, the first token after it that belongs to none of its rows."""
+    ends, path = np.full(len(positions), len(positions)), np.zeros(0, np.int64)
+    for start, end in pairwise([*branch_starts(positions), len(positions)]):
+        kept, left = np.split(path, [positions[start]])
+        ends[left], path = start, np.concatenate([kept, np.arange(start, end)])
+    return ends
+
+
+def longest_rows(positions: np.ndarray) -> np.ndarray:
+    """For each token, the length of the longest row that starts at the same token as its own."""
+    roots = np.flatnonzero(positions == 0)
+    return np.repeat(np.maximum.reduceat(positions, roots) + 1, np.diff(roots, append=len(positions)))
+
+
+def token_paths(positions: np.ndarray, lasts: np.ndarray) -> list[np.ndarray]:
+    """For each of the tokens `lasts`, the tokens of its row up to it."""
+    ends = subtree_ends(positions)
+    return [np.flatnonzero(ends[: last + 1] > last) for last in lasts]

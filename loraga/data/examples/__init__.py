@@ -1,0 +1,1 @@
+"""Turns each record into a checked example: a conversation, a text or tokens."""

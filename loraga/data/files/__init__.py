@@ -1,0 +1,1 @@
+"""Finds the data files, and reads each as records."""

@@ -1,0 +1,1 @@
+"""Turns each example into rows of tokens, through the chat template and the tokenizer."""

@@ -1,0 +1,148 @@
+"""A model folder's tokenizer."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from loraga.data.tokens.vocabulary import Settings, load_backend, read_settings, token_text
+from loraga.errors import InputError
+from loraga.storage import read_json
+
+# Put inside a token's spelling, this keeps it from being recognized, and `encode` takes it out again.
+# It has only digits, so that it survives whatever a chat template does to a message.
+_TEXT_MARK = "730195846205517348026491"
+_CONTEXT = 200  # Characters further back than this don't change how a text is tokenized.
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of `texts` that fits."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+def text_keeper(spellings: Collection[str]) -> Callable[[str], str]:
+    """A function that marks these tokens' spellings in a text, so that they will be tokenized as ordinary text."""
+    pattern = any_of(text for text in spellings if len(text) > 1)
+    return lambda text: pattern.sub(lambda found: found[0][0] + _TEXT_MARK + found[0][1:], text)
+
+
+class Tokenizer:
+    """Loads on first use, so that tokenized data needs no tokenizer files."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @cached_property
+    def settings(self) -> Settings:
+        return read_settings(self.folder)
+
+    @cached_property
+    def _backend(self) -> tokenizers.Tokenizer:
+        return load_backend(self.folder, self.settings)
+
+    @cached_property
+    def _backend_for_marks(self) -> tokenizers.Tokenizer:
+        """It looks for added tokens first, and only then takes the marks out."""
+        state = json.loads(self._backend.to_str())
+        unmark = {"type": "Replace", "pattern": {"String": _TEXT_MARK}, "content": ""}
+        state["normalizer"] = {"type": "Sequence", "normalizers": [unmark, *filter(None, [state["normalizer"]])]}
+        for token in state["added_tokens"]:
+            token["normalized"] = False
+        return tokenizers.Tokenizer.from_str(json.dumps(state))
+
+    def encode(self, text: str, *, special_tokens: bool = False) -> list[int]:
+        backend = self._backend_for_marks if _TEXT_MARK in text else self._backend
+        return backend.encode(text, add_special_tokens=special_tokens).ids
+
+    def encode_start(self, text: str) -> list[int]:
+        """`text` at the start of a row, with the tokenizer's start token exactly once and no end token."""
+        ids = self.encode(text)
+        return ids if ids[: len(self._start_ids)] == self._start_ids else self._start_ids + ids
+
+    @cached_property
+    def _start_ids(self) -> list[int]:
+        encoded = self._backend.encode("a")
+        added = [*encoded.special_tokens_mask, 0].index(0)
+        return encoded.ids[:added]
+
+    def encode_after(self, before: str, text: str) -> list[int]:
+        """The tokens of `text` where it continues `before`, whose own tokens must stay as they are.
+
+        On its own, `text` could gain a leading space. If it would merge with the end of `before`, it is
+        tokenized after something that it doesn't merge with.
+        """
+        for context in (before[-_CONTEXT:], "\n", "0") if before and text else ():
+            start, joined = self.encode(context), self.encode(context + text)
+            if joined[: len(start)] == start:
+                return joined[len(start) :]
+        return self.encode(text)
+
+    def last_tokens(self, text: str, count: int) -> str:
+        """The end of `text` that holds its last `count` tokens."""
+        backend = self._backend_for_marks if _TEXT_MARK in text else self._backend
+        offsets = backend.encode(text, add_special_tokens=False).offsets
+        return text[offsets[-count][0] :] if len(offsets) > count else text
+
+    def decode(self, ids: Sequence[int], leaving_out: Container[int | None] = ()) -> str:
+        """Special tokens are spelt out."""
+        return self._backend.decode([token for token in ids if token not in leaving_out], skip_special_tokens=False)
+
+    def decode_answer(self, ids: Sequence[int], stop_ids: Iterable[int]) -> str:
+        """What a model wrote. Tags such as <think> are part of that, but start, end and padding tokens are not."""
+        silent = {self.special_id(f"{name}_token") for name in ("bos", "pad", "unk")}
+        return self.decode(ids, silent.union(stop_ids))
+
+    @cached_property
+    def special_tokens(self) -> dict[str, str]:
+        """The `bos_token` and its like, as a chat template gets them."""
+        found = {key: token_text(value) for key, value in self.settings.items() if key.endswith("_token")}
+        return {key: text for key, text in found.items() if text}
+
+    @cached_property
+    def added_tokens(self) -> dict[str, bool]:
+        """Whether each token that is matched whole is a special one. Runs of spaces and plain words are left out."""
+        tokens = self._backend.get_added_tokens_decoder().values()
+        return {t.content: t.special for t in tokens if t.content.strip(" \t\n▁") and not t.content.isalnum()}
+
+    def token_id(self, spelling: str) -> int | None:
+        return self._backend.token_to_id(spelling)
+
+    def spelling(self, token: int) -> str:
+        return self._backend.id_to_token(token) or ""
+
+    def special_id(self, name: str) -> int | None:
+        """The id of the `bos_token`, say."""
+        return self.token_id(self.special_tokens.get(name, ""))
+
+    def spellings(self, text: str, vocab_size: int) -> set[int]:
+        """The single tokens that stand for `text`. SentencePiece has one for a word's start and one for its middle."""
+        ids = self.encode(text)
+        return {token for token in range(vocab_size) if self.decode([token]) == text}.union(
+            ids if len(ids) == 1 else ()
+        )
+
+    def stop_ids(self, model_config: dict[str, Any] | None = None) -> frozenset[int]:
+        """The tokens that end an answer, as the tokenizer, the model and its generation config name them."""
+        return frozenset([self.eos_id, *self._named_ends, *listed_ends(model_config or {})])
+
+    @cached_property
+    def _named_ends(self) -> list[int]:
+        paths = [self.folder / name for name in ("config.json", "generation_config.json")]
+        return [token for path in paths if path.is_file() for token in listed_ends(read_json(path))]
+
+    @cached_property
+    def eos_id(self) -> int:
+        if (token := self.special_id("eos_token")) is not None:
+            return token
+        if not self._named_ends:
+            raise InputError(f"the tokenizer in {self.folder} has no eos_token to end an answer with")
+        return self._named_ends[0]
+
+
+def listed_ends(config: dict[str, Any]) -> list[int]:
+    named = config.get("eos_token_id")
+    return [token for token in (named if isinstance(named, list) else [named]) if isinstance(token, int) and token >= 0]

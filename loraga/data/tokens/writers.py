@@ -1,0 +1,226 @@
+"""Writes a conversation as one sequence of tokens, with a chat template or without."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from loraga.data.batches.rows import IGNORE
+from loraga.data.examples.messages import REASONING_KEYS, Conversation, Message, prefill_of, reasoning_of
+from loraga.data.examples.values import map_texts
+from loraga.data.tokens.chat import ChatTemplate
+from loraga.data.tokens.chat_style import ChatStyle
+from loraga.data.tokens.lost_parts import lost_parts
+from loraga.data.tokens.tokenizer import Tokenizer, text_keeper
+from loraga.data.tokens.turns import Turn, Turns, hidden_ranges
+from loraga.errors import InputError
+
+# Rendering each learned turn after its whole history takes quadratic time. So a conversation with more learned turns
+# than this is first tried with only the previous round before each turn.
+_EXACT_TURNS = 8
+_KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "weight", "pieces", "is_json", *REASONING_KEYS}
+
+
+@dataclass
+class Written:
+    """`labels` are aligned with `ids`, not shifted. `notes` complete the sentence "3 of 10 rows ..."."""
+
+    ids: list[int] = field(default_factory=list)
+    labels: list[int] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, ids: list[int], *, learned: bool) -> None:
+        self.ids += ids
+        self.labels += ids if learned else [IGNORE] * len(ids)
+
+    def add_answer(self, tokenizer: Tokenizer, before: str, answer: str, hidden: Sequence[tuple[int, int]]) -> None:
+        """Add a text that is learned but for its `hidden` ranges. No token reaches across the edge of one."""
+        position = 0
+        for start, end in (*hidden, (len(answer), len(answer))):
+            self.add(tokenizer.encode_after(before + answer[:position], answer[position:start]), learned=True)
+            self.add(tokenizer.encode_after(before + answer[:start], answer[start:end]), learned=False)
+            position = end
+
+
+def _special_spellings(tokenizer: Tokenizer) -> set[str]:
+    return {text for text, is_special in tokenizer.added_tokens.items() if is_special}
+
+
+def _unread_keys(messages: list[Message], known: set[str]) -> list[str]:
+    keys = {key for m in messages for key in m if key not in known and (key, m["role"]) != ("name", "tool")}
+    return [f"have a message with the key {key!r}, which is not read" for key in sorted(keys)]
+
+
+def _notes_on_lost_parts(conversation: Conversation, text: str, answers: dict[int, str]) -> list[str]:
+    return [f"lost {part} in the chat template" for part in lost_parts(conversation, text, answers)]
+
+
+class PlainWriter:
+    """The turns follow each other directly, and each answer gets the end token."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt_template: str | None, split_special_tokens: bool | None) -> None:
+        self._tokenizer, self._prompt_template = tokenizer, prompt_template or "{src}"
+        self._as_text = text_keeper(_special_spellings(tokenizer) if split_special_tokens else ())
+
+    def prepared(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
+        messages = conversation.messages
+        if conversation.tools or any("tool_calls" in m or m["role"] == "tool" for m in messages):
+            raise InputError("rows with tools need a chat template. Set chat_template, for example to chatml.")
+        notes = _unread_keys(messages, _KNOWN_KEYS)
+        if any(map(reasoning_of, messages)):
+            notes.append("lost their reasoning, which needs a chat_template or a place in the answer's text")
+        return conversation.with_messages(map_texts(messages, self._as_text)), notes
+
+    def prompt(self, conversation: Conversation, prefill: str) -> tuple[list[int], list[str]]:
+        ids = self.sequence(conversation, []).ids
+        return ids + self._tokenizer.encode_after(self._tokenizer.decode(ids), self._as_text(prefill)), []
+
+    def sequence(self, conversation: Conversation, learned: list[int]) -> Written:
+        tokenizer, written, wanted = self._tokenizer, Written(), set(learned)
+        end = tokenizer.spelling(tokenizer.eos_id)
+        before, waiting = "", ""  # These are the last text that has its tokens, and the text since then.
+
+        def add_waiting() -> None:
+            ids = tokenizer.encode_after(before, waiting) if written.ids else tokenizer.encode_start(waiting)
+            written.add(ids, learned=False)
+
+        for index, message in enumerate(conversation.messages):
+            text = message["content"]
+            if message["role"] != "assistant":
+                waiting += self._prompt_template.replace("{src}", text) if message["role"] == "user" else text + "\n\n"
+                continue
+            add_waiting()
+            text = text.rstrip().removesuffix(end) if end and text.rstrip().endswith(end) else text
+            start, hidden = len(written.ids), hidden_ranges(text, message) if index in wanted else [(0, len(text))]
+            written.add_answer(tokenizer, before + waiting, text, hidden)
+            written.notes += self._end_inside(written.ids[start:])
+            written.add([tokenizer.eos_id], learned=index in wanted)
+            before, waiting = end, ""
+        add_waiting()
+        return written
+
+    def document(self, text: str) -> Written:
+        """A row of plain text, all of which is learned."""
+        tokenizer, written = self._tokenizer, Written()
+        text, end = self._as_text(text), tokenizer.spelling(tokenizer.eos_id)
+        ids = tokenizer.encode_start(text.rstrip() if end and text.rstrip().endswith(end) else text)
+        written.add(ids if tokenizer.eos_id in ids[-1:] else [*ids, tokenizer.eos_id], learned=True)
+        return written
+
+    def _end_inside(self, ids: list[int]) -> list[str]:
+        return [
+            f"have the end token {self._tokenizer.spelling(token)} inside an answer, where generation will stop. "
+            "split_special_tokens: true keeps it as text"
+            for token in self._tokenizer.stop_ids().intersection(ids[:-1])
+        ]
+
+
+class ChatWriter:
+    """Each learned turn follows exactly the tokens that the template gives the model at inference."""
+
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, split_special_tokens: bool | None) -> None:
+        self._tokenizer, self._template, self._splits = tokenizer, template, split_special_tokens
+        self._style = ChatStyle(template, tokenizer)
+        self._turns = Turns(template, self._style, tokenizer.spelling(tokenizer.eos_id))
+        self._known_keys = _KNOWN_KEYS.union(re.findall(r"[.'\"](\w+)", " ".join(template.texts.values())))
+
+    @cached_property
+    def end_ids(self) -> list[int]:
+        """The tokens with which the template ends an answer or a tool call."""
+        return [token for text in self._style.end_tokens if (token := self._tokenizer.token_id(text)) is not None]
+
+    @cached_property
+    def _as_text(self) -> Callable[[str], str]:
+        spellings = set() if self._splits is False else self._style.turn_tokens
+        return text_keeper(spellings | _special_spellings(self._tokenizer) if self._splits else spellings)
+
+    def prepared(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
+        """The conversation in the form that the template needs, with special tokens in its text kept as text."""
+        messages, tools = map_texts([conversation.messages, conversation.tools], self._as_text)
+        notes = _unread_keys(messages, self._known_keys)
+        if self._splits is None and messages != conversation.messages:
+            notes.append(
+                "spell a token that opens or ends a turn, which stays text. To change that, set split_special_tokens"
+            )
+        if self._style.end_token is None:
+            notes.append("end with the eos_token, as the chat template ends an answer with no token of this tokenizer")
+        # Transformers gives every message's reasoning under both of these keys.
+        messages = [{"thinking": r} | m | {"reasoning_content": r} if (r := reasoning_of(m)) else m for m in messages]
+        if any("is_json" in message for message in messages) and not self._style.takes_mappings:
+            messages = [{key: value for key, value in m.items() if key != "is_json"} for m in messages]
+        if any("tool_calls" in message for message in messages):
+            messages = self._style.call_form.applied(messages)
+        return Conversation(messages, tools, conversation.options), notes
+
+    def prompt(self, conversation: Conversation, prefill: str) -> tuple[list[int], list[str]]:
+        """The tokens up to the answer, with any `prefill` of it, and notes on what the template left out."""
+        text, opening = self._template.render(conversation, open_answer=True), ""
+        if prefill:
+            text, opening = self._turns.opened(conversation, self._as_text(prefill))
+        ids = self._tokenizer.encode(text) + self._tokenizer.encode_after(text, opening)
+        return ids, _notes_on_lost_parts(conversation, text, {})
+
+    def answer_text(self, conversation: Conversation) -> str:
+        """What the model should write for the last message, after any prefill."""
+        turn = self._turns.last(conversation)
+        given = turn.hidden[0][1] if turn.hidden and prefill_of(conversation.messages[-1]) else 0
+        ids = self._tokenizer.encode_after(turn.prompt + turn.answer[:given], turn.answer[given:])
+        return self._tokenizer.decode(ids[:-1])
+
+    def sequence(self, conversation: Conversation, learned: list[int]) -> Written | None:
+        """The tokens of a conversation that ends with the last of the `learned` turns.
+
+        It is None if a later turn's prompt doesn't begin with an earlier turn's prompt and answer.
+        """
+        last = self._turns.last(conversation)
+        text = last.prompt + last.answer
+        steps = self._steps(conversation, learned, last, nearby=len(learned) > _EXACT_TURNS)
+        if steps and "".join(step.prompt + step.answer for step in steps) != text:
+            steps = self._steps(conversation, learned, last, nearby=False)  # The template numbers its rounds, say.
+        if steps is None:
+            return None
+        tokenizer, written, before, prompt_size = self._tokenizer, Written(), "", 0
+        for step in steps:
+            written.add(tokenizer.encode_after(before, step.prompt), learned=False)
+            prompt_size = len(written.ids)
+            written.add_answer(tokenizer, before + step.prompt, step.answer, step.hidden)
+            before = step.prompt + step.answer
+        if len(steps) > 1 and written.ids[:prompt_size] != tokenizer.encode(last.prompt):
+            return None  # The texts agree, but an answer's first token merges with the text before it.
+        written.notes += [step.note for step in steps if step.note]
+        answers = {index: step.answer for index, step in zip(learned, steps, strict=True)}
+        written.notes += _notes_on_lost_parts(conversation, text, answers)
+        return written
+
+    def _steps(self, conversation: Conversation, learned: list[int], last: Turn, *, nearby: bool) -> list[Turn] | None:
+        """The learned turns, each with only that part of its prompt which follows the turn before.
+
+        With `nearby`, each is rendered after the system prompt and the previous round, without the rest of its history.
+        """
+        messages = conversation.messages
+
+        def turn(kept: list[Message]) -> Turn:
+            return self._turns.last(conversation.with_messages(kept))
+
+        current = turn(messages[: learned[0] + 1]) if len(learned) > 1 else last
+        steps, system = [current], messages[:1] if messages[0]["role"] == "system" else []
+        starts = _round_starts(messages) if nearby else []
+        for earlier, index in zip(learned, learned[1:], strict=False):
+            if nearby:
+                start = starts[earlier]
+                context = system + messages[start : min(start + 1, earlier)] if start is not None else system
+                previous, current = turn([*context, messages[earlier]]), turn(context + messages[earlier : index + 1])
+            else:
+                previous, current = current, last if index == learned[-1] else turn(messages[: index + 1])
+            if not current.prompt.startswith(known := previous.prompt + previous.answer):
+                return None
+            steps.append(current._replace(prompt=current.prompt[len(known) :]))
+        return steps
+
+
+def _round_starts(messages: list[Message]) -> list[int | None]:
+    """For each message, the position of the latest one from the user."""
+    starts: list[int | None] = []
+    for index, message in enumerate(messages):
+        starts.append(index if message["role"] == "user" else starts[-1] if starts else None)
+    return starts

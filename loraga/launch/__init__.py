@@ -1,0 +1,1 @@
+"""Starts the processes of a job, watches them, and reports how the job ended."""
