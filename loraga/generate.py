@@ -14,7 +14,7 @@ from loraga.base.hub import locate
 from loraga.compat import cpu
 from loraga.compat.imports import import_frameworks, silence_dependencies
 from loraga.config.schema import QuantizeAlgo, text_encoding
-from loraga.data.dataset import DataFile
+from loraga.data.dataset import Dataset
 from loraga.data.examples.columns import Fields
 from loraga.data.examples.loading import Reading
 from loraga.data.examples.messages import Conversation
@@ -138,7 +138,7 @@ def _answer_file(
     if output.exists() and any(path.samefile(output) for path in paths):
         raise InputError(f"--output: {output} is the input. Choose another file.")
     reading = Reading(args.dataset_encoding, keeps_blank_rows=True)
-    data = DataFile(paths, fields, encoder, model.vocab_size, reading=reading, context_length=model.context_length)
+    data = Dataset(paths, fields, encoder, model.vocab_size, reading=reading, context_length=model.context_length)
     prompts, notes = data.prompts(MAX_TOKENS, keep_all=True)
     console.warn(*notes, *filter(None, [missing_shards(paths)]))
     console.hint(*data.column_hints)

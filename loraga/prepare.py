@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from loraga import console
 from loraga.base.cache import converted
 from loraga.base.checkpoint import Checkpoint
-from loraga.base.digest import checkpoint_digests
-from loraga.base.fingerprint import checkpoint_fingerprint
 from loraga.base.hub import locate
+from loraga.base.identity import checkpoint_digests, checkpoint_fingerprint
 from loraga.config.loading import load_training_keys
 from loraga.data.tokens.chat import choose_template
 from loraga.launch.exits import config_command

@@ -9,7 +9,7 @@ from loraga.base.hub import locate
 from loraga.config.loading import check_config, read_arguments
 from loraga.config.rl import PPOConfig, RLConfig
 from loraga.config.schema import RunConfig
-from loraga.data.tokens.display import pieces_of
+from loraga.data.tokens.encoder import pieces_of
 from loraga.data.tokens.stored import Prompt
 from loraga.errors import InputError
 from loraga.families import open_architecture

@@ -4,7 +4,7 @@ import paddle
 
 from loraga import console
 from loraga.data.batches.rows import IGNORE, Row
-from loraga.data.tokens.stored import Rows
+from loraga.data.tokens.stored import StoredRows
 from loraga.parallel.passes import Batch
 from trainer.base import AdapterTrainer
 
@@ -12,7 +12,7 @@ _EVAL_MICRO_BATCHES = 16  # in one run of the pipeline schedule
 
 
 def answer_metrics(
-    trainer: AdapterTrainer, data: Rows | list[Row], *, width: int | None = None, quiet: bool = False
+    trainer: AdapterTrainer, data: StoredRows | list[Row], *, width: int | None = None, quiet: bool = False
 ) -> dict[str, float]:
     """How well the present weights predict the answers in `data`, in micro-batches of `width` rows."""
     totals, label_count = [0.0, 0.0, 0.0], 0  # The totals are the loss, the right tokens and the right rows.

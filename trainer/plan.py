@@ -4,8 +4,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from loraga.config.schema import RunConfig
-from loraga.data.dataset import DataFile
-from loraga.data.tokens.stored import Prompts, Rows
+from loraga.data.dataset import Dataset
+from loraga.data.tokens.stored import Prompts, StoredRows
 from loraga.errors import InputError
 from loraga.job.data import HELD_OUT
 from loraga.job.plan import Plan
@@ -24,7 +24,7 @@ class TrainingPlan(Plan):
     headline = "loss"  # This is the metric of the progress bar, the plot and the closing lines.
     reward_code: str | None = None  # This is the digest of a reward function of the user's.
     steps: Steps
-    eval_rows: Rows | None
+    eval_rows: StoredRows | None
 
     def __init__(self, config: RunConfig, share: HostShare | None = None) -> None:
         super().__init__(config, share)
@@ -67,7 +67,7 @@ class TrainingPlan(Plan):
             )
             raise InputError(f"eval_split gives other rows than the run in {self.output_dir} held out. {remedy}")
 
-    def _questions(self, data: DataFile) -> Prompts:
+    def _questions(self, data: Dataset) -> Prompts:
         prompts, notes = data.prompts(self.config.max_length, keep_all=True, hide_progress=self.config.disable_tqdm)
         self.notes += notes
         return prompts
@@ -95,7 +95,7 @@ class SFTPlan(TrainingPlan):
         self.steps = Steps(self._tokenized(self.train_data), config, self.model.degrees.replicas)
         self.eval_rows = self._tokenized(held_out) if held_out else None
 
-    def _tokenized(self, data: DataFile) -> Rows:
+    def _tokenized(self, data: Dataset) -> StoredRows:
         rows, notes = data.tokenize(hide_progress=self.config.disable_tqdm)
         self.notes += notes
         return rows

@@ -9,13 +9,13 @@ import numpy as np
 from loraga import seeding
 from loraga.config.schema import RunConfig
 from loraga.data.batches.rows import Row
-from loraga.data.tokens.stored import Rows
+from loraga.data.tokens.stored import StoredRows
 from loraga.errors import InputError
 
 
 @dataclass(frozen=True)
 class Steps:
-    rows: Rows
+    rows: StoredRows
     config: RunConfig
     replicas: int
     copies: int = 1  # A batch holds each row this many times, once for each of its rollouts.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import paddle
 
 from loraga.data.batches.rows import Row
-from loraga.data.tokens.stored import Rows
+from loraga.data.tokens.stored import StoredRows
 from loraga.job.run import Run
 from loraga.job.tuning import Tuning
 from loraga.parallel.passes import Batch
@@ -18,7 +18,7 @@ from trainer.steps import Steps
 
 class SFTTrainer(AdapterTrainer):
     def __init__(
-        self, run: Run, checkpoints: Checkpoints, tuning: Tuning, steps: Steps, eval_rows: Rows | None
+        self, run: Run, checkpoints: Checkpoints, tuning: Tuning, steps: Steps, eval_rows: StoredRows | None
     ) -> None:
         eval_digest = eval_rows.digest if eval_rows else None
         super().__init__(run, checkpoints, tuning, steps.per_epoch, eval_digest=eval_digest)

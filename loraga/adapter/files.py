@@ -13,7 +13,7 @@ import numpy.typing as npt
 
 from loraga.config.method import lora_scaling
 from loraga.errors import InputError
-from loraga.spec.fusion import other_forms
+from loraga.spec.names import other_forms
 from loraga.spec.quantization import Quantization
 from loraga.storage import read_json, staged_folder, write_json, write_text
 from loraga.tensor_file import Shape, TensorFiles, write_tensors

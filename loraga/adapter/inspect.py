@@ -10,16 +10,22 @@ from paddle import nn
 from loraga.adapter.files import Spec
 from loraga.adapter.layers import applied_init
 from loraga.base.checkpoint import Checkpoint
-from loraga.base.digest import checkpoint_digests, digest_of_sums, keyed_sum
-from loraga.base.fingerprint import checkpoint_fingerprint, fingerprint_of_samples, sample_bits, sample_positions
 from loraga.base.hub import portable_name
+from loraga.base.identity import (
+    checkpoint_digests,
+    checkpoint_fingerprint,
+    digest_of_sums,
+    fingerprint_of_samples,
+    keyed_sum,
+    sample_bits,
+    sample_positions,
+)
 from loraga.compat.layers import to_array
 from loraga.errors import InputError, raise_problems
 from loraga.families import families
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import Placement, base_tensors, find_targets, is_expert_local, lora_model_of, unwrap
-from loraga.spec.fusion import fused_parts
-from loraga.spec.names import HEAD, layer_index
+from loraga.spec.names import HEAD, fused_parts, layer_index
 from loraga.tensor_file import Shape
 
 _CONFLICTS = ("pissa", "use_mora", "lora_use_mixer", "loraga", "do_qat")

@@ -18,8 +18,7 @@ from loraga.compat.patching import overridden
 from loraga.errors import InputError
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import FACTORS, Placement, base_tensors, find_targets, quantized_layers, unwrap
-from loraga.spec.fusion import fused_parts
-from loraga.spec.names import HEAD, hugging_face_name, is_transposed
+from loraga.spec.names import HEAD, fused_parts, hugging_face_name, is_transposed
 from loraga.tensor_file import FLOAT_DTYPES
 
 

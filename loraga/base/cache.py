@@ -9,8 +9,8 @@ from filelock import FileLock
 
 from loraga import console
 from loraga.base.checkpoint import Checkpoint
-from loraga.base.digest import checkpoint_digests
-from loraga.base.stored import CachedWeight
+from loraga.base.identity import checkpoint_digests
+from loraga.base.packed import CachedWeight
 from loraga.errors import InputError
 from loraga.storage import cache_root, look_again, staged_folder, writing
 from loraga.tensor_file import Shape, TensorFiles, stream_tensors

@@ -7,14 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from loraga.base.packed import Packed, quantize, side_by_side
+from loraga.base.packed import Packed, StoredTensors, quantize, side_by_side
 from loraga.base.pdparams import read_pdparams
-from loraga.base.stored import StoredTensors
 from loraga.errors import InputError, abbreviate, raise_problems
 from loraga.families import families, open_architecture
 from loraga.spec.architecture import Architecture
-from loraga.spec.fusion import FUSED, GATE_UP, QKV, Fusion, fused_parts
-from loraga.spec.names import HEAD
+from loraga.spec.names import FUSED, GATE_UP, HEAD, QKV, Fusion, fused_parts
 from loraga.spec.quantization import NF4, STORED_NF4, Quantization, choose_schemes, stored_format
 from loraga.spec.storage import Columns, Place, Storage, paddlenlp_storage
 from loraga.spec.tensors import tensor_table

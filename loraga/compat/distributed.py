@@ -1,17 +1,34 @@
-"""The switch for the CPU compatibility layer."""
+"""What a launcher tells its ranks, and the switch for the CPU compatibility layer."""
 
 import functools
+import hmac
 import os
+from pathlib import Path
 
 from loraga.compat.cpu import choose_mkl_kernels
-from loraga.errors import LoRAGAError
+from loraga.errors import InputError, LoRAGAError
 
 LAUNCHER_VARIABLES = ("PADDLE_", "FLAGS_selected_")  # With these, a child process would take itself for a rank.
 SERVED_STORE_VARIABLE = "LORAGA_STORE_IS_SERVED"  # It is set for ranks whose supervisor serves the job's store.
+SECRET_VARIABLE = "LORAGA_SECRET_FILE"  # It names a file, because Paddle's launcher logs the environment.
 
 
 def on_several_hosts() -> bool:
     return int(os.environ.get("PADDLE_NNODES", "1")) > 1
+
+
+def shared_token(purpose: str) -> bytes | None:
+    """32 bytes that every rank can work out and nobody else can, or None if the job has no secret."""
+    name = os.environ.get(SECRET_VARIABLE)
+    if not name:
+        return None
+    try:
+        secret = Path(name).read_bytes().strip()
+    except OSError as error:
+        raise InputError(f"{SECRET_VARIABLE}: could not read {name}: {error.strerror}") from error
+    if not secret:
+        raise InputError(f"{SECRET_VARIABLE}: {name} is empty")
+    return hmac.digest(secret, purpose.encode(), "sha256")
 
 
 @functools.cache

@@ -12,8 +12,8 @@ import struct
 import threading
 from typing import Any
 
+from loraga.compat.distributed import shared_token
 from loraga.errors import PeerLostError
-from loraga.secret import shared_token
 
 _HEADER = struct.Struct("<qq")  # channel, size
 _TOKEN_BYTES = 32

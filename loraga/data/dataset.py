@@ -17,7 +17,7 @@ from loraga.data.examples.columns import Fields
 from loraga.data.examples.loading import Reading, load_examples
 from loraga.data.examples.records import Example, conversation_of, has_empty_turn
 from loraga.data.tokens.encoder import Encoder
-from loraga.data.tokens.stored import Prompt, Prompts, Rows
+from loraga.data.tokens.stored import Prompt, Prompts, StoredRows
 from loraga.errors import InputError, errors_at
 
 Result = TypeVar("Result")
@@ -45,7 +45,7 @@ class _Notes:
         self.places.setdefault(note, place)
 
 
-class DataFile:
+class Dataset:
     """The rows of one file, or of several in turn. Each method also returns what to tell the user."""
 
     def __init__(
@@ -73,7 +73,7 @@ class DataFile:
     def __len__(self) -> int:
         return len(self._indices)
 
-    def hold_out(self, amount: float, seed: int) -> tuple["DataFile", "DataFile"]:
+    def hold_out(self, amount: float, seed: int) -> tuple["Dataset", "Dataset"]:
         """The rows to train on and the held-out rows, each in order. `amount` is a share below 1, or a count.
 
         All copies of a row stay on one side.
@@ -96,7 +96,7 @@ class DataFile:
         held._key, held.name, held.column_notes = f"held out of {self._key}", f"{self.name} (held out)", []
         return rest, held
 
-    def overlap_with(self, training: "DataFile") -> list[str]:
+    def overlap_with(self, training: "Dataset") -> list[str]:
         """What to say if the model trains on some of these held-out rows, or on their prompts."""
         has_copy = np.isin(self._copies[self._indices], training._copies[training._indices])
         has_prompt = np.isin(self._prompts[self._indices], training._prompts[training._indices]) & ~has_copy
@@ -168,11 +168,11 @@ class DataFile:
 
         return self._once(f"sample {size} of {self._key}", draw)
 
-    def tokenize(self, *, hide_progress: bool = False) -> tuple[Rows, list[str]]:
+    def tokenize(self, *, hide_progress: bool = False) -> tuple[StoredRows, list[str]]:
         """Every row that has a label."""
 
-        def tokenize() -> tuple[Rows, list[str]]:
-            notes, rows = _Notes(), Rows()
+        def tokenize() -> tuple[StoredRows, list[str]]:
+            notes, rows = _Notes(), StoredRows()
             for index in self._with_progress(hide_progress):
                 for row in self._rows(index, notes):
                     rows.append(row)

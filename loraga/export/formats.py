@@ -18,7 +18,7 @@ from loraga.export.quantized import trained_values
 from loraga.export.update import Rounding, Update, joined_pair, merged_blocks, unfused
 from loraga.families import stock_config
 from loraga.spec.architecture import Architecture
-from loraga.spec.fusion import GATE_UP, QKV, UNFUSED
+from loraga.spec.names import GATE_UP, QKV, UNFUSED
 from loraga.storage import read_json, write_json, writing
 from loraga.tensor_file import BFLOAT16, Shape, TensorFiles, stream_tensors
 

@@ -9,12 +9,11 @@ import numpy as np
 from loraga import console
 from loraga.adapter.files import LORA_CONFIG, MANIFEST, RECORD, Adapter, Init, module_shapes
 from loraga.base.checkpoint import Checkpoint
-from loraga.base.digest import checkpoint_digests
-from loraga.base.fingerprint import checkpoint_fingerprint
 from loraga.base.hub import locate, portable_name
+from loraga.base.identity import checkpoint_digests, checkpoint_fingerprint
 from loraga.errors import InputError, abbreviate
 from loraga.export.stock import read_stock_adapter
-from loraga.spec.fusion import FUSED
+from loraga.spec.names import FUSED
 from loraga.spec.tensors import linear_modules
 from loraga.storage import read_json
 

@@ -19,8 +19,7 @@ from loraga.adapter.files import (
 from loraga.adapter.request import misfits
 from loraga.base.pdparams import read_pdparams
 from loraga.errors import InputError, raise_problems
-from loraga.spec.fusion import GATE_UP
-from loraga.spec.names import is_split_by_rows
+from loraga.spec.names import GATE_UP, is_split_by_rows
 from loraga.storage import read_json
 from loraga.tensor_file import TensorFiles
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from loraga.adapter.files import Adapter, Tensors, module_shapes
 from loraga.base.checkpoint import Checkpoint
-from loraga.spec.fusion import GATE_UP, QKV
+from loraga.spec.names import GATE_UP, QKV
 from loraga.spec.storage import Place
 
 _BLOCK = 2**18  # elements that are merged at a time

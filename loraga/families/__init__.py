@@ -11,9 +11,25 @@ from typing import Any
 
 from loraga.errors import InputError, raise_problems
 from loraga.families._config import Config, Family
-from loraga.families._stock import STOCK_CLASSES, honoured_settings
+from loraga.families._rotary import rope_settings
 from loraga.spec.architecture import Architecture
 from loraga.storage import read_json
+
+# PaddleNLP has classes of its own for these families. They follow the keys below, and those that `stock_config` sets.
+STOCK_CLASSES = {
+    "llama": "Llama",
+    "qwen2": "Qwen2",
+    "gemma": "Gemma",
+    "mistral": "Mistral",
+    "qwen2_moe": "Qwen2Moe",
+    "mixtral": "Mixtral",
+}
+_STOCK_KEYS = """
+    model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_experts_per_tok
+    moe_intermediate_size shared_expert_intermediate_size norm_topk_prob max_position_embeddings bos_token_id
+    eos_token_id pad_token_id
+""".split()  # noqa: SIM905
+_LLAMA3_KEYS = ("rope_type", "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
 @cache
@@ -58,10 +74,24 @@ def config_changes(earlier: dict[str, Any] | None, architecture: Architecture) -
 
 def stock_config(architecture: Architecture) -> dict[str, Any]:
     """The config.json from which PaddleNLP's own class builds this model, unfused. It raises if none does."""
-    kind = architecture.model_type
+    kind, stored, attention = architecture.model_type, architecture.config, architecture.layers[0].attention
     if kind not in STOCK_CLASSES:
         raise InputError(f"PaddleNLP has no class for {kind}")
-    config = honoured_settings(architecture, families()[kind])
+    rope = rope_settings(Config(stored, families()[kind].defaults))
+    config = {key: stored[key] for key in _STOCK_KEYS if stored.get(key) is not None} | {
+        "architectures": [f"{STOCK_CLASSES[kind]}ForCausalLM"],
+        "num_key_value_heads": attention.kv_heads,
+        "head_dim": attention.head_dim if kind == "gemma" else architecture.hidden_size // attention.heads,
+        "rms_norm_eps": architecture.norm.eps,
+        "tie_word_embeddings": architecture.tied and kind in ("llama", "qwen2", "gemma"),
+        "rope_theta": float(rope["rope_theta"]),
+    }
+    if kind == "llama" and rope["rope_type"] == "llama3":
+        config["rope_scaling"] = {key: rope[key] for key in _LLAMA3_KEYS if key in rope}
+    if kind in ("mistral", "mixtral"):
+        config["sliding_window"] = attention.window
+    if experts := architecture.experts:
+        config["num_local_experts" if kind == "mixtral" else "num_experts"] = experts.count
     if read_architecture(config, "config.json") != architecture:
         raise InputError(
             f"PaddleNLP's class for {kind} would compute another function, since it ignores some of this model's "

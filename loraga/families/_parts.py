@@ -7,7 +7,7 @@ from typing import Any, Literal
 from loraga.families._config import FULL, SLIDING, Config
 from loraga.families._rotary import read_rotary, rope_settings
 from loraga.spec.architecture import MLP, Architecture, Attention, Experts, Layer, Norm
-from loraga.spec.fusion import Fusion
+from loraga.spec.names import Fusion
 
 _ACTIVATION_NAMES = {"silu": ("silu", "swish"), "gelu_tanh": ("gelu_pytorch_tanh",)}
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from loraga.families._config import FULL, SLIDING, Config
-from loraga.spec.rotary import Rotary, base_frequencies, llama3_frequencies, yarn_frequencies
+from loraga.spec.architecture import Rotary
 
 _TYPES = ("default", "linear", "llama3", "yarn", "longrope")
 _CONTEXT = "original_max_position_embeddings"
@@ -98,3 +98,33 @@ def _scaled_rotary(config: Config, rope: dict[str, Any], head_dim: int, share: f
 
 def _rotary(frequencies: np.ndarray, amplitude: float = 1.0) -> Rotary:
     return Rotary(tuple(frequencies.astype(np.float32).tolist()), amplitude)
+
+
+def base_frequencies(theta: float, width: int) -> np.ndarray:
+    """`theta^(−2i / width)` for each of the `width / 2` pairs, in float32 as the models were trained."""
+    return 1 / np.float32(theta) ** (np.arange(0, width, 2, dtype=np.float32) / np.float32(width))
+
+
+def llama3_frequencies(frequencies: np.ndarray, factor: float, context: float, low: float, high: float) -> np.ndarray:
+    """Pairs that turn fewer than `low` times in the original context are slowed down by `factor`.
+
+    Those that turn more than `high` times are kept, and those between are blended.
+    """
+    kept = np.clip((context * frequencies / (2 * math.pi) - low) / (high - low), 0, 1)
+    return frequencies * (kept + (1 - kept) / factor)
+
+
+def yarn_frequencies(
+    theta: float, width: int, factor: float, context: float, low: float, high: float, *, whole_pairs: bool
+) -> np.ndarray:
+    """YaRN (Peng et al., 2023). As for Llama 3, but the blend is linear in the pair's index."""
+
+    def pair_that_turns(times: float) -> float:
+        return width * math.log(context / (2 * math.pi * times)) / (2 * math.log(theta))
+
+    first, last = pair_that_turns(high), pair_that_turns(low)
+    if whole_pairs:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, width - 1)
+    slowed = np.clip((np.arange(width // 2) - first) / (last - first or 1e-3), 0, 1)
+    return base_frequencies(theta, width) * (1 - slowed + slowed / factor)

@@ -4,7 +4,7 @@ from loraga.families._config import Config, Family
 from loraga.families._parts import read_attention, read_experts, read_mlp, read_model, read_windows
 from loraga.families._rotary import rope_settings
 from loraga.spec.architecture import Architecture, ClampedSwiGLU, Layer
-from loraga.spec.fusion import Fusion
+from loraga.spec.names import Fusion
 from loraga.spec.storage import Stack, Storage
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}

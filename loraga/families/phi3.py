@@ -4,7 +4,7 @@ from loraga.families._config import Config, Family
 from loraga.families._parts import read_attention, read_mlp, read_model, read_windows
 from loraga.families._rotary import rope_settings
 from loraga.spec.architecture import Architecture, Layer
-from loraga.spec.fusion import FUSED
+from loraga.spec.names import FUSED
 from loraga.spec.storage import Join, Storage
 
 

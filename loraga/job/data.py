@@ -9,7 +9,7 @@ from pathlib import Path
 
 from loraga.base.hub import locate
 from loraga.config.schema import RunConfig
-from loraga.data.dataset import DataFile, Once, every_time
+from loraga.data.dataset import Dataset, Once, every_time
 from loraga.data.examples.columns import Fields
 from loraga.data.examples.loading import Reading
 from loraga.data.files.hub import hub_sources, names_hub_data
@@ -62,12 +62,12 @@ class RunData:
         self._architecture = architecture
         self.encoder = self._encoder()
         self.train = self._read(self._train_files)
-        self.split_off: DataFile | None = None
+        self.split_off: Dataset | None = None
         if self._config.eval_split:
             self.train, self.split_off = self.train.hold_out(self._config.eval_split, self._config.seed)
 
     @cached_property
-    def held_out(self) -> DataFile:
+    def held_out(self) -> Dataset:
         # An earlier run's held_out.jsonl has conversations in UTF-8, whatever the training data has.
         if [path.name for path in self._held_out_files] == [HELD_OUT]:
             return self._read(self._held_out_files, replace(self._fields, if_present=True), Reading())
@@ -79,7 +79,7 @@ class RunData:
             raise InputError(f"{error} (That is the held-out data. To do without it, set do_eval: false.)") from error
 
     @cached_property
-    def test(self) -> DataFile:
+    def test(self) -> Dataset:
         """The rows that `do_predict` answers. They need no answers of their own."""
         if not self._sources.test:
             return self.held_out
@@ -111,8 +111,8 @@ class RunData:
             notes += self.held_out.overlap_with(self.train)
         return notes
 
-    def _read(self, paths: Sequence[Path], fields: Fields | None = None, reading: Reading | None = None) -> DataFile:
-        return DataFile(
+    def _read(self, paths: Sequence[Path], fields: Fields | None = None, reading: Reading | None = None) -> Dataset:
+        return Dataset(
             paths,
             fields or self._fields,
             self.encoder,

@@ -8,9 +8,8 @@ from loraga.errors import InputError, raise_problems
 from loraga.families import open_architecture
 from loraga.launch.degrees import Degrees
 from loraga.spec.architecture import Architecture
-from loraga.spec.fusion import GATE_UP, PARTS, Fusion
+from loraga.spec.names import GATE_UP, PARTS, Fusion, match_targets
 from loraga.spec.quantization import Schemes, choose_schemes, stated_schemes
-from loraga.spec.targets import match_targets
 from loraga.spec.tensors import linear_modules
 from loraga.tensor_file import Shape
 

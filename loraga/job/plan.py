@@ -12,15 +12,14 @@ from loraga.adapter.files import BASE_CONFIG, Init, Spec, factors_digest
 from loraga.adapter.request import FOR_AUTO_RATE, InitRequest
 from loraga.base.cache import converted
 from loraga.base.checkpoint import Checkpoint
-from loraga.base.digest import checkpoint_digests
-from loraga.base.fingerprint import checkpoint_fingerprint
 from loraga.base.hub import locate, portable_name
+from loraga.base.identity import checkpoint_digests, checkpoint_fingerprint
 from loraga.config.rates import RunSize
 from loraga.config.schema import RunConfig
 from loraga.config.unused import unused_keys
 from loraga.data.batches.rows import Sample
-from loraga.data.dataset import DataFile, every_time
-from loraga.data.tokens.display import pieces_of
+from loraga.data.dataset import Dataset, every_time
+from loraga.data.tokens.encoder import pieces_of
 from loraga.errors import InputError, raise_problems
 from loraga.job.data import RunData
 from loraga.job.devices import choose_device, has_bfloat16, process_memory
@@ -134,7 +133,7 @@ class Plan:
             self.hints.append(f"the init takes a sketch, as the exact gradient wouldn't fit into a process's {room}.")
         return estimator
 
-    def _sample(self, data: DataFile) -> tuple[Sample, list[str]]:
+    def _sample(self, data: Dataset) -> tuple[Sample, list[str]]:
         """The rows to estimate on."""
         return data.sample(self.sample_size, self.config.seed)
 

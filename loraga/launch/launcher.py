@@ -21,12 +21,11 @@ from pathlib import Path
 import psutil
 
 from loraga import console
-from loraga.compat.distributed import SERVED_STORE_VARIABLE
+from loraga.compat.distributed import SECRET_VARIABLE, SERVED_STORE_VARIABLE
 from loraga.compat.store_server import StoreServer
 from loraga.launch.degrees import launched_processes
 from loraga.launch.liveness import is_alive, is_frozen
 from loraga.launch.preemption import DeferredSigterm
-from loraga.secret import SECRET_VARIABLE
 
 _RELAY, _SUPERVISOR = "LORAGA_RELAY", "LORAGA_SUPERVISOR"
 _LOOPBACK = "127.0.0.1"

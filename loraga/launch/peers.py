@@ -12,10 +12,10 @@ from dataclasses import asdict
 from typing import Any
 
 from loraga import console
+from loraga.compat.distributed import shared_token
 from loraga.compat.imports import child_command
 from loraga.errors import InputError, JobFailedError, raise_problems
 from loraga.launch.watchdog import Message, RankInfo
-from loraga.secret import shared_token
 
 _OWN_END_SECONDS = 2  # Ranks often fail together, so each gets this long to end with its own message.
 _commands = itertools.count()  # A process may run one command after another.

@@ -14,8 +14,7 @@ from loraga.model.fused import Kernel
 from loraga.model.quantized import QuantizedLinear, QuantizedWeight, Split
 from loraga.parallel.layout import Layout
 from loraga.spec.architecture import Architecture
-from loraga.spec.fusion import UNFUSED, Fusion
-from loraga.spec.names import expert_index
+from loraga.spec.names import UNFUSED, Fusion, expert_index
 from loraga.spec.quantization import Schemes, table_schemes
 from loraga.spec.tensors import tensor_table
 

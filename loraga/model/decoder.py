@@ -25,8 +25,7 @@ from loraga.model.attention import PackedRows, Rows
 from loraga.model.builder import Builder
 from loraga.model.head import Head
 from loraga.model.layers import Block, Embedding, FinalNorm
-from loraga.spec.fusion import GATE_UP
-from loraga.spec.names import HEAD
+from loraga.spec.names import GATE_UP, HEAD
 from loraga.spec.tensors import stage_layers
 
 Pair = tuple[paddle.Tensor, paddle.Tensor]

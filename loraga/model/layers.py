@@ -16,7 +16,7 @@ from loraga.model.experts import SparseMLP
 from loraga.model.kernels import rms_norm
 from loraga.model.mlp import GatedMLP
 from loraga.spec.architecture import Experts
-from loraga.spec.fusion import PARTS, QKV
+from loraga.spec.names import PARTS, QKV
 
 
 class Embedding(nn.Layer):

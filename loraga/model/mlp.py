@@ -6,7 +6,7 @@ from paddle import nn
 from loraga.model.builder import Builder
 from loraga.model.kernels import gated
 from loraga.spec.architecture import MLP
-from loraga.spec.fusion import GATE_UP
+from loraga.spec.names import GATE_UP
 
 
 class GatedMLP(nn.Layer):

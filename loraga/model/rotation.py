@@ -6,8 +6,7 @@ import numpy as np
 import paddle
 
 from loraga.compat.layers import full_precision
-from loraga.spec.architecture import Attention
-from loraga.spec.rotary import Rotary
+from loraga.spec.architecture import Attention, Rotary
 
 
 class Rotations:

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from loraga.base.checkpoint import Checkpoint
-from loraga.spec.fusion import UNFUSED, Fusion
+from loraga.spec.names import UNFUSED, Fusion
 
 # For each adapted module, two matrices of [in, rank] and [rank, out], whose product is added to the base's weight.
 Updates = Mapping[str, tuple[np.ndarray, np.ndarray]]

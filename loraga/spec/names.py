@@ -1,10 +1,28 @@
-"""What a tensor's or module's single-model name says about it."""
+"""The names of tensors and modules: what one says about its tensor, what a fused one holds, and which are targets."""
 
 import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
+
+from loraga.errors import raise_problems
 from loraga.tensor_file import Shape
 
 HEAD = "lm_head.weight"
+QKV = "qkv_proj"
+GATE_UP = "gate_up_fused_proj"
+PARTS = {QKV: ("q_proj", "k_proj", "v_proj"), GATE_UP: ("gate_proj", "up_proj")}
+
+
+class Fusion(NamedTuple):
+    """Which projections are one layer, and so share one adapter."""
+
+    qkv: bool = False
+    ffn: bool = False
+
+
+UNFUSED, FUSED = Fusion(), Fusion(qkv=True, ffn=True)
 
 
 def hugging_face_name(name: str) -> str:
@@ -30,3 +48,58 @@ def expert_index(name: str) -> int | None:
 def is_split_by_rows(module: str) -> bool:
     """Whether tensor parallelism splits the module's inputs, for code that has no live model to ask."""
     return module.endswith(("o_proj", "down_proj", ".w2"))
+
+
+def fused_parts(name: str, width: int, heads: int, kv_heads: int) -> dict[str, np.ndarray]:
+    """The unfused tensors inside `name`, each with its columns. Empty if `name` is not fused.
+
+    `name` is a tensor such as `….qkv_proj.weight` or `….qkv_proj.lora_B`, with `width` columns. Each KV
+    head's group of q heads is followed by its k and its v. Gate and up are the two halves.
+    """
+    columns = np.arange(width)
+    if f".{QKV}." in name:
+        fused = QKV
+        head_dim = width // (heads + 2 * kv_heads)
+        pieces = np.split(columns.reshape(kv_heads, -1), [-2 * head_dim, -head_dim], axis=1)
+    elif f".{GATE_UP}." in name:
+        fused = GATE_UP
+        pieces = np.split(columns, 2)
+    else:
+        return {}
+    return {name.replace(fused, part): piece.ravel() for part, piece in zip(PARTS[fused], pieces, strict=True)}
+
+
+def other_forms(module: str) -> list[str]:
+    """The parts of a fused module, or the fused module that holds an unfused one."""
+    parent, _, kind = module.rpartition(".")
+    kinds = PARTS.get(kind) or [fused for fused, parts in PARTS.items() if kind in parts]
+    return [f"{parent}.{other}" for other in kinds]
+
+
+def match_targets(
+    modules: dict[str, Shape], patterns: str | Sequence[str], key: str = "target_modules"
+) -> dict[str, Shape]:
+    """The `modules` that `target_modules` selects.
+
+    A pattern is a regular expression that matches a whole single-model name, or its end from a dot on.
+    So `q_proj`, `layers.0.mlp.up_proj` and `.*_proj` all work, as do Hugging Face's names.
+    """
+    their_names = {name: hugging_face_name(name) for name in modules}
+    spellings = {name: (name, theirs, theirs.replace(GATE_UP, "gate_up_proj")) for name, theirs in their_names.items()}
+    chosen: set[str] = set()
+    problems = []
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        try:
+            expression = re.compile(".*" if pattern == "all-linear" else rf"(?:.*\.)?(?:{pattern})")
+        except re.error as error:
+            problems.append(f"{key}: {pattern!r} is not a valid pattern ({error.msg})")
+            continue
+        found = {name for name in modules if any(map(expression.fullmatch, spellings[name]))}
+        if not found:
+            kinds = ", ".join(dict.fromkeys(name.rsplit(".", 1)[1] for name in modules))
+            problems.append(
+                f"{key}: {pattern!r} matches nothing. This model has {kinds}, with names such as {next(iter(modules))}."
+            )
+        chosen |= found
+    raise_problems(problems)
+    return {name: shape for name, shape in modules.items() if name in chosen}

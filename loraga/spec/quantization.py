@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from loraga.errors import InputError
 from loraga.spec.architecture import Architecture
-from loraga.spec.fusion import fused_parts
-from loraga.spec.names import expert_index, hugging_face_name
+from loraga.spec.names import expert_index, fused_parts, hugging_face_name
 from loraga.spec.tensors import Table, linear_modules
 from loraga.tensor_file import Shape
 

@@ -6,8 +6,7 @@ from typing import Literal
 import numpy as np
 
 from loraga.spec.architecture import Architecture
-from loraga.spec.fusion import GATE_UP, PARTS, QKV, Fusion, fused_parts
-from loraga.spec.names import HEAD, expert_index, is_transposed
+from loraga.spec.names import GATE_UP, HEAD, PARTS, QKV, Fusion, expert_index, fused_parts, is_transposed
 from loraga.spec.tensors import Table, tensor_table
 from loraga.tensor_file import Shape
 

@@ -11,8 +11,7 @@ from typing import Literal
 import numpy as np
 
 from loraga.spec.architecture import MLP, Architecture, Attention, Experts, Layer
-from loraga.spec.fusion import GATE_UP, PARTS, QKV, UNFUSED, Fusion
-from loraga.spec.names import HEAD, layer_index
+from loraga.spec.names import GATE_UP, HEAD, PARTS, QKV, UNFUSED, Fusion, layer_index
 from loraga.tensor_file import Shape
 
 # Only a "linear" weight can take an adapter. A "router" tensor is always held in float32.

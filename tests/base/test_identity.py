@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import loraga
 from loraga import generate
-from loraga.base import digest
+from loraga.base import identity
 from tests.support import ours, stock, tiny
 from tests.support.commands import INIT, SFT, export, export_status, manifest, run, status
 
@@ -126,8 +126,8 @@ def test_the_digest_is_the_same_in_every_form_and_for_a_live_model(settings, dat
 
 def test_the_weights_are_read_once_and_a_damaged_cache_entry_is_replaced(settings, tmp_path, monkeypatch):
     monkeypatch.setenv("LORAGA_CACHE", str(tmp_path / "cache"))
-    calls, compute = [], digest._compute
-    monkeypatch.setattr(digest, "_compute", lambda *args: calls.append(args) or compute(*args))
+    calls, compute = [], identity._compute
+    monkeypatch.setattr(identity, "_compute", lambda *args: calls.append(args) or compute(*args))
     output = run(SFT, settings)
     export(output, "peft", tmp_path / "first")
     assert len(calls) == 1

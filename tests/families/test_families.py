@@ -8,7 +8,7 @@ import paddle
 import pytest
 
 from loraga.base.checkpoint import Checkpoint
-from loraga.base.stored import StoredTensors
+from loraga.base.packed import StoredTensors
 from loraga.families import families as known_families
 from tests.support import families, ours, tiny
 from tests.support.commands import INIT, ROOT, export, export_status, run, status

@@ -12,8 +12,8 @@ import pytest
 
 from loraga.base.cache import converted
 from loraga.base.checkpoint import Checkpoint
-from loraga.base.fingerprint import checkpoint_fingerprint
-from loraga.spec import fusion
+from loraga.base.identity import checkpoint_fingerprint
+from loraga.spec import names
 from loraga.tensor_file import TensorFiles, write_tensors
 from tests.support import ours, stock, tiny
 from tests.support.commands import INIT, finish, run, spawn
@@ -62,7 +62,7 @@ def test_every_format_gives_the_same_function_and_fingerprint(tmp_path, tied):
     expected = stock.logits(stock.load(source), ROWS)
     for folder in (*folders, tmp_path / "fused"):
         assert fingerprint(folder) == fingerprint(source), folder
-        for settings in ({}, {"fusion": fusion.FUSED}):
+        for settings in ({}, {"fusion": names.FUSED}):
             np.testing.assert_allclose(ours.logits(ours.load(folder, **settings), ROWS), expected, atol=1e-5)
 
 

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from loraga.base.checkpoint import Checkpoint
-from loraga.spec.fusion import FUSED
+from loraga.spec.names import FUSED
 from tests.support import families, ours, quantized, tiny
 from tests.support.commands import INIT, SFT, export, init_factors, manifest, on_ranks, run
 from tests.support.rank_jobs import PROBE

@@ -14,7 +14,7 @@ from loraga.rollout.cache import KVCache
 from loraga.rollout.engine import LocalEngine
 from loraga.rollout.interface import EngineModel, Request, Sampling
 from loraga.rollout.process import ProcessEngine
-from loraga.spec.fusion import UNFUSED, Fusion
+from loraga.spec.names import UNFUSED, Fusion
 from loraga.spec.tensors import linear_modules
 from tests.support import families, ours, stock, tiny
 

@@ -5,7 +5,7 @@ import paddle
 
 from loraga.base.cache import converted
 from loraga.base.checkpoint import Checkpoint
-from loraga.base.fingerprint import checkpoint_fingerprint
+from loraga.base.identity import checkpoint_fingerprint
 from loraga.data.batches.rows import Row
 from loraga.model.build import build_decoder, load_weights
 from loraga.model.builder import Options

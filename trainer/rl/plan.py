@@ -12,14 +12,14 @@ from loraga.adapter.request import misfits
 from loraga.config.rates import RunSize
 from loraga.config.rl import PPOConfig, RLConfig
 from loraga.data.batches.rows import Sample, draw_order
-from loraga.data.dataset import DataFile
+from loraga.data.dataset import Dataset
 from loraga.data.tokens.stored import Prompts
 from loraga.errors import InputError, LoRAGAError, raise_problems
 from loraga.export.sources import open_adapter
 from loraga.launch.sharing import HostShare
 from loraga.rollout.interface import Sampling
 from loraga.rollout.vllm import ServerError, VLLMEngine
-from loraga.spec.targets import match_targets
+from loraga.spec.names import match_targets
 from loraga.spec.tensors import linear_modules
 from loraga.tensor_file import Shape
 from trainer.checkpoints import resume_folder
@@ -108,13 +108,13 @@ class RLPlan(TrainingPlan):
     def prompts(self) -> Prompts:
         return self._checked_prompts(self.train_data)
 
-    def _checked_prompts(self, data: DataFile) -> Prompts:
+    def _checked_prompts(self, data: Dataset) -> Prompts:
         prompts, notes = data.prompts(self.config.longest_prompt, hide_progress=self.config.disable_tqdm)
         self.notes += notes
         self.reward.check(prompts[index] for index in range(len(prompts)))
         return prompts
 
-    def _sample(self, data: DataFile) -> tuple[Sample, list[str]]:
+    def _sample(self, data: Dataset) -> tuple[Sample, list[str]]:
         """For an init from rollouts, their prompts."""
         if self.config.init_from == "answers":
             return super()._sample(data)

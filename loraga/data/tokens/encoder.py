@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -253,3 +254,22 @@ def _first_that_fits(fits: Callable[[int], bool], low: int, high: int) -> int:
     while high - step > low and fits(high - step):
         high, step = high - step, 2 * step
     return bisect_left(range(high), True, max(low, high - step) + 1, key=fits)
+
+
+def pieces_of(row: Row, tokenizer: Tokenizer) -> list[tuple[str, bool]]:
+    """Each run of a row's tokens as text, and whether it is learned. Without a tokenizer, the text lists the ids."""
+    ids, learned = row.input_ids.tolist(), [False, *(row.labels != IGNORE).tolist()]
+    if learned[-1]:
+        ids.append(int(row.labels[-1]))
+    pieces, start = [], 0
+    for is_learned, run in groupby(learned[: len(ids)]):
+        end = start + len(list(run))
+        earlier, own = ids[max(start - 8, 0) : start], ids[start:end]
+        try:  # Decoded alone, the tokens could lose a leading space.
+            before, joined = tokenizer.decode(earlier), tokenizer.decode(earlier + own)
+            text = joined[len(before) :] if joined.startswith(before) else tokenizer.decode(own)
+        except InputError:
+            text = "".join(f"{token} " for token in own)
+        pieces.append((text, is_learned))
+        start = end
+    return pieces

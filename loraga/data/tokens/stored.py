@@ -11,7 +11,7 @@ from loraga.data.batches.rows import IGNORE, Row
 from loraga.data.files.spool import Spool
 
 
-class Rows:
+class StoredRows:
     def __init__(self) -> None:
         self._spool = Spool()
         self._hash = hashlib.sha256()
@@ -55,7 +55,7 @@ class Prompts:
     """Prompts on disk."""
 
     def __init__(self) -> None:
-        self.rows = Rows()
+        self.rows = StoredRows()
         self._texts = Spool()
 
     def append(self, prompt: Prompt) -> None:

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loraga import InputError
-from loraga.data.dataset import DataFile
+from loraga.data.dataset import Dataset
 from loraga.data.examples.columns import Fields
 from loraga.data.files.text import MAX_ROW_CHARACTERS
 from tests.support import tiny
@@ -27,7 +27,7 @@ SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=2
 
 
 def examples(path, src=None, tgt=None):
-    data = DataFile(path, Fields(src, tgt), None, tiny.VOCAB)
+    data = Dataset(path, Fields(src, tgt), None, tiny.VOCAB)
     return [json.loads(data._examples[index])[1] for index in range(len(data))]
 
 
@@ -239,7 +239,7 @@ def test_rows_are_not_held_in_memory(tmp_path, name):
         {"a.jsonl": lines(records(rows)), "array.json": json.dumps(records(rows)), "a.csv": table(rows)}[name]
     )
     tracemalloc.start()
-    count = len(DataFile(tmp_path / name, Fields(), None, tiny.VOCAB))
+    count = len(Dataset(tmp_path / name, Fields(), None, tiny.VOCAB))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 5000 and peak < (tmp_path / name).stat().st_size / 5

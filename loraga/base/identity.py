@@ -1,8 +1,11 @@
-"""A base model's identity: a digest of all its weights, which the processes that hold them can compute in parts.
+"""A base model's identity. The processes that hold its weights can compute both of these in parts.
 
-Each tensor gives the sum of `bits[i, j] · key(0, i) · key(1, j)` modulo 2⁶⁴, so the sums of its parts add up to its
-own. Tensors are taken unfused under PaddleNLP's names, and their values are rounded to bfloat16. Stored inits and
-adapters hold digests: any change here is a change of their format.
+The digest covers all weights. Each tensor gives the sum of `bits[i, j] · key(0, i) · key(1, j)` modulo 2⁶⁴, so the sums
+of its parts add up to its own. The fingerprint is a hash of a fixed sample of each tensor, and identifies the base of a
+record that has no digest.
+
+Tensors are taken unfused under PaddleNLP's names, and rounded to bfloat16, so the file format, the layout and the
+fusion make no difference. Stored inits and adapters hold both: any change here is a change of their format.
 """
 
 import hashlib
@@ -21,7 +24,7 @@ from loraga import console
 from loraga.base.checkpoint import Checkpoint
 from loraga.errors import InputError, LoRAGAError
 from loraga.storage import cache_root, look_again, read_json, write_lines
-from loraga.tensor_file import BFLOAT16
+from loraga.tensor_file import BFLOAT16, Shape
 
 _TILE = 512  # A matrix is summed in squares of this side, which stay in the processor's cache.
 _SMALLEST = np.array(2.0**-16, BFLOAT16).view(np.uint16)
@@ -30,6 +33,28 @@ _SMALLEST = np.array(2.0**-16, BFLOAT16).view(np.uint16)
 class Digests(NamedTuple):
     rounded: str  # Records hold this one. It is the same in whatever dtype the model is stored or loaded.
     exact: str  # This one also covers each tensor's dtype and every bit of its values.
+
+
+def sample_positions(shape: Shape) -> list[np.ndarray]:
+    """The sampled indices along each axis: 256 of a vector, a 16 x 16 grid of a matrix."""
+    count = 256 if len(shape) == 1 else 16
+    return [np.arange(count) * (size - 1) // (count - 1) for size in shape]
+
+
+def sample_bits(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.float32).astype(BFLOAT16).view(np.uint16)
+
+
+def fingerprint_of_samples(samples: Mapping[str, np.ndarray]) -> str:
+    state = hashlib.sha256()
+    for name in sorted(samples):
+        state.update(name.encode() + samples[name].astype("<u2").tobytes())
+    return state.hexdigest()
+
+
+def checkpoint_fingerprint(checkpoint: Checkpoint) -> str:
+    positions = {name: sample_positions(entry.shape) for name, entry in checkpoint.table.items()}
+    return fingerprint_of_samples({name: sample_bits(checkpoint.sample(name, at)) for name, at in positions.items()})
 
 
 def rounded_bits(values: np.ndarray) -> np.ndarray:
