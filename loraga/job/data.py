@@ -1,19 +1,21 @@
-"""A run's data and the way it is tokenized, from the config. It needs neither weights nor Paddle."""
+"""Opens data and a model's way of tokenizing it, as the config's keys say. It needs neither weights nor Paddle."""
 
 import datetime
 import hashlib
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
+from typing import Any
 
 from loraga.base.hub import locate
 from loraga.config.schema import RunConfig
-from loraga.data.dataset import Dataset, Once, every_time
+from loraga.data.dataset import Dataset
 from loraga.data.examples.columns import Fields
 from loraga.data.examples.loading import Reading
-from loraga.data.files.hub import hub_sources, names_hub_data
-from loraga.data.files.sources import Sources, find_files, find_sources, missing_shards
+from loraga.data.files.readers import GivenRows, Source
+from loraga.data.files.row_file import Once, every_time
+from loraga.data.files.sources import find_files, find_sources, missing_shards
 from loraga.data.tokens.chat import ChatTemplate, choose_template, prints_date
 from loraga.data.tokens.encoder import Encoder
 from loraga.data.tokens.tokenizer import Tokenizer
@@ -29,24 +31,64 @@ _TOKENIZING_KEYS = set(
 )
 
 
+def open_data(
+    source: str | os.PathLike | Iterable[Any],
+    config: RunConfig,
+    architecture: Architecture,
+    *,
+    needs_answers: bool = True,
+) -> "RunData":
+    """`source` is anything that `dataset_name_or_path` takes, or else the rows: dicts, or a `datasets.Dataset`."""
+    rows = None
+    if isinstance(source, str | os.PathLike):
+        config = config.with_keys(dataset_name_or_path=os.fspath(source))
+    elif isinstance(source, list | tuple) and source and all(isinstance(name, str | os.PathLike) for name in source):
+        config = config.with_keys(dataset_name_or_path=[os.fspath(name) for name in source])
+    elif isinstance(source, Iterable):
+        rows = GivenRows(source)
+    else:
+        raise InputError(f"the data must be a path or a list of rows, not {source!r}")
+    data = RunData(config, rows, needs_answers=needs_answers)
+    data.open(architecture)
+    return data
+
+
+def open_encoder(config: RunConfig, once: Once = every_time) -> Encoder:
+    """The model's tokenizer, with the config's templates and lengths."""
+    key = "tokenizer_name_or_path" if config.tokenizer_name_or_path else "model_name_or_path"
+    name = getattr(config, key)
+    revision = config.revision if name == config.model_name_or_path else None
+    tokenizer = Tokenizer(locate(name, weights=False, key=key, revision=revision))
+    source = choose_template(config.chat_template, config.model_name_or_path, tokenizer.folder)
+    # The ranks of a host share their tokens, so they must agree on the date even if they start around midnight.
+    date = once("date", {}, lambda append: _date_of_run(config)).summary if prints_date(source) else None
+    template = ChatTemplate(source, tokenizer.special_tokens, date) if source else None
+    lengths = config.src_length, config.max_length
+    return Encoder(tokenizer, template, config.prompt_template, *lengths, config.split_special_tokens)
+
+
 class RunData:
-    """The files are found at once, and read when they are first needed."""
+    """The training, held-out and test data. The files are found at once, and read when they are first needed."""
 
     def __init__(
         self,
         config: RunConfig,
+        rows: GivenRows | None = None,
         *,
         needs_answers: bool = True,
         for_reward: tuple[str, ...] = (),
         once: Once = every_time,
     ) -> None:
-        if config.dataset_name_or_path is None:
-            raise InputError(f"dataset_name_or_path is required: {config.meaning('dataset_name_or_path')}")
-        self._config, self._once = config, once
+        """`rows` take the place of `dataset_name_or_path`."""
+        self._config, self._rows, self._once = config, rows, once
         self._fields = Fields(
             config.src_field, config.tgt_field, needs_answers, config.text_field, for_reward=for_reward
         )
-        self._sources = sources = _find_sources(config, config.dataset_name_or_path)
+        name = [] if rows else config.dataset_name_or_path
+        if name is None:
+            raise InputError(f"dataset_name_or_path is required: {config.meaning('dataset_name_or_path')}")
+        sources = find_sources(name, config.dataset_config_name, config.dataset_split, config.eval_dataset_split)
+        self._sources = sources
         self._held_out_files = [] if config.eval_split else sources.held_out
         if config.eval_dataset_name_or_path:
             self._held_out_files = find_files(config.eval_dataset_name_or_path, "eval_dataset_name_or_path")
@@ -60,8 +102,8 @@ class RunData:
     def open(self, architecture: Architecture) -> None:
         """Read the training data for this model."""
         self._architecture = architecture
-        self.encoder = self._encoder()
-        self.train = self._read(self._train_files)
+        self.encoder = open_encoder(self._config, self._once)
+        self.train = self._read([self._rows] if self._rows else self._train_files)
         self.split_off: Dataset | None = None
         if self._config.eval_split:
             self.train, self.split_off = self.train.hold_out(self._config.eval_split, self._config.seed)
@@ -97,10 +139,12 @@ class RunData:
         """What the run doesn't use, and which held-out rows it trains on."""
         config, sources = self._config, self._sources
         notes = list(filter(None, map(missing_shards, (sources.train, self._held_out_files))))
-        if left_out := [path for path in sources.train if path not in self._train_files]:
+        left_out = [path for path in sources.train if path not in self._train_files]
+        if left_out:
             notes.append(f"this run doesn't train on {abbreviate(left_out)}, which is held out.")
         used = {path.resolve() for path in (*self._held_out_files, *(sources.test if config.do_predict else ()))}
-        if unused := [p for p in (*sources.held_out, *sources.test, *sources.others) if p.resolve() not in used]:
+        unused = [path for path in (*sources.held_out, *sources.test, *sources.others) if path.resolve() not in used]
+        if unused:
             notes.append(
                 f"this run doesn't use {abbreviate(unused, 8)}. "
                 "To use a file, list it in dataset_name_or_path or eval_dataset_name_or_path."
@@ -111,9 +155,9 @@ class RunData:
             notes += self.held_out.overlap_with(self.train)
         return notes
 
-    def _read(self, paths: Sequence[Path], fields: Fields | None = None, reading: Reading | None = None) -> Dataset:
+    def _read(self, sources: Sequence[Source], fields: Fields | None = None, reading: Reading | None = None) -> Dataset:
         return Dataset(
-            paths,
+            sources,
             fields or self._fields,
             self.encoder,
             self._architecture.vocab_size,
@@ -121,31 +165,6 @@ class RunData:
             context_length=self._architecture.context_length,
             once=self._once,
         )
-
-    def _encoder(self) -> Encoder:
-        config = self._config
-        key = "tokenizer_name_or_path" if config.tokenizer_name_or_path else "model_name_or_path"
-        name = getattr(config, key)
-        revision = config.revision if name == config.model_name_or_path else None
-        tokenizer = Tokenizer(locate(name, weights=False, key=key, revision=revision))
-        source = choose_template(config.chat_template, config.model_name_or_path, tokenizer.folder)
-        date = self._once("date", lambda: _date_of_run(config)) if prints_date(source) else None
-        template = ChatTemplate(source, tokenizer.special_tokens, date) if source else None
-        lengths = config.src_length, config.max_length
-        return Encoder(tokenizer, template, config.prompt_template, *lengths, config.split_special_tokens)
-
-
-def _find_sources(config: RunConfig, name: str | list[str]) -> Sources:
-    """A local folder goes through `datasets` too if the config asks for one of its subsets or splits."""
-    parts = config.dataset_config_name, config.dataset_split, config.eval_dataset_split
-    if isinstance(name, str) and (names_hub_data(name) or (any(parts) and Path(name).is_dir())):
-        return hub_sources(name, *parts)
-    if any(parts):
-        raise InputError(
-            "dataset_config_name, dataset_split and eval_dataset_split are for a Hub data set or its folder, but "
-            "dataset_name_or_path names neither"
-        )
-    return find_sources(name)
 
 
 def _date_of_run(config: RunConfig) -> str:

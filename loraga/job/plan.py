@@ -18,7 +18,8 @@ from loraga.config.rates import RunSize
 from loraga.config.schema import RunConfig
 from loraga.config.unused import unused_keys
 from loraga.data.batches.rows import Sample
-from loraga.data.dataset import Dataset, every_time
+from loraga.data.dataset import Dataset
+from loraga.data.files.row_file import every_time
 from loraga.data.tokens.encoder import pieces_of
 from loraga.errors import InputError, raise_problems
 from loraga.job.data import RunData

@@ -1,89 +1,53 @@
 """Lets the processes of one launch on one host read and tokenize the data once between them."""
 
-import fcntl
 import hashlib
 import os
-import pickle
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import TYPE_CHECKING
 
 import psutil
+from filelock import FileLock, Timeout
 
-from loraga.data.files.spool import Spool
 from loraga.errors import LoRAGAError
 from loraga.storage import writing
 
-Result = TypeVar("Result")
+if TYPE_CHECKING:
+    from loraga.data.files.row_file import Columns, Fill, RowFile
 
 
 class HostShare:
-    """The first process to ask for a result makes it. The others wait for it, and open its files."""
+    """The first process to ask for some rows writes them. The others wait for it, and open its file."""
 
     def __init__(self, starter: int, settings: str) -> None:
-        """`starter` is the id of the process that started the ranks, and `settings` is all that decides the results."""
+        """`starter` is the id of the process that started the ranks, and `settings` is all that decides the rows."""
         launch = f"{starter} {psutil.Process(starter).create_time()} {settings}"
         self._folder = Path(tempfile.gettempdir(), f"loraga-data-{_digest(launch)}")
+        self._lock = FileLock(self._folder.with_suffix(".lock"))
 
-    def __call__(self, name: str, make: Callable[[], Result]) -> Result:
-        path = self._folder / _digest(name)
-        with self._locked():
+    def __call__(self, name: str, columns: "Columns", fill: "Fill") -> "RowFile":
+        from loraga.data.files.row_file import RowFile  # A command's --help shouldn't wait for Arrow's import.
+
+        path = self._folder / f"{_digest(name)}.arrow"
+        with writing(self._folder), self._lock:
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            status = self._folder.lstat()
+            if status.st_uid != os.getuid() or status.st_mode & 0o022:
+                raise LoRAGAError(f"{self._folder} is open to other users, so it can't be trusted. Remove it.")
             if not path.exists():
-                result, draft = make(), path.with_suffix(".partial")
-                with writing(draft), draft.open("wb") as file:
-                    _Pickler(file, path).dump(result)
+                draft = path.with_suffix(f".{os.getpid()}.partial")
+                RowFile.write(draft, columns, fill)
                 draft.rename(path)
-            with path.open("rb") as file:
-                return _Unpickler(file).load()
+            return RowFile(path)
 
     def clear(self) -> None:
-        """Remove the files. Results that were opened stay usable, and one that is asked for later is made again."""
+        """Remove the files. Rows that were opened stay usable, and those that are asked for later are written again."""
         if self._folder.exists():
-            with suppress(BlockingIOError), self._locked(fcntl.LOCK_NB):  # The lock's holder will clear it later.
+            with suppress(Timeout), self._lock.acquire(timeout=0):  # Whoever holds the lock will clear them later.
                 shutil.rmtree(self._folder, ignore_errors=True)
-
-    @contextmanager
-    def _locked(self, flags: int = 0) -> Iterator[None]:
-        """The lock is on the folder itself. If that is removed while a process waits, the process makes a new one."""
-        while True:
-            with ExitStack() as stack:
-                try:
-                    with writing(self._folder), suppress(FileExistsError):
-                        self._folder.mkdir(mode=0o700)
-                    descriptor = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-                    stack.callback(os.close, descriptor)
-                    found = os.fstat(descriptor)
-                    if found.st_uid != os.getuid() or found.st_mode & 0o022:
-                        raise LoRAGAError(f"{self._folder} is open to other users, so it can't be trusted. Remove it.")
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
-                    if not os.path.samestat(found, self._folder.stat()):
-                        continue
-                except FileNotFoundError:
-                    continue
-                yield
-                return
-
-
-class _Pickler(pickle.Pickler):
-    """A spool's content goes into a file of its own, so that nobody has to hold it in memory."""
-
-    def __init__(self, file: IO[bytes], path: Path) -> None:
-        super().__init__(file)
-        self._path, self._count = path, 0
-
-    def persistent_id(self, value: object) -> Any:
-        if not isinstance(value, Spool):
-            return None
-        self._count += 1
-        return value.save(self._path.with_suffix(f".{self._count}"))
-
-
-class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, saved: Any) -> Spool:
-        return Spool(saved)
+                Path(self._lock.lock_file).unlink(missing_ok=True)
 
 
 def _digest(text: str) -> str:

@@ -11,29 +11,43 @@ from tests.support.commands import finish, spawn
 
 RANK = """
 import os, pathlib, sys, time
-from loraga.data.files.spool import Spool
 from loraga.launch.sharing import HostShare
 
-def make():
+def fill(append):
     pathlib.Path(sys.argv[1], f"made-{os.getpid()}").touch()
     time.sleep(1)
-    spool = Spool()
-    spool.append(b"tokens")
-    return spool
+    append(b"tokens")
 
-print(HostShare(os.getppid(), sys.argv[1])("rows", make)[0].decode())
+print(HostShare(os.getppid(), sys.argv[1])("rows", {"text": "binary"}, fill).value("text", 0).decode())
 """
 
 
-def test_one_process_makes_a_result_and_all_read_it(tmp_path):
+def test_one_process_writes_the_rows_and_all_read_them(tmp_path):
     ranks = [spawn([sys.executable, "-c", RANK, tmp_path]) for _ in range(3)]
     assert [finish(rank) for rank in ranks] == [(0, "tokens\n")] * 3 and len(list(tmp_path.glob("made-*"))) == 1
     share = HostShare(os.getpid(), str(tmp_path))
-    spool = share("rows", list)
+
+    def ask():
+        return share("rows", {"text": "binary"}, lambda append: "written again")
+
+    rows = ask()
     share.clear()
-    assert spool[0] == b"tokens" and share("rows", list) == []
+    assert rows.value("text", 0) == b"tokens"
+    assert (len(ask()), ask().summary) == (0, "written again")
     share._folder.chmod(0o777)
     with pytest.raises(LoRAGAError, match="open to other users"):
-        share("rows", list)
-    share._folder.chmod(0o700)
+        ask()
+    share.clear()
+    assert not list(share._folder.parent.glob(f"{share._folder.name}*"))
+
+
+def test_rows_that_were_left_half_written_are_written_again(tmp_path):
+    def failing(append):
+        append(1)
+        raise LoRAGAError("bad row")
+
+    share = HostShare(os.getpid(), str(tmp_path))
+    with pytest.raises(LoRAGAError, match="bad row"):
+        share("rows", {"number": "int32"}, failing)
+    assert share("rows", {"number": "int32"}, lambda append: append(2)).numbers("number").tolist() == [2]
     share.clear()

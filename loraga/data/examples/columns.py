@@ -1,9 +1,9 @@
 """Tells a row's format from the names of its columns."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from loraga.data.examples.values import data_of, mapping_in, truth_of
 from loraga.errors import InputError, abbreviate
@@ -45,13 +45,6 @@ def is_blank(value: Any) -> bool:
     return value is None or value in ([], {}) or (isinstance(value, str) and not value.strip())
 
 
-class Remark(NamedTuple):
-    """A sentence for the user about a part of the data that is not read."""
-
-    text: str
-    is_warning: bool = True  # It is only a hint if the config itself asked to leave that part out.
-
-
 @dataclass(frozen=True)
 class Fields:
     """The columns that the user named."""
@@ -67,9 +60,6 @@ class Fields:
         """Whether the user has named all the columns to read, and these are among `names`."""
         named = [self.text] if self.text else [self.src, self.tgt]
         return all(name and _plain(name) in map(_plain, names) for name in named)
-
-    def is_for_reward(self, name: str) -> bool:
-        return _plain(name) in map(_plain, self.for_reward)
 
     def reward_values(self, record: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
         """What the row has of `for_reward`, and the columns that it comes from. The outermost key of a name counts."""
@@ -90,32 +80,34 @@ class Fields:
             level = [(column, *item) for column, _, value in level for item in mapping_in(value).items()]
         return found, columns
 
-    def roles(self, names: Sequence[str]) -> dict[str, str]:
-        """The column for each role. Case and surrounding spaces make no difference."""
-        return _checked_roles(self, tuple(names))
-
     def used_columns(self, names: list[str]) -> list[str]:
         """The columns to load: those that are read, and those that may show a row to be of another kind."""
         telling = [name for name in names if _plain(name) in (*_PREFERENCES, *_VERDICTS, *_MEDIA)]
-        telling += [name for name in names if self.is_for_reward(name)]
+        telling += [name for name in names if _plain(name) in map(_plain, self.for_reward)]
         used = list(_roles(self, tuple(names)).values())
         is_header = used or sum(_plain(name) in _PREFERENCES for name in names) > 1
         return list(dict.fromkeys(used + telling)) if is_header else []
 
-    def unread(self, record: Mapping[str, Any]) -> list[Remark]:
-        """A remark on each column that has a value but no role. A row of an unsupported kind is refused."""
-        roles = _roles(self, tuple(record))
-        remarks, read = [], {*roles.values(), *self.reward_values(record)[1]}
-        for name in [name for name, value in record.items() if name not in read and not is_blank(value)]:
+    def roles(self, record: Mapping[str, Any], for_reward: set[str], say: Callable[..., None]) -> dict[str, str]:
+        """The column for each role. Case and surrounding spaces make no difference.
+
+        `say` gets a sentence about each column that has a value but no role, unless it is among those `for_reward`.
+        A row of an unsupported kind is refused.
+        """
+        names = tuple(record)
+        roles = _roles(self, names)
+        for name, value in record.items():
+            if name in roles.values() or name in for_reward or is_blank(value):
+                continue
             is_confirmed, objection = self.names_all_columns(record), self._objection(name, record, roles)
             if objection and not is_confirmed:
                 raise InputError(objection)
             if is_confirmed and not objection:
-                text = f"the column {name!r} is left out, as the config names the ones to read"
-                remarks.append(Remark(text, is_warning=False))
+                say(f"the column {name!r} is left out, as the config names the ones to read", is_warning=False)
             else:
-                remarks.append(Remark(objection or self._unread_note(name, record, roles)))
-        return remarks
+                say(objection or _unread_note(name, record, roles))
+        _check_roles(self, names)
+        return roles
 
     def _objection(self, name: str, record: Mapping[str, Any], roles: dict[str, str]) -> str | None:
         """Why this unread column shows that the row would be learned wrongly, if it does."""
@@ -137,20 +129,19 @@ class Fields:
             )
         return None
 
-    def _unread_note(self, name: str, record: Mapping[str, Any], roles: dict[str, str]) -> str:
-        if _plain(name) in _PROMPT_PARTS and "src" in roles:
-            advice = "Join it to the prompt's column, or set src_field and tgt_field to confirm."
-            return f"the column {name!r} is not part of the prompt. {advice}"
-        if "text" in roles or ("src" in roles and "tgt" not in roles and "truth" not in roles):
-            others = abbreviate([other for other in record if other not in roles.values()], 12)
-            return (
-                f"rows have no answer, and their other columns are not read. If one of {others} is it, set tgt_field."
-            )
-        return f"the column {name!r} is not read"
+
+def _unread_note(name: str, record: Mapping[str, Any], roles: dict[str, str]) -> str:
+    if _plain(name) in _PROMPT_PARTS and "src" in roles:
+        advice = "Join it to the prompt's column, or set src_field and tgt_field to confirm."
+        return f"the column {name!r} is not part of the prompt. {advice}"
+    if "text" in roles or ("src" in roles and "tgt" not in roles and "truth" not in roles):
+        others = abbreviate([other for other in record if other not in roles.values()], 12)
+        return f"rows have no answer, and their other columns are not read. If one of {others} is it, set tgt_field."
+    return f"the column {name!r} is not read"
 
 
 @lru_cache(maxsize=64)
-def _checked_roles(fields: Fields, names: tuple[str, ...]) -> dict[str, str]:
+def _check_roles(fields: Fields, names: tuple[str, ...]) -> None:
     roles = _roles(fields, names)
     if not roles:
         keys = (("src_field", fields.src), ("tgt_field", fields.tgt), ("text_field", fields.text))
@@ -160,9 +151,9 @@ def _checked_roles(fields: Fields, names: tuple[str, ...]) -> dict[str, str]:
             f"no prompt and answer among the columns {abbreviate([*map(repr, names)], 12) or '(none)'}. {advice}"
         )
     for name in roles.values():
-        if len(twins := [other for other in names if _plain(other) == _plain(name)]) > 1:
+        twins = [other for other in names if _plain(other) == _plain(name)]
+        if len(twins) > 1:
             raise InputError(f"the columns {abbreviate([*map(repr, twins)])} mean the same. Keep one.")
-    return roles
 
 
 @lru_cache(maxsize=64)
@@ -185,18 +176,12 @@ def _roles(fields: Fields, names: tuple[str, ...]) -> dict[str, str]:
             columns = (columns if own else {"src": "", "tgt": columns["tgt"]}) | named
         found = {role: by_plain[_plain(name)] for role, name in columns.items() if _plain(name) in by_plain}
         if list(found)[:required] == list(columns)[:required]:
-            if len(named) == 2:
-                return {role: found[role] for role in named} | _around(named, by_plain)
+            if len(named) == 2:  # Naming ms-swift's own two columns leaves its system prompt, history and tools in.
+                is_ms_swift = (_plain(named["src"]), _plain(named["tgt"])) == ("query", "response")
+                return {role: found[role] for role in (found if is_ms_swift else named)}
             return {role: name for role, name in found.items() if role != "marks" or name != found["tgt"]}
         if "src" in found and not fields.needs_answer and "tgt" not in named:
             unanswered = unanswered or found
     if unanswered and _VERL_ANSWERS in by_plain:
         return unanswered | {"truth": by_plain[_VERL_ANSWERS]}
     return unanswered or ({"text": by_plain["text"]} if "text" in by_plain and not named else {})
-
-
-def _around(named: dict[str, str], by_plain: dict[str, str]) -> dict[str, str]:
-    """Naming ms-swift's own two columns leaves its system prompt, history and tools in."""
-    if (_plain(named["src"]), _plain(named["tgt"])) != ("query", "response"):
-        return {}
-    return {role: by_plain[name] for role, name in (_CHAT | {"history": "history"}).items() if name in by_plain}

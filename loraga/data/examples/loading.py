@@ -1,109 +1,105 @@
-"""Reads and checks every row of the data files, and keeps the examples on disk."""
+"""Reads and checks every row of the data, and stores the examples."""
 
 import hashlib
 import json
-from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from typing import Any
 
-from loraga.data.examples.columns import Fields, Remark
-from loraga.data.examples.records import Example, parse_record, prompt_of, unused_values
+from loraga.data.examples.columns import Fields
+from loraga.data.examples.records import Example, parse_record, prompt_of
 from loraga.data.examples.values import map_texts
-from loraga.data.files.readers import UNLOADED, Record, read_records
-from loraga.data.files.spool import Spool
-from loraga.errors import InputError, errors_at
+from loraga.data.files.readers import UNLOADED, Record, Source, read_records
+from loraga.errors import InputError
+
+# "example" is the JSON of a place, an example and its source's number. Examples that are alike have the same "hash".
+EXAMPLE_COLUMNS = {"example": "binary", "hash": "uint64", "prompt_hash": "uint64"}
 
 _MOST_REMARKS = 20  # Further remarks about the same data set are dropped.
+_sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 
 @dataclass(frozen=True)
 class Reading:
     """How the files are read."""
 
-    encoding: str | None = None  # of text files; by default they are Unicode
+    encoding: str | None = None  # This is the encoding of text files. By default they are Unicode.
     keeps_blank_rows: bool = False  # A row whose values are all empty then counts as one with an empty prompt.
 
 
-@dataclass
-class Loaded:
-    examples: Spool = field(default_factory=Spool)  # Each is the JSON of a place, an example and its file's number.
-    remarks: dict[Remark, Path] = field(default_factory=dict)  # Each has the first file to which it applies.
-    copies: array = field(default_factory=lambda: array("Q"))  # Examples that are alike have the same number here,
-    prompts: array = field(default_factory=lambda: array("Q"))  # and those that share their prompt have it here.
-    source_digest: str = ""  # This covers the records as the files hold them, whatever is made of them.
-    has_text: bool = False  # Otherwise all rows came tokenized.
-
-    def add(self, place: str, example: Example, file_number: int) -> None:
-        self.examples.append(json.dumps([place, example, file_number]).encode())
-        self.copies.append(_hashed({key: value for key, value in example.items() if key != "for_reward"}))
-        self.prompts.append(_hashed(prompt_of(example)))
-        self.has_text |= "input_ids" not in example
-
-    def add_remark(self, path: Path, text: str, is_warning: bool = True) -> None:
-        if len(self.remarks) < _MOST_REMARKS:
-            self.remarks.setdefault(Remark(text, is_warning), path)
-
-    @property
-    def warnings(self) -> list[str]:
-        return [f"{path}: {remark.text}" for remark, path in self.remarks.items() if remark.is_warning]
-
-    @property
-    def hints(self) -> list[str]:
-        return [f"{path}: {remark.text}" for remark, path in self.remarks.items() if not remark.is_warning]
-
-
-def _hashed(value: object) -> int:
-    """Case and the amount of white space make no difference."""
-    text = json.dumps(map_texts(value, lambda text: " ".join(text.casefold().split())), sort_keys=True)
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
-
-
-def load_examples(paths: Sequence[Path], fields: Fields, vocab_size: int, reading: Reading) -> Loaded:
-    loaded, source = Loaded(), hashlib.sha256()
+def load_examples(
+    sources: Sequence[Source], fields: Fields, vocab_size: int, reading: Reading, append: Callable[..., None]
+) -> dict[str, Any]:
+    """Append each example as the values of `EXAMPLE_COLUMNS`, and return a summary of them all."""
+    digest, has_text = hashlib.sha256(), False
+    remarks: dict[tuple[str, bool], Source] = {}  # Each has the first source to which it applies.
     # A column called text is plain text in a row without an answer, and otherwise the prompt. Rows must not mix both.
     text_is_plain: set[bool] = set()
-    for number, path in enumerate(paths):
-        before, last, say = len(loaded.examples), {}, partial(loaded.add_remark, path)
-        has_prompts = False
-        for place, record in read_records(path, fields.used_columns, reading.encoding, say):
+
+    def say(source: Source, text: str, is_warning: bool = True) -> None:
+        if len(remarks) < _MOST_REMARKS:
+            remarks.setdefault((text, is_warning), source)
+
+    def examples_of(source: Source) -> Iterator[tuple[str, Example]]:
+        count, has_prompts, say_here = 0, False, partial(say, source)
+        last_record: Record = {}
+        for place, record in read_records(source, fields.used_columns, reading.encoding, say_here):
             if _is_blank(record, fields):
                 if reading.keeps_blank_rows and record:
-                    loaded.add(place, {"messages": []}, number)
+                    count += 1
+                    yield place, {"messages": []}
                 continue
-            with errors_at(f"{path}, {place}"):
-                remarks = fields.unread(record)
-                example = parse_record(record, fields, vocab_size)
-                if "text" in example or fields.roles(list(record)).get("src", "").strip().lower() == "text":
+            try:
+                example, roles = parse_record(record, fields, vocab_size, say_here)
+                if "text" in example or roles.get("src", "").strip().lower() == "text":
                     text_is_plain.add("text" in example)
                 if len(text_is_plain) > 1:
                     raise InputError("some rows have an answer beside their text, and others have none")
-                for remark in [*remarks, *map(Remark, unused_values(record, fields, example))]:
-                    say(remark.text, remark.is_warning)
-            loaded.add(place, example, number)
-            source.update(ascii([value for value in record.values() if value is not UNLOADED]).encode())
-            has_prompts = has_prompts or "src" not in fields.roles(list(record)) or _has_prompt(example)
-            last = record
-        if len(loaded.examples) == before:
-            raise InputError(f"{path} is empty: it has no rows")
-        if last and not has_prompts:
-            column = fields.roles(list(last))["src"]
+            except InputError as error:
+                raise InputError(f"{source}, {place}: {error}") from error
+            digest.update(ascii([value for value in record.values() if value is not UNLOADED]).encode())
+            has_prompts = has_prompts or "src" not in roles or _has_prompt(example)
+            count, last_record = count + 1, record
+            yield place, example
+        if not count:
+            raise InputError(f"{source} is empty: it has no rows")
+        if last_record and not has_prompts:
             raise InputError(
-                f"{path}: the prompt's column {column!r} is empty in every row. Name the right one in src_field or, to "
-                "learn text that has no prompt, set text_field."
+                f"{source}: the prompt's column {roles['src']!r} is empty in every row. Name the right one in "
+                "src_field or, to learn text that has no prompt, set text_field."
             )
-        if len(loaded.examples) == before + 1 and last:
-            _refuse_columns(last, fields, path)
-    loaded.source_digest = source.hexdigest()
-    return loaded
+        if last_record and count == 1:
+            _refuse_columns(last_record, roles.get("src", "src"), source)
+
+    for number, source in enumerate(sources):
+        for place, example in examples_of(source):
+            has_text = has_text or "input_ids" not in example
+            # Case, the amount of white space and a reward's values don't keep two examples from being alike.
+            alike = {key: value for key, value in example.items() if key != "for_reward"}
+            if "input_ids" not in example:
+                alike = map_texts(alike, lambda text: " ".join(text.casefold().split()))
+            append(json.dumps([place, example, number]).encode(), _hashed(alike), _hashed(prompt_of(alike)))
+    return {
+        "warnings": [f"{source}: {text}" for (text, is_warning), source in remarks.items() if is_warning],
+        "hints": [f"{source}: {text}" for (text, is_warning), source in remarks.items() if not is_warning],
+        "digest": digest.hexdigest(),
+        "has_text": has_text,
+    }
+
+
+def _hashed(value: object) -> int:
+    return int.from_bytes(hashlib.blake2b(_sorted_json(value).encode(), digest_size=8).digest(), "little")
 
 
 def _is_blank(record: Record, fields: Fields) -> bool:
-    filled = [name for name, value in record.items() if value not in (None, "", UNLOADED)]
-    return all(
-        isinstance(record[name], dict) and name not in (fields.used_columns(list(record)) or record) for name in filled
-    )
+    """A mapping in a column that isn't read doesn't count, since Parquet loads those for every row."""
+    for name, value in record.items():
+        if value in (None, "", UNLOADED):
+            continue
+        if not isinstance(value, dict) or name in (fields.used_columns(list(record)) or record):
+            return False
+    return True
 
 
 def _has_prompt(example: Example) -> bool:
@@ -111,12 +107,11 @@ def _has_prompt(example: Example) -> bool:
     return not said or any(map(str.strip, said))  # A list of messages may have only a system prompt.
 
 
-def _refuse_columns(only_row: Record, fields: Fields, path: Path) -> None:
+def _refuse_columns(only_row: Record, column: str, source: Source) -> None:
     """Lists under `src` and `tgt` are PaddleNLP's turns. Under other names, they may as well be whole columns."""
-    column = fields.roles(list(only_row)).get("src", "src")
     prompts = only_row.get(column)
     if column.strip().lower() != "src" and isinstance(prompts, list) and prompts[1:] and isinstance(prompts[0], str):
         raise InputError(
-            f"{path} is ambiguous: its one object may be {len(prompts)} rows stored by column, or one conversation. "
+            f"{source} is ambiguous: its one object may be {len(prompts)} rows stored by column, or one conversation. "
             "Write an object for each row, as pandas does with orient='records', or call the turns src and tgt."
         )

@@ -1,6 +1,7 @@
 """Turns a record of any format into a conversation, a text or tokens."""
 
 import re
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -19,15 +20,23 @@ Example = dict[str, Any]
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value)["']\s*:""")
 
 
-def parse_record(record: Record, fields: Fields, vocab_size: int) -> Example:
-    for_reward, _ = fields.reward_values(record)
-    return _example(record, fields, vocab_size) | ({"for_reward": for_reward} if for_reward else {})
-
-
-def _example(record: Record, fields: Fields, vocab_size: int) -> Example:
-    columns = fields.roles(list(record))
+def parse_record(
+    record: Record, fields: Fields, vocab_size: int, say: Callable[..., None]
+) -> tuple[Example, dict[str, str]]:
+    """The example, and the column for each role. `say` gets a sentence about each part that is not read."""
+    for_reward, reward_columns = fields.reward_values(record)
+    columns = fields.roles(record, reward_columns, say)
     values = {role: record[name] for role, name in columns.items()}
-    if not fields.needs_answer and values.get("tgt", "") is None:
+    example = _example(dict(values), columns, fields.needs_answer, vocab_size)
+    _report_unused({role: value for role, value in values.items() if not is_blank(value)}, columns, example, say)
+    if for_reward:
+        example["for_reward"] = for_reward
+    return example, columns
+
+
+def _example(values: dict[str, Any], columns: dict[str, str], needs_answer: bool, vocab_size: int) -> Example:
+    """Here and below, both `values` and `columns` are keyed by role."""
+    if not needs_answer and values.get("tgt", "") is None:
         del values["tgt"]
     truth = mapping_in(values.get("truth")).get("ground_truth")
     truth = truth[0] if isinstance(truth, list) and len(truth) == 1 else truth
@@ -59,29 +68,24 @@ def _example(record: Record, fields: Fields, vocab_size: int) -> Example:
     return {"messages": messages} | {key: value for key, value in more.items() if value}
 
 
-def unused_values(record: Record, fields: Fields, example: Example) -> list[str]:
-    """What to say about columns that have a role, but whose value in this row has no place."""
-    columns, notes = fields.roles(list(record)), []
-    values = {role: record[name] for role, name in columns.items() if not is_blank(record[name])}
+def _report_unused(values: dict[str, Any], columns: dict[str, str], example: Example, say: Callable[..., None]) -> None:
+    """Tell of columns that have a role, but whose value in this row has no place."""
     messages = example.get("messages", [])
-    said = [message["content"] for message in messages if message["role"] == "system"]
-    if "system" in values and text_of(values["system"], "system") not in said:
-        notes.append(f"the column {columns['system']!r} is not read where a row has a system message of its own")
+    system_prompts = (message["content"] for message in messages if message["role"] == "system")
+    if "system" in values and text_of(values["system"], "system") not in system_prompts:
+        say(f"the column {columns['system']!r} is not read where a row has a system message of its own")
     if "context" in values and (not isinstance(values["context"], dict) or set(values["context"]) != {"system"}):
-        notes.append(f"the column {columns['context']!r} is not part of the prompt, except for a 'system' inside it")
+        say(f"the column {columns['context']!r} is not part of the prompt, except for a 'system' inside it")
     if "marks" in values and _turn_marks(values) is None:
-        notes.append(f"the column {columns['marks']!r} is not read")
-    if any(first["role"] == second["role"] == "assistant" for first, second in pairwise(messages)):
-        notes.append("text that follows a tool call before its result is learned as a turn of its own")
+        say(f"the column {columns['marks']!r} is not read")
     calls = [call["function"]["arguments"] for message in messages for call in message.get("tool_calls", [])]
-    if "tools" not in example and any(None in arguments.values() for arguments in calls):
-        notes.append("null arguments of calls are learned. If they are only padding, give the rows their tools")
+    if calls and any(first["role"] == second["role"] == "assistant" for first, second in pairwise(messages)):
+        say("text that follows a tool call before its result is learned as a turn of its own")
+    if calls and "tools" not in example and any(None in arguments.values() for arguments in calls):
+        say("null arguments of calls are learned. If they are only padding, give the rows their tools")
     for role in ("src", "tgt"):
-        if _messages_in(values.get(role)) and any(m["content"] == values[role] for m in messages):
-            notes.append(
-                f"the column {columns[role]!r} is read as text, as the messages that it spells don't fit there"
-            )
-    return notes
+        if _messages_in(values.get(role)) and any(message["content"] == values[role] for message in messages):
+            say(f"the column {columns[role]!r} is read as text, as the messages that it spells don't fit there")
 
 
 def conversation_of(example: Example) -> Conversation:

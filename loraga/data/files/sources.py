@@ -1,4 +1,4 @@
-"""Finds the files that `dataset_name_or_path` means."""
+"""Finds the files that `dataset_name_or_path` means. A Hub data set becomes Parquet files in the cache."""
 
 import glob
 import os
@@ -6,14 +6,17 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from loraga.data.files import archives
+from loraga.base.hub import is_hub_id
+from loraga.data.files.opening import ARCHIVE_SUFFIXES
 from loraga.errors import InputError, abbreviate
+from loraga.storage import cache_root, writing
 
 _DATA_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xls", ".arrow")
 _NOT_DATA = re.compile(r"(readme|license)(\.md|\.txt)?|(dataset_infos?|dataset_dict|state)\.json|([.~]|__).*", re.I)
 # For each split, the names that it goes by, in order of precedence.
-SPLITS = {"train": ("train",), "held_out": ("dev", "validation", "valid", "val", "eval"), "test": ("test",)}
+_SPLITS = {"train": ("train",), "held_out": ("dev", "validation", "valid", "val", "eval"), "test": ("test",)}
 _SPLIT_WORD = re.compile(r"(?:^|/)(train|test|dev|val|eval)", re.IGNORECASE)
 _SHARD = re.compile(r"(.*?)[-_.]?(\d+)(?:-of-(\d+))?(?:-[0-9a-f]{8,})?")
 
@@ -26,20 +29,38 @@ class Sources:
     others: list[Path] = field(default_factory=list)  # These data files in the folder belong to no split.
 
 
-def find_sources(setting: str | Sequence[str]) -> Sources:
-    """A folder is searched for its splits. Anything else is training data."""
-    key = "dataset_name_or_path"
+def find_sources(
+    setting: str | Sequence[str], subset: str | None, split: str | None, eval_split: str | None
+) -> Sources:
+    """A folder is searched for its splits, or goes through `datasets` if one of its subsets or splits is named.
+
+    So does a name of the form `owner/name` that can't be meant as a path. Anything else is training data.
+    """
+    key, names_a_part = "dataset_name_or_path", subset or split or eval_split
+    if isinstance(setting, str):
+        path = Path(setting)
+        is_path = path.exists() or path.parent.is_dir() or _has_data_suffix(path)
+        if (len(path.parts) == 2 and not is_path and is_hub_id(setting)) or (names_a_part and path.is_dir()):
+            return _hub_sources(setting, subset, split, eval_split)
+    if names_a_part:
+        raise InputError(
+            "dataset_config_name, dataset_split and eval_dataset_split are for a Hub data set or its folder, but "
+            "dataset_name_or_path names neither"
+        )
     if not isinstance(setting, str) or not Path(setting).expanduser().is_dir():
         return Sources(find_files(setting, key))
+
     folder = Path(setting).expanduser()
     files = _data_files(folder)
-    splits = {split: _files_of_split(folder, files, names, key) for split, names in SPLITS.items()}
+    splits = {split: _files_of_split(folder, files, names, key) for split, names in _SPLITS.items()}
     others = [path for path in files if not any(path in found for found in splits.values())]
     if not splits["train"]:
         shards = [path for path in others if path.parent in (folder, folder / "data")]
-        if len(stems := {_shard_of(path) for path in shards}) != 1 or None in stems:
-            holds = f" It holds {abbreviate([path.relative_to(folder) for path in files])}: name a file or a glob."
-            raise InputError(f"{key}: {setting} has no train.* file, train/ folder or shards.{holds * bool(files)}")
+        stems = {_shard_of(path) for path in shards}
+        if len(stems) != 1 or None in stems:
+            names = abbreviate([path.relative_to(folder) for path in files])
+            advice = f" It holds {names}: name a file or a glob." if files else ""
+            raise InputError(f"{key}: {setting} has no train.* file, train/ folder or shards.{advice}")
         splits["train"] = _checked_shards(shards, key)
     used = {path for found in splits.values() for path in found}
     return Sources(**splits, others=[path for path in _possible_data(folder, files) if path not in used])
@@ -60,9 +81,8 @@ def find_files(setting: str | Sequence[str], key: str) -> list[Path]:
         else:
             files = sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))), key=_natural)
         if not files:
-            raise InputError(
-                f"{key}: {name} {'has no data file' if path.is_dir() or '*' in name else 'does not exist'}"
-            )
+            problem = "has no data file" if path.is_dir() or "*" in name else "does not exist"
+            raise InputError(f"{key}: {name} {problem}")
         found += files
     resolved = [path.resolve() for path in found]
     if len(set(resolved)) < len(resolved):
@@ -73,7 +93,7 @@ def find_files(setting: str | Sequence[str], key: str) -> list[Path]:
 
 def _data_files(folder: Path) -> list[Path]:
     """The data files in `folder`, in its data/ as on the Hub, and in a folder for each split as in PaddleNLP."""
-    names = [name for names in SPLITS.values() for name in names]
+    names = [name for names in _SPLITS.values() for name in names]
     folders = [parent / name for parent in (folder, folder / "data") for name in ("", *names)]
     return _only_data(path for place in folders if place.is_dir() for path in place.iterdir())
 
@@ -83,22 +103,22 @@ def _possible_data(folder: Path, files: list[Path]) -> list[Path]:
 
     They are `files`, anything else in a split's folder, and the data files in sub-folders that hold no model or run.
     """
-    splits = [place for place in {path.parent for path in files} if place not in (folder, folder / "data")]
-    rest = [
-        path for place in splits for path in place.rglob("*") if path.is_file() and not _NOT_DATA.fullmatch(path.name)
-    ]
-    places = [place for place in folder.iterdir() if place.is_dir() and not _NOT_DATA.fullmatch(place.name)]
-    places = [p for p in places if not any(os.path.exists(p / own) for own in ("config.json", "init", "metrics.jsonl"))]
-    return sorted({*files, *rest, *_only_data(path for place in places for path in place.glob("*"))}, key=_natural)
+    split_folders = {path.parent for path in files} - {folder, folder / "data"}
+    found = {path for place in split_folders for path in place.rglob("*") if path.is_file()}
+    for place in folder.iterdir():
+        is_model_or_run = any(os.path.exists(place / own) for own in ("config.json", "init", "metrics.jsonl"))
+        if place.is_dir() and not is_model_or_run and not _NOT_DATA.fullmatch(place.name):
+            found.update(_only_data(place.glob("*")))
+    return sorted((path for path in found.union(files) if not _NOT_DATA.fullmatch(path.name)), key=_natural)
 
 
-def has_data_suffix(path: Path) -> bool:
-    return path.suffix.lower() in (*_DATA_SUFFIXES, *archives.SUFFIXES)
+def _has_data_suffix(path: Path) -> bool:
+    return path.suffix.lower() in (*_DATA_SUFFIXES, *ARCHIVE_SUFFIXES)
 
 
 def _only_data(paths: Iterable[Path]) -> list[Path]:
-    is_data = filter(has_data_suffix, paths)
-    return sorted((path for path in is_data if path.is_file() and not _NOT_DATA.fullmatch(path.name)), key=_natural)
+    files = (path for path in paths if _has_data_suffix(path) and path.is_file())
+    return sorted((path for path in files if not _NOT_DATA.fullmatch(path.name)), key=_natural)
 
 
 def _files_of_split(folder: Path, files: list[Path], names: Sequence[str], key: str) -> list[Path]:
@@ -113,14 +133,15 @@ def _files_of_split(folder: Path, files: list[Path], names: Sequence[str], key: 
         if len(single) > 1:
             raise InputError(f"{key}: {folder} holds {abbreviate([path.name for path in single])}. Name one.")
         inside = [path for path in files if path.parent != folder and name in (path.parent.name, _bare_name(path))]
-        if found := single or shards or inside:
-            return _checked_shards(found, key)
+        if single or shards or inside:
+            return _checked_shards(single or shards or inside, key)
     return []
 
 
 def missing_shards(files: Sequence[Path]) -> str | None:
     """What to say if the files' names count more shards than there are."""
-    totals = {int(shard[3]) for path in files if (shard := _SHARD.fullmatch(_bare_name(path))) and shard[3]}
+    shards = (_SHARD.fullmatch(_bare_name(path)) for path in files)
+    totals = {int(shard[3]) for shard in shards if shard and shard[3]}
     is_short = len(totals) == 1 and len(files) < min(totals)
     return f"there are only {len(files)} of {min(totals)} shards like {files[0]}" if is_short else None
 
@@ -131,14 +152,15 @@ def _checked_shards(files: list[Path], key: str) -> list[Path]:
         raise InputError(f"{key}: {problem}")
     by_name: dict[tuple[Path, str], Path] = {}
     for path in files:
-        if (twin := by_name.setdefault((path.parent, _bare_name(path)), path)) != path:
+        twin = by_name.setdefault((path.parent, _bare_name(path)), path)
+        if twin != path:
             raise InputError(f"{key}: {path.parent} holds both {twin.name} and {path.name}. Name the files by a glob.")
     return files
 
 
 def _bare_name(path: Path) -> str:
     """The name without the suffixes of its format and its compression."""
-    return Path(path.stem if path.suffix.lower() in archives.SUFFIXES else path.name).stem.lower()
+    return Path(path.stem if path.suffix.lower() in ARCHIVE_SUFFIXES else path.name).stem.lower()
 
 
 def _shard_of(path: Path) -> str | None:
@@ -149,3 +171,45 @@ def _shard_of(path: Path) -> str | None:
 def _natural(path: Path) -> list[int | str]:
     """A sort key with which part-2 comes before part-10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path)))]
+
+
+def _hub_sources(name: str, subset: str | None, split: str | None, eval_split: str | None) -> Sources:
+    """A split may be anything that `datasets` takes, such as `train[:1000]`."""
+    from datasets.load import load_dataset  # PaddleNLP replaces `datasets.load_dataset` by one that asks its own hosts.
+
+    try:
+        splits: Any = load_dataset(name, subset)
+        asked = [load_dataset(name, subset, split=own) if own else None for own in (split, eval_split)]
+    except Exception as error:  # The library, its readers and the network fail in many ways.
+        raise InputError(
+            f"dataset_name_or_path: {name} does not exist here, or can't be loaded as a Hub data set: {error}"
+        ) from error
+    if split is None and "train" not in splits:
+        raise InputError(f"{name} has no split called train. Set dataset_split to one of {', '.join(splits)}.")
+
+    def files(kind: str, rows: Any = None) -> list[Path]:
+        """A split that was only found by its name is never the one that is trained on."""
+        known = [key for key in _SPLITS[kind] if key in splits and (kind == "train" or key not in (split or ""))]
+        if rows is None and not known:
+            return []
+        return [_as_parquet(splits[known[0]] if rows is None else rows, name, kind)]
+
+    return Sources(files("train", asked[0]), files("held_out", asked[1]), files("test"))
+
+
+def _as_parquet(rows: Any, name: str, kind: str) -> Path:
+    """Class labels are stored as numbers, and their names are what a model should write."""
+    import datasets
+
+    path = cache_root() / "data" / f"{Path(name).name}-{rows._fingerprint}" / f"{kind}.parquet"
+    if not path.exists():
+        for column, feature in list(rows.features.items()):
+            if isinstance(feature, datasets.ClassLabel):
+                names = [None if label is None or label < 0 else feature.int2str(label) for label in rows[column]]
+                rows = rows.remove_columns(column).add_column(column, names)
+        draft = path.with_suffix(f".{os.getpid()}.partial")  # Each rank may be here.
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            rows.to_parquet(draft)
+            draft.replace(path)
+    return path

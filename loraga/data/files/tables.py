@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from loraga.data.files.text import MAX_ROW_CHARACTERS, TOO_LONG
+from loraga.data.files.opening import MAX_ROW_CHARACTERS, TOO_LONG
 from loraga.errors import InputError
 
 _DELIMITERS = (",", ";", "\t", "|")

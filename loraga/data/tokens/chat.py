@@ -8,7 +8,7 @@ from typing import Any
 
 from loraga.base.hub import is_hub_id, locate
 from loraga.data.examples.messages import Conversation, Message
-from loraga.data.files.text import as_text
+from loraga.data.files.opening import as_text
 from loraga.data.tokens.sandbox import BoundedTemplate
 from loraga.data.tokens.vocabulary import read_settings
 from loraga.errors import InputError

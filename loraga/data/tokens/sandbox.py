@@ -13,7 +13,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from loraga.data.files.text import MAX_ROW_CHARACTERS
+from loraga.data.files.opening import MAX_ROW_CHARACTERS
 from loraga.errors import InputError
 
 _SECONDS = 3  # of processor time, for one rendering

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from loraga import InputError
 from loraga.data.dataset import Dataset
 from loraga.data.examples.columns import Fields
-from loraga.data.files.text import MAX_ROW_CHARACTERS
+from loraga.data.files.opening import MAX_ROW_CHARACTERS
 from tests.support import tiny
 
 PAIRS = [
@@ -28,7 +28,7 @@ SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=2
 
 def examples(path, src=None, tgt=None):
     data = Dataset(path, Fields(src, tgt), None, tiny.VOCAB)
-    return [json.loads(data._examples[index])[1] for index in range(len(data))]
+    return [data.example(index)[1] for index in range(len(data))]
 
 
 def pairs(path, *fields):

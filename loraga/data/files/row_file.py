@@ -1,0 +1,85 @@
+"""Keeps rows on disk, in an Arrow IPC file, so that a large data set takes next to no memory."""
+
+import json
+import sys
+import tempfile
+from bisect import bisect_right
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow
+
+from loraga.storage import writing
+
+Columns = dict[str, str]  # This gives each column's Arrow type, such as "binary" or "int32".
+# It passes each row's values to the function that it is given, and returns a summary that JSON can hold.
+Fill = Callable[[Callable[..., None]], Any]
+
+_BATCH_BYTES = 2**16  # To read one row is to read its whole batch.
+
+
+class RowFile:
+    """The file stays open, so it may be deleted. It isn't mapped, or every page that was read would stay resident."""
+
+    def __init__(self, path: Path) -> None:
+        reader = pyarrow.ipc.open_file(pyarrow.OSFile(str(path)))
+        _, metadata = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1)
+        self.summary, self._starts = json.loads(metadata["summary"])
+        self._batch = lru_cache(maxsize=1)(reader.get_batch)
+
+    @staticmethod
+    def write(path: Path, columns: Columns, fill: Fill) -> None:
+        schema, folder = pyarrow.schema(columns), Path(tempfile.gettempdir())
+        waiting: list[tuple[Any, ...]] = []
+        waiting_bytes, starts = 0, [0]  # These are the index of each batch's first row, and last the number of rows.
+
+        def write_batch(metadata: dict[str, str] | None = None) -> None:
+            arrays = [[row[index] for row in waiting] for index in range(len(columns))]
+            with writing(folder):
+                writer.write_batch(pyarrow.record_batch(arrays, schema), custom_metadata=metadata)
+            starts.append(starts[-1] + len(waiting))
+            waiting.clear()
+
+        def append(*values: Any) -> None:
+            nonlocal waiting_bytes
+            waiting.append(values)
+            waiting_bytes += sum(map(sys.getsizeof, values))
+            if waiting_bytes >= _BATCH_BYTES:
+                write_batch()
+                waiting_bytes = 0
+
+        with writing(folder):
+            writer = pyarrow.ipc.new_file(str(path), schema)
+        summary = fill(append)
+        write_batch()
+        write_batch({"summary": json.dumps([summary, starts])})  # An empty last batch carries the summary.
+        with writing(folder):
+            writer.close()
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def value(self, column: str, index: int) -> Any:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        number = bisect_right(self._starts, index) - 1
+        return self._batch(number)[column][index - self._starts[number]].as_py()
+
+    def numbers(self, column: str) -> np.ndarray:
+        """A whole numeric column. Each part is copied, so that its batch doesn't stay in memory."""
+        return np.concatenate([self._batch(n)[column].to_numpy().copy() for n in range(len(self._starts) - 1)])
+
+
+# It takes a name for the rows too. If another process has already written rows of that name, it opens those.
+Once = Callable[[str, Columns, Fill], RowFile]
+
+
+def every_time(name: str, columns: Columns, fill: Fill) -> RowFile:
+    """The `Once` of a process that shares nothing. The file has no name, so even a killed process leaves none."""
+    with tempfile.TemporaryFile() as file:
+        path = Path("/dev/fd", str(file.fileno()))
+        RowFile.write(path, columns, fill)
+        return RowFile(path)
