@@ -77,7 +77,9 @@ def result_in(text: str) -> str | None:
     if marks and (not boxes or boxes[-1].start() < marks[-1].start()):
         line = marks[-1][1] or marks[-1][2]
         number = _NUMBER.search(line)
-        return line.strip() if _is_formula(line) else number and number[0]
+        if _is_formula(line):
+            return line.strip()
+        return number[0] if number else None
     if boxes:
         return _inside_braces(text[boxes[-1].end() :])
     if _is_formula(text):
@@ -121,7 +123,8 @@ def _parsed(result: str) -> list[Any]:
     latex = _UNIT.sub("", result.strip().removesuffix(".")).replace("×", r"\times ")
     # These forms of running text mean something else in LaTeX.
     latex = re.sub(r"(?<![\w.])\d*\.?\d+[eE][-+]?\d+", lambda number: format(Decimal(number[0]), "f"), latex)
-    latex = re.sub(r"(\d+) (\d+)/(\d+)", r"(\1+\2/\3)", re.sub(r"\^\s*(-?\d+)", r"^{\1}", latex))
+    latex = re.sub(r"\^\s*(-?\d+)", r"^{\1}", latex)
+    latex = re.sub(r"(\d+) (\d+)/(\d+)", r"(\1+\2/\3)", latex)
     logging.getLogger("math_verify").setLevel(logging.ERROR)
     return parse(rf"\boxed{{{latex}}}", [LatexExtractionConfig()], **_timeout("parsing_timeout"))
 

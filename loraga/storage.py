@@ -19,6 +19,14 @@ def cache_root() -> Path:
 
 
 @contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"could not read {path}: {error.strerror or error}") from error
+
+
+@contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Name `path` in any failure to write it. A full disk's own error has no file name."""
     try:
@@ -57,10 +65,10 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        stored = path.read_bytes()
     try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"could not read {path}: {error.strerror}") from error
+        content = json.loads(stored)
     except ValueError as error:
         raise InputError(f"{path} is truncated or damaged ({error}). Restore or remove it.") from error
     if not isinstance(content, dict):
@@ -92,7 +100,10 @@ def clear_leftovers(folder: Path, results: str) -> None:
     for path in folder.iterdir():
         if re.fullmatch(rf"\.({results})\.(partial|parts|removed)", path.name):
             with writing(path):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
 
 
 def remove_folder(folder: Path) -> None:

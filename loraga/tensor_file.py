@@ -21,22 +21,11 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from loraga.errors import InputError
-from loraga.storage import read_json, writing
+from loraga.storage import read_json, reading, writing
 
 BFLOAT16: np.dtype = np.dtype(ml_dtypes.bfloat16)
-FLOAT_DTYPES: dict[str, np.dtype] = {
-    "float32": np.dtype("float32"),
-    "float16": np.dtype("float16"),
-    "bfloat16": BFLOAT16,
-}
-_CODES: dict[str, np.dtype] = {
-    "F64": np.dtype("float64"),
-    "F32": np.dtype("float32"),
-    "F16": np.dtype("float16"),
-    "BF16": BFLOAT16,
-    "I64": np.dtype("int64"),
-    "U8": np.dtype("uint8"),
-}
+FLOAT_DTYPES: dict[str, np.dtype] = {name: np.dtype(name) for name in ("float32", "float16", "bfloat16")}
+_CODES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "I64": "int64", "U8": "uint8"}
 
 READABLE_QUANTIZATIONS = (
     "Of quantized checkpoints, only MXFP4 and bitsandbytes' NF4 can be read. "
@@ -62,10 +51,8 @@ class TensorFiles(Mapping[str, np.ndarray]):
         self._checksums: dict[str, str] = {}
         for index, path in enumerate(paths):
             try:
-                with path.open("rb") as file, safe_open(path, framework="np"):
+                with reading(path), path.open("rb") as file, safe_open(path, framework="np"):
                     content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            except OSError as error:
-                raise InputError(f"could not read {path}: {error.strerror or error}") from error
             except SafetensorError as error:
                 raise InputError(f"{path} is truncated or damaged ({error}). Restore or remove it.") from error
             self._maps.append(content)
@@ -92,7 +79,8 @@ class TensorFiles(Mapping[str, np.ndarray]):
         """Compare the tensor with its checksum, if its file has checksums and that hasn't been done yet."""
         if name in self._checksums:
             _, _, code, shape = self._entries[name]
-            if f"{zlib.crc32(_bytes_of(self[name]), _first_checksum(name, code, shape)):08x}" != self._checksums[name]:
+            checksum = zlib.crc32(_bytes_of(self[name]), _first_checksum(name, code, shape))
+            if f"{checksum:08x}" != self._checksums[name]:
                 raise InputError(
                     f"{self.path(name)} is damaged: {name} doesn't match its checksum. Restore or remove its folder."
                 )
@@ -106,11 +94,11 @@ class TensorFiles(Mapping[str, np.ndarray]):
 
     def dtype(self, name: str) -> np.dtype:
         code = self._entries[name][2]
-        if code == "U16":  # how PaddleNLP stores bfloat16
+        if code == "U16":  # This is how PaddleNLP stores bfloat16.
             return BFLOAT16
         if code not in _CODES:
             raise InputError(f"{self.path(name)}: {name} has dtype {code}. {READABLE_QUANTIZATIONS}")
-        return _CODES[code]
+        return np.dtype(_CODES[code])
 
     def __getitem__(self, name: str) -> np.ndarray:
         index, start, _, shape = self._entries[name]
@@ -149,10 +137,10 @@ def stream_tensors(
     `produce` returns the tensor, or its blocks of rows. `framework` is "np" for PaddleNLP and "pt" for
     Transformers.
     """
-    codes = {dtype: code for code, dtype in _CODES.items()}
+    codes = {np.dtype(name): code for code, name in _CODES.items()}
     if framework == "np":
         codes[BFLOAT16] = "U16"
-    names = sorted(contents, key=lambda name: -contents[name][1].itemsize)  # keeps every tensor aligned
+    names = sorted(contents, key=lambda name: -contents[name][1].itemsize)  # This keeps every tensor aligned.
     entries: dict[str, object] = {}
     offset = 0
     for name in names:

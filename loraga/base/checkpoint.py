@@ -77,11 +77,13 @@ class Checkpoint:
             step = max(1, len(head) // 16)
             if head.shape != embedding.shape or not np.array_equal(head[::step], embedding[::step]):
                 problems.append("tie_word_embeddings is true, but lm_head.weight differs from the embeddings")
+        wrong = [name for name, shape in shapes.items() if self.stored[name].shape != shape]
+        integers = [name for name in shapes if self.stored[name].dtype.kind in "iu"]
         if unused:
             problems.append(f"tensors that this architecture has no use for: {abbreviate(unused)}")
-        if wrong := [name for name, shape in shapes.items() if self.stored[name].shape != shape]:
+        if wrong:
             problems.append(f"wrong shapes: {abbreviate(wrong)}")
-        if integers := [name for name in shapes if self.stored[name].dtype.kind in "iu"]:
+        if integers:
             problems.append(f"integer tensors: {abbreviate(integers)}. {READABLE_QUANTIZATIONS}")
         if stored_format(self.architecture.config) == STORED_NF4 and not self.stored.packed:
             problems.append("quantization_config says NF4, but every tensor is a float. Remove that key.")
@@ -160,17 +162,14 @@ class Checkpoint:
 
 def _open(folder: Path) -> tuple[list[Path], Mapping[str, np.ndarray]]:
     """Transformers too prefers the single file, since the index beside it is usually left from an earlier save."""
-    if (single := folder / "model.safetensors").is_file():
-        tensors = TensorFiles(single)
-    elif (index := folder / "model.safetensors.index.json").is_file():
-        tensors = TensorFiles.from_index(index)
-    elif (index := folder / "model_state.pdparams.index.json").is_file():
-        files = indexed_files(index)
+    single, pickled = folder / "model.safetensors", folder / "model_state.pdparams"
+    index, pickled_index = (folder / f"{path.name}.index.json" for path in (single, pickled))
+    if single.is_file() or index.is_file():
+        files = [single] if single.is_file() else indexed_files(index)
+        return files, TensorFiles(*files)
+    if pickled_index.is_file() or pickled.is_file():
+        files = indexed_files(pickled_index) if pickled_index.is_file() else [pickled]
         return files, read_pdparams(*files)
-    elif (single := folder / "model_state.pdparams").is_file():
-        return [single], read_pdparams(single)
-    elif any(folder.glob("pytorch_model*.bin")):
+    if any(folder.glob("pytorch_model*.bin")):
         raise InputError(f"{folder} holds PyTorch pickles. Save the model as safetensors with Transformers.")
-    else:
-        raise InputError(f"{folder} has no weights: expected model.safetensors or model_state.pdparams")
-    return list(tensors.paths), tensors
+    raise InputError(f"{folder} has no weights: expected model.safetensors or model_state.pdparams")

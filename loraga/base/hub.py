@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -39,13 +40,18 @@ def locate(name: str, *, weights: bool = True, key: str = "model_name_or_path", 
     if not is_hub_id(name):
         raise InputError(f"{key}: the folder {name} does not exist")
 
+    from huggingface_hub import snapshot_download
     from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, OfflineModeIsEnabled
     from requests import RequestException
 
     cached = None
     try:
-        cached = _cached_folder(name, revision)
-        return cached if cached and cached in _unchecked else _download(name, cached, revision, weights)
+        with suppress(LocalEntryNotFoundError):
+            cached = Path(snapshot_download(name, revision=revision, local_files_only=True))
+        folder = cached or Path(snapshot_download(name, revision=revision, allow_patterns="config.json"))
+        if folder not in _unchecked:
+            _complete(name, folder, revision, weights)
+        return folder
     except (HFValidationError, LocalEntryNotFoundError, OfflineModeIsEnabled, RequestException) as error:
         if cached and _listed_files(cached) is None:
             _unchecked.add(cached)
@@ -56,34 +62,26 @@ def locate(name: str, *, weights: bool = True, key: str = "model_name_or_path", 
             )
             return cached
         reason, what = str(error).strip().splitlines()[0], f"its revision {revision}" if revision else "it"
+        what = f"the rest of {what}" if cached else what
         raise InputError(
-            f"{key}: {name} is not a local folder, and the Hugging Face Hub did not provide "
-            f"{'the rest of ' * bool(cached)}{what} ({reason}). "
+            f"{key}: {name} is not a local folder, and the Hugging Face Hub did not provide {what} ({reason}). "
             "Check the name and your connection, and log in if the model is gated."
         ) from error
     except OSError as error:
         raise LoRAGAError(f"could not download {name}: {error}") from error
 
 
-def _cached_folder(name: str, revision: str | None) -> Path | None:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import LocalEntryNotFoundError
+def _complete(name: str, folder: Path, revision: str | None, weights: bool) -> None:
+    """Fetch what the cached `folder` lacks, at its own commit, wherever its branch is now.
 
-    with suppress(LocalEntryNotFoundError):
-        return Path(snapshot_download(name, revision=revision, local_files_only=True))
-    return None
-
-
-def _download(name: str, cached: Path | None, revision: str | None, weights: bool) -> Path:
-    """Fetch what the cache lacks. A download that has begun is finished at its own commit, wherever its branch is now.
-
-    Only the Hub knows whether a file is missing or was never there, so its list of a commit's files is kept.
+    `snapshot_download` can't do this. It asks the Hub on every call, and where it gets no answer it returns the folder
+    as it is. Only the Hub knows whether a file is missing or was never there, so its list of a commit's files is kept.
     """
-    from huggingface_hub import hf_hub_download, model_info, snapshot_download
+    from huggingface_hub import model_info
     from huggingface_hub.utils import filter_repo_objects
 
-    folder = cached or Path(snapshot_download(name, revision=revision, allow_patterns="config.json"))
-    if (files := _listed_files(folder)) is None:
+    files = _listed_files(folder)
+    if files is None:
         info = model_info(name, revision=revision, timeout=10)  # Some mirrors list a branch, but not a commit.
         if info.sha != folder.name:
             info = model_info(name, revision=folder.name, timeout=10)
@@ -91,13 +89,18 @@ def _download(name: str, cached: Path | None, revision: str | None, weights: boo
         with suppress(LoRAGAError):  # Without it, the Hub is asked again next time.
             write_lines(_listing_path(folder), [json.dumps({"files": files})])
     ours = [file for file in files if "/" not in file.removeprefix(_TEMPLATE_FOLDER)]
-    patterns = _NEEDED + _OLDER_VOCABULARY * ("tokenizer.json" not in ours) + _WEIGHTS * weights
-    if not all((folder / file).is_file() for file in filter_repo_objects(ours, allow_patterns=patterns)):
-        wanted = {*filter_repo_objects(ours, allow_patterns=patterns + _SMALL_FILES), *_licence_files(files)}
-        # `snapshot_download` would ask for the list again, and offline it returns an incomplete folder without error.
-        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-            list(pool.map(lambda file: hf_hub_download(name, file, revision=folder.name), wanted))
-    return folder
+    needed = _NEEDED + _WEIGHTS if weights else _NEEDED
+    if "tokenizer.json" not in ours:
+        needed = needed + _OLDER_VOCABULARY
+    if not all((folder / file).is_file() for file in filter_repo_objects(ours, allow_patterns=needed)):
+        _fetch(name, folder, {*filter_repo_objects(ours, allow_patterns=needed + _SMALL_FILES), *_licence_files(files)})
+
+
+def _fetch(name: str, folder: Path, files: Iterable[str]) -> None:
+    from huggingface_hub import hf_hub_download
+
+    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        list(pool.map(lambda file: hf_hub_download(name, file, revision=folder.name), files))
 
 
 def download_licence(name: str, folder: Path) -> None:
@@ -107,13 +110,9 @@ def download_licence(name: str, folder: Path) -> None:
     """
     if Path(name).is_dir():
         return
-
-    from huggingface_hub import hf_hub_download
-
     missing = [file for file in _licence_files(_listed_files(folder) or []) if not (folder / file).is_file()]
     try:
-        for file in missing:
-            hf_hub_download(name, file, revision=folder.name)
+        _fetch(name, folder, missing)
     except OSError:  # The Hub's own errors are of this kind too.
         lacking = [file for file in missing if not (folder / file).is_file()]
         console.warn(

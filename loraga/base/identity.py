@@ -63,10 +63,6 @@ def rounded_bits(values: np.ndarray) -> np.ndarray:
     return bits * ((bits & 0x7FFF) >= _SMALLEST)
 
 
-def _exact_bits(values: np.ndarray) -> np.ndarray:
-    return values.view(f"u{values.itemsize}")
-
-
 def _keys(axis: int, positions: np.ndarray) -> np.ndarray:
     """An odd pseudo-random number for each position along an axis, from the SplitMix64 generator."""
     x = (positions.astype(np.uint64) + np.uint64((axis << 40) + 1)) * np.uint64(0x9E3779B97F4A7C15)
@@ -113,18 +109,14 @@ def checkpoint_digests(checkpoint: Checkpoint, fingerprint: str, *, hide_progres
         look_again(path)  # Another host may have written it while this one waited for the lock.
         with suppress(InputError, TypeError):  # It is not there yet, or is damaged.
             return Digests(**read_json(path))
-        _wait_for_next_tick(max(status.st_ctime_ns for status in checkpoint.statuses.values()))
+        # A second write within one tick of the file system's clock leaves ctime as it is, so reading starts after that.
+        ctime_ns = max(status.st_ctime_ns for status in checkpoint.statuses.values())
+        tick = 0.02 if ctime_ns % 10**9 else 2.0
+        time.sleep(np.clip(ctime_ns / 1e9 + tick - time.time(), 0, tick))
         digests = _compute(checkpoint, hide_progress)
         with suppress(LoRAGAError):
             write_lines(path, [json.dumps(digests._asdict())])
         return digests
-
-
-def _wait_for_next_tick(ctime_ns: int) -> None:
-    """A second write within one tick of the file system's clock leaves ctime as it is, so reading starts after that."""
-    tick = 0.02 if ctime_ns % 10**9 else 2.0
-    age = time.time() - ctime_ns / 1e9
-    time.sleep(np.clip(tick - age, 0, tick))
 
 
 def _compute(checkpoint: Checkpoint, hide_progress: bool) -> Digests:
@@ -135,7 +127,7 @@ def _compute(checkpoint: Checkpoint, hide_progress: bool) -> Digests:
             for columns, values in checkpoint.stored_columns(name, _TILE):
                 positions = [*map(np.arange, entry.shape[:-1]), columns]
                 rounded[name] += keyed_sum(values, positions)
-                exact[name] += keyed_sum(values, positions, _exact_bits)
+                exact[name] += keyed_sum(values, positions, lambda tile: tile.view(f"u{tile.itemsize}"))
             bar.update()
     exact = {f"{name} {checkpoint.stored_form(name)}": total for name, total in exact.items()}
     return Digests(digest_of_sums(rounded), digest_of_sums(rounded | exact))

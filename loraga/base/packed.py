@@ -167,8 +167,9 @@ class BitsAndBytesWeight:
         self.shape: Shape = tuple(state["shape"])
         self.dtype = FLOAT_DTYPES[state["dtype"]]
         self._is_nested = "nested_blocksize" in state
-        kinds = ("absmax", "quant_map", *["nested_absmax", "nested_quant_map"] * self._is_nested)
-        self.parts = [name, marked, *(f"{name}.{kind}" for kind in kinds)]
+        self.parts = [name, marked, f"{name}.absmax", f"{name}.quant_map"]
+        if self._is_nested:
+            self.parts += [f"{name}.nested_absmax", f"{name}.nested_quant_map"]
         count = math.prod(self.shape)
         if len(self._scales()) != -(-count // state["blocksize"]) or not 0 <= 2 * files[name].nbytes - count < 8:
             raise ValueError(f"its codes and scales don't fit the shape {self.shape}")

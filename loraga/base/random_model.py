@@ -26,16 +26,11 @@ def write_random_model(folder: Path, width: int, ffn: int, *, layers: int, shard
         shape = shapes[name]
         return seeding.gaussian((shape[0], shape[1]), 0, name) * shape[1] ** -0.5 if len(shape) == 2 else np.ones(shape)
 
-    files = {
-        name: f"model-{1 + i * shards // len(shapes):05}-of-{shards:05}.safetensors" for i, name in enumerate(shapes)
-    }
+    numbers = {name: 1 + index * shards // len(shapes) for index, name in enumerate(shapes)}
+    files = {name: f"model-{number:05}-of-{shards:05}.safetensors" for name, number in numbers.items()}
     for file in set(files.values()):
-        stream_tensors(
-            folder / file,
-            {name: (shapes[name], BFLOAT16) for name in shapes if files[name] == file},
-            draw,
-            "pt",
-        )
+        contents = {name: (shape, BFLOAT16) for name, shape in shapes.items() if files[name] == file}
+        stream_tensors(folder / file, contents, draw, "pt")
     write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": files})
     return folder
 

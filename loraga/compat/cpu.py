@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import platform
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -29,11 +30,9 @@ def choose_mkl_kernels() -> None:
 def share_cores(processes: int) -> None:
     """Paddle uses one thread unless told otherwise."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
+    with suppress(OSError, ValueError):  # Without a container's limit, the file is missing or says "max".
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, int(quota) // int(period))
-    except (OSError, ValueError):  # no container limit
-        pass
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // processes)))
 
 
@@ -41,15 +40,13 @@ def share_cores(processes: int) -> None:
 def reuse_freed_memory() -> None:
     """Paddle gets each CPU tensor from malloc. By default glibc hands large blocks back to the kernel,
     and faulting them in again costs more than most element-wise operations do."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # This is the largest that glibc allows.
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)  # This means never, since each step needs as much as the one before.
-        _ask_for_huge_pages(libc)
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # This is the largest that glibc allows.
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)  # This means never, since each step needs as much as the one before.
 
-
-def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
-    """Grow the heap ahead of its use, and mark the new part for huge pages. They save a few percent of a step."""
+    # Grow the heap ahead of its use, and mark the new part for huge pages. They save a few percent of a step.
     libc.valloc.restype = ctypes.c_void_p
     size = ctypes.c_size_t(_HUGE_HEAP_BYTES)
     libc.mallopt(_M_MMAP_MAX, 0)  # The block must come from the heap itself.

@@ -10,9 +10,9 @@ from paddle.distributed.fleet.meta_parallel.pp_utils import p2p_communication
 
 
 def install() -> None:
-    dist.ParallelEnv._device_id = 0  # PipelineLayer reads it, and only GPU builds set it
-    tensor_parallel.broadcast_input_data = _broadcast_inputs  # asserts a GPU
-    mp_ops._C_ops = _Kernels()  # the tensor-parallel kernels raise on CPU
+    dist.ParallelEnv._device_id = 0  # PipelineLayer reads it, and only GPU builds set it.
+    tensor_parallel.broadcast_input_data = _broadcast_inputs  # Fleet's own asserts a GPU.
+    mp_ops._C_ops = _Kernels()  # The tensor-parallel kernels raise on CPU.
     # The batched exchange needs NCCL's grouped calls and partial sends.
     p2p_communication._batched_p2p_ops = p2p_communication._p2p_ops = _exchange
 

@@ -17,17 +17,6 @@ from loraga.compat.mailbox import Mailbox
 from loraga.errors import LoRAGAError
 
 _Gloo = core.ProcessGroupGloo
-_COLLECTIVES = (
-    "all_gather",
-    "all_gather_into_tensor",
-    "all_reduce",
-    "allreduce",
-    "barrier",
-    "broadcast",
-    "gather",
-    "reduce",
-    "scatter",
-)
 _NOTHING = np.empty(0, np.float32)
 _SMALL = 2**16  # A sum of up to this many elements goes over the mailbox instead of Gloo.
 
@@ -58,8 +47,10 @@ class _Groups:
         host = os.environ["PADDLE_CURRENT_ENDPOINT"].rsplit(":", 1)[0]
         if group_id == 0:
             # Gloo would listen at the address of the host's name, which is 127.0.1.1 on Debian and Ubuntu.
-            if interface := _interface_of(host):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            address = "127.0.0.1" if host.startswith("127.") else socket.gethostbyname(host)
+            for interface, entries in psutil.net_if_addrs().items():
+                if any(entry.address == address for entry in entries):
+                    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             self._mailbox = Mailbox(store, host, rank)
         else:  # Groups that share a store would overwrite each other's addresses in it.
             store = stores.for_group(store, host, group_id, hosting=rank == 0)
@@ -120,16 +111,12 @@ class _Groups:
         return _Done()
 
 
-def _interface_of(host: str) -> str | None:
-    address = "127.0.0.1" if host.startswith("127.") else socket.gethostbyname(host)
-    return next((name for name, own in psutil.net_if_addrs().items() if any(x.address == address for x in own)), None)
-
-
 def install() -> None:
     groups = _Groups()
     collective._new_process_group_impl = parallel._new_process_group_impl = groups.create
 
-    for name in _COLLECTIVES:
+    gathers, sums = ("all_gather", "all_gather_into_tensor", "gather"), ("all_reduce", "allreduce", "reduce")
+    for name in (*gathers, *sums, "barrier", "broadcast", "scatter"):
         setattr(_Gloo, name, _after_meeting(getattr(_Gloo, name), groups))
     # Gloo's own send and recv also fail in a group of more than two ranks.
     _Gloo.send = lambda group, tensor, dst, sync_op=True: groups.send(group, tensor, dst)

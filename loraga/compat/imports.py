@@ -20,13 +20,13 @@ def child_command(code: str) -> list[str]:
 
 
 def import_frameworks(*, mute: bool) -> None:
-    """They create half a million lasting objects. The garbage collector would spend seconds on them, again at exit."""
+    """Import both with the garbage collector off. It would spend seconds on their half a million lasting objects."""
     if "paddlenlp" in sys.modules:
         return
     collecting = gc.isenabled()
     gc.disable()
     try:
-        with muted(mute):  # it warns against using several threads, which its MKL build handles well
+        with muted(mute):  # Paddle warns against using several threads, which its MKL build handles well.
             import paddle  # noqa: F401
         import paddlenlp  # noqa: F401
 
@@ -40,7 +40,7 @@ def silence_dependencies() -> None:
     """Turn off the logs of Paddle and PaddleNLP, which print hundreds of lines for a run that goes well."""
     os.environ.setdefault("GLOG_minloglevel", "2")
     logging.disable(logging.WARNING)
-    warnings.showwarning = do_nothing  # a filter would not last: Paddle resets them
+    warnings.showwarning = do_nothing  # A filter would not last, because Paddle resets them.
 
 
 @contextlib.contextmanager

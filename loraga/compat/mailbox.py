@@ -15,7 +15,7 @@ from typing import Any
 from loraga.compat.distributed import shared_token
 from loraga.errors import PeerLostError
 
-_HEADER = struct.Struct("<qq")  # channel, size
+_HEADER = struct.Struct("<qq")  # It holds a message's channel and its size.
 _TOKEN_BYTES = 32
 
 

@@ -10,15 +10,15 @@ _ABSENT = object()
 @contextmanager
 def overridden(target: Any, **values: Any) -> Iterator[None]:
     """Set attributes on a class, module or instance. On a Layer they shadow its parameters."""
-    is_class = isinstance(target, type)
+    plain: Any = type if isinstance(target, type) else object  # Its methods bypass those that a Layer defines.
     before = {name: vars(target).get(name, _ABSENT) for name in values}
 
     def assign(changes: dict[str, Any]) -> None:
         for name, value in changes.items():
             if value is _ABSENT:
-                (type if is_class else object).__delattr__(target, name)
+                plain.__delattr__(target, name)
             else:
-                (type if is_class else object).__setattr__(target, name, value)
+                plain.__setattr__(target, name, value)
 
     assign(values)
     try:

@@ -6,6 +6,7 @@ import socket
 import struct
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from paddle.base import core
@@ -39,20 +40,20 @@ def visit_job_store() -> None:
     That sets up a log line when its first client leaves. If the process is exiting by then, the logger is gone and
     it aborts. So one client comes and goes at the start.
     """
-    host, port = _job_address()
-    _is_open(host, int(port))
+    _is_open(*_job_address())
 
 
-def _job_address() -> list[str]:
-    return (os.environ.get("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"].split(",")[0]).split(":")
+def _job_address() -> tuple[str, int]:
+    host, port = (os.environ.get("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"].split(",")[0]).split(":")
+    return host, int(port)
 
 
 def _join_job(open_store: Callable[[], Any], is_served: bool) -> Any:
     host, port = _job_address()
     if console.process_rank() == 0 and not is_served:
-        StoreServer(host, int(port))
+        StoreServer(host, port)
     deadline = time.monotonic() + _POLL_SECONDS
-    while not _is_open(host, int(port)) and time.monotonic() < deadline:
+    while not _is_open(host, port) and time.monotonic() < deadline:
         time.sleep(0.1)  # Paddle would sleep for three seconds.
 
     # Paddle opens its own server on rank 0. With a world of no ranks it also sends no request, which matters
@@ -64,12 +65,8 @@ def _join_job(open_store: Callable[[], Any], is_served: bool) -> Any:
     finally:
         os.environ.update(true_values)
 
-    _wait_for_all(store, int(os.environ["PADDLE_TRAINERS_NUM"]))
-    return store
-
-
-def _wait_for_all(store: Any, processes: int) -> None:
-    """Gloo gives up on a peer after 30 seconds, so no rank goes on until all are here."""
+    # Gloo gives up on a peer after 30 seconds, so no rank goes on until all are here.
+    processes = int(os.environ["PADDLE_TRAINERS_NUM"])
     deadline = time.monotonic() + _ARRIVAL_SECONDS
     arrived = store.add("loraga/arrivals", 1)
     while arrived < processes:
@@ -77,16 +74,14 @@ def _wait_for_all(store: Any, processes: int) -> None:
             raise LoRAGAError(f"only {arrived} of the job's {processes} ranks have started after {_ARRIVAL_SECONDS} s")
         time.sleep(0.02)
         arrived = store.add("loraga/arrivals", 0)
+    return store
 
 
 def _is_open(host: str, port: int) -> bool:
-    try:
-        with socket.create_connection((host, port), timeout=1) as connection:
-            if connection.getsockname() != connection.getpeername():
-                return True
-            # The socket happened to get that same port as its own, and has connected to itself. It is reset,
-            # because a normal close would block the port for a minute.
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-    except OSError:
-        pass
+    with suppress(OSError), socket.create_connection((host, port), timeout=1) as connection:
+        if connection.getsockname() != connection.getpeername():
+            return True
+        # The socket happened to get that same port as its own, and has connected to itself. It is reset, because a
+        # normal close would block the port for a minute.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     return False

@@ -26,37 +26,23 @@ class Directions(NamedTuple):
 
 def factors(top: Directions, lora_rank: int, scaling: float, config: LoRAGAConfig) -> Factors:
     """A and B for the method in `config`, which is `lora_ga` or `lora_one`."""
-    assert config.stable_gamma is not None
+    gamma = config.stable_gamma
+    assert gamma is not None
     if config.method == "lora_one":
-        return lora_one(*top, lora_rank, config.stable_gamma)
-    return lora_ga(top.left, top.right, lora_rank, scaling, config)
+        # LoRA-One (arXiv 2502.01235): A·B is a descent step along the best rank-r approximation of G. A direction that
+        # G lacks would start at zero in both factors and never train, so A keeps it.
+        values = top.values[:lora_rank]
+        weights = np.sqrt(values / (values[0] or 1) / gamma).astype(np.float32)
+        a_weights = np.where(values > 0, weights, np.float32(gamma**-0.5))
+        return top.left[:, :lora_rank] * a_weights, -(top.right[:, :lora_rank] * weights).T
 
-
-def lora_ga(left: np.ndarray, right: np.ndarray, lora_rank: int, scaling: float, config: LoRAGAConfig) -> Factors:
-    """Wang, Yu and Li 2024 (arXiv 2407.05000). A and B take disjoint halves of the top 2r directions."""
-    assert config.stable_gamma is not None
-    for_a, for_b = direction_indices(config.direction, lora_rank)
-    stable = len(right) ** 0.25 / math.sqrt(config.stable_gamma)
-    scale = np.float32({"stable": stable, "unit": 1.0, "gd": 1 / scaling}[config.scale])
-    return scale * left[:, for_a], scale * right[:, for_b].T
-
-
-def direction_indices(direction: str, lora_rank: int) -> tuple[slice, slice]:
-    """The singular vectors of A, and those of B."""
+    # LoRA-GA (Wang, Yu and Li 2024, arXiv 2407.05000): A and B take disjoint halves of the top 2r directions.
     first, second = slice(0, lora_rank), slice(lora_rank, 2 * lora_rank)
     odd, even = slice(1, 2 * lora_rank, 2), slice(0, 2 * lora_rank, 2)
-    return {"ArB2r": (first, second), "A2rBr": (second, first), "ArBr": (odd, even)}[direction]
-
-
-def lora_one(left: np.ndarray, values: np.ndarray, right: np.ndarray, lora_rank: int, gamma: float) -> Factors:
-    """LoRA-One (arXiv 2502.01235): A·B is a descent step along the best rank-r approximation of G.
-
-    A direction that G lacks would start at zero in both factors and never train, so A keeps it.
-    """
-    values = values[:lora_rank]
-    weights = np.sqrt(values / (values[0] or 1) / gamma).astype(np.float32)
-    a_weights = np.where(values > 0, weights, np.float32(gamma**-0.5))
-    return left[:, :lora_rank] * a_weights, -(right[:, :lora_rank] * weights).T
+    for_a, for_b = {"ArB2r": (first, second), "A2rBr": (second, first), "ArBr": (odd, even)}[config.direction]
+    stable = len(top.right) ** 0.25 / math.sqrt(gamma)
+    scale = np.float32({"stable": stable, "unit": 1.0, "gd": 1 / scaling}[config.scale])
+    return scale * top.left[:, for_a], scale * top.right[:, for_b].T
 
 
 def whitened(

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import paddle
 
-_ROUNDING = 1e-10  # the share of W's energy that is taken for float32 noise
-_DAMPING = 1e-3  # bounds the correction where Ω is nearly square
+_ROUNDING = 1e-10  # This share of W's energy is taken for float32 noise.
+_DAMPING = 1e-3  # This bounds the correction where Ω is nearly square.
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Product:
 
 
 def rebuild(y: paddle.Tensor, omega: paddle.Tensor, w: paddle.Tensor, psi: paddle.Tensor) -> Product:
+    """G [in, out] from y [in, k] and omega [out, k], and from w [out, l] and psi [in, l]."""
     y, omega, w, psi = (tensor.astype("float64") for tensor in (y, omega, w, psi))
     # The mean of G given W, if its columns have the covariance Y·Yᵀ + diag(each row's energy in Y's weak part).
     weak = y @ paddle.linalg.eigh(_inner(y, y))[1][:, : y.shape[1] - y.shape[1] // 3].contiguous()

@@ -35,7 +35,7 @@ class Decomposition:
     left: paddle.Tensor  # [in, k], orthonormal
     values: paddle.Tensor  # [k], descending
     right: paddle.Tensor  # [out, k], orthonormal
-    found: int  # the directions from here on are seeded ones with value 0
+    found: int  # The directions from here on are seeded ones, with the value 0.
 
 
 # It yields each product of its operator, and is sent that product's sum over the processes that hold the matrix.
@@ -69,8 +69,8 @@ def top_singular_vectors(matrix: Operator, needed: int, seed: int, name: str) ->
     right = paddle.to_tensor(seeding.gaussian((columns, width), seed, name, "svd"))
     energy = 0.0
     for iteration in range(1, _MAX_ITERATIONS + 1):
-        basis = _orthonormal((yield matrix.times(right)))
-        projected = yield matrix.transposed_times(basis)  # G is near basis @ projected.T
+        basis, _ = paddle.linalg.qr((yield matrix.times(right)))
+        projected = yield matrix.transposed_times(basis)  # G is near basis @ projected.T.
         if iteration >= _MIN_ITERATIONS - 1:
             precise = projected.astype("float64")
             squares, rotation = (x.flip(-1) for x in small_eigh(precise.T @ precise))
@@ -78,7 +78,7 @@ def top_singular_vectors(matrix: Operator, needed: int, seed: int, name: str) ->
             floor = _NOISE_FLOOR**2 * float(squares[0])
             if iteration >= _MIN_ITERATIONS and energy - before <= _CONVERGED * energy + floor:
                 break
-        right = _orthonormal(projected)
+        right, _ = paddle.linalg.qr(projected)
 
     kept = min(2 * needed, width)
     values, rotation = squares[:kept].clip(min=0).sqrt(), rotation[:, :kept]
@@ -97,10 +97,6 @@ def small_eigh(matrix: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
     """Ascending eigenvalues and their vectors. At these sizes, NumPy is several times as quick as Paddle on CPU."""
     values, vectors = np.linalg.eigh(matrix.numpy())
     return paddle.to_tensor(values), paddle.to_tensor(vectors)
-
-
-def _orthonormal(vectors: paddle.Tensor) -> paddle.Tensor:
-    return paddle.linalg.qr(vectors)[0]
 
 
 def _completed(vectors: paddle.Tensor, found: int, seed: int, *purpose: str) -> paddle.Tensor:

@@ -97,9 +97,8 @@ class Config:
         self._problems.append(problem)
 
     def refuse(self, key: str, value: object, supported: str = "") -> None:
-        self.complain(
-            f"{key} = {value!r} is not supported for {self.model_type}{f' ({supported})' if supported else ''}"
-        )
+        problem = f"{key} = {value!r} is not supported for {self.model_type}"
+        self.complain(f"{problem} ({supported})" if supported else problem)
 
     def require_neutral(self, neutral_values: Mapping[str, Any]) -> None:
         """Refuse each of these keys that has another value, unless the family has read it."""
@@ -110,7 +109,8 @@ class Config:
     def problems(self) -> list[str]:
         """Everything that can't be honoured. Call it after the family has read what it knows."""
         self.require_neutral(_NEUTRAL)
-        if (quantized := stored_format(self.stored)) not in (None, MXFP4.name, STORED_NF4):
+        quantized = stored_format(self.stored)
+        if quantized not in (None, MXFP4.name, STORED_NF4):
             self.complain(f"quantization_config: {quantized} is not supported. {READABLE_QUANTIZATIONS}")
         return list(dict.fromkeys(self._problems))
 

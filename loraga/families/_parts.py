@@ -81,6 +81,7 @@ def read_paddlenlp_fusion(config: Config) -> Fusion:
 
 def read_model(config: Config, layers: Iterable[Layer], *, norm_offset: float = 0.0, **fields: Any) -> Architecture:
     """The decoder around `layers`. `fields` replace those that Llama would have."""
+    longest = config.get("max_position_embeddings")
     architecture = Architecture(
         prefix=config.model_type,
         vocab_size=config.size("vocab_size"),
@@ -88,7 +89,7 @@ def read_model(config: Config, layers: Iterable[Layer], *, norm_offset: float = 
         layers=tuple(layers),
         norm=Norm(config.number("rms_norm_eps", 1e-6), norm_offset),
         tied=config.flag("tie_word_embeddings"),
-        context_length=longest if isinstance(longest := config.get("max_position_embeddings"), int) else None,
+        context_length=longest if isinstance(longest, int) else None,
         config=config.stored,
         notes=tuple(dict.fromkeys(config.notes)),
     )

@@ -60,7 +60,8 @@ def _scaled_rotary(config: Config, rope: dict[str, Any], head_dim: int, share: f
         config.complain(f"rotary embeddings need an even number of a head's {head_dim} features, not {width}")
         return Rotary(())
     theta = config.positive("rope_theta", rope["rope_theta"])
-    plain = base_frequencies(theta, width)
+    # Pair i has the frequency theta^(−2i / width), in float32 as the models were trained.
+    plain = 1 / np.float32(theta) ** (np.arange(0, width, 2, dtype=np.float32) / np.float32(width))
     if kind == "default":
         return _rotary(plain)
     if kind == "linear":
@@ -73,17 +74,24 @@ def _scaled_rotary(config: Config, rope: dict[str, Any], head_dim: int, share: f
     context = config.positive(_CONTEXT, config.get(_CONTEXT, rope.get(_CONTEXT, longest)))
     factor = number("factor", longest / context if isinstance(longest, int) and kind != "llama3" else None)
     if kind == "llama3":
-        return _rotary(
-            llama3_frequencies(plain, factor, context, number("low_freq_factor"), number("high_freq_factor"))
-        )
+        # Pairs that turn fewer than `low` times in the original context are slowed down by `factor`. Those that turn
+        # more than `high` times are kept, and those between are blended.
+        low, high = number("low_freq_factor"), number("high_freq_factor")
+        kept = np.clip((context * plain / (2 * math.pi) - low) / (high - low), 0, 1)
+        return _rotary(plain * (kept + (1 - kept) / factor))
     if kind == "yarn":
+        # YaRN (Peng et al., 2023) does the same, but its blend is linear in the pair's index.
         low, high = number("beta_slow", 1), number("beta_fast", 32)
-        frequencies = yarn_frequencies(theta, width, factor, context, low, high, whole_pairs=rope.get("truncate", True))
+        first, last = (width * math.log(context / (2 * math.pi * n)) / (2 * math.log(theta)) for n in (high, low))
+        if rope.get("truncate", True):
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, width - 1)
+        slowed = np.clip((np.arange(width // 2) - first) / (last - first or 1e-3), 0, 1)
         growth = 0.1 * math.log(max(factor, 1))
         amplitude = 1 + growth
         if rope.get("mscale") and rope.get("mscale_all_dim"):
             amplitude = (1 + growth * number("mscale")) / (1 + growth * number("mscale_all_dim"))
-        return _rotary(frequencies, number("attention_factor", amplitude))
+        return _rotary(plain * (1 - slowed + slowed / factor), number("attention_factor", amplitude))
 
     # LongRoPE (Ding et al., 2024) slows each pair by its own factor, with one set for short rows and one for long.
     divisors = [rope.get(name) for name in ("short_factor", "long_factor")]
@@ -98,33 +106,3 @@ def _scaled_rotary(config: Config, rope: dict[str, Any], head_dim: int, share: f
 
 def _rotary(frequencies: np.ndarray, amplitude: float = 1.0) -> Rotary:
     return Rotary(tuple(frequencies.astype(np.float32).tolist()), amplitude)
-
-
-def base_frequencies(theta: float, width: int) -> np.ndarray:
-    """`theta^(−2i / width)` for each of the `width / 2` pairs, in float32 as the models were trained."""
-    return 1 / np.float32(theta) ** (np.arange(0, width, 2, dtype=np.float32) / np.float32(width))
-
-
-def llama3_frequencies(frequencies: np.ndarray, factor: float, context: float, low: float, high: float) -> np.ndarray:
-    """Pairs that turn fewer than `low` times in the original context are slowed down by `factor`.
-
-    Those that turn more than `high` times are kept, and those between are blended.
-    """
-    kept = np.clip((context * frequencies / (2 * math.pi) - low) / (high - low), 0, 1)
-    return frequencies * (kept + (1 - kept) / factor)
-
-
-def yarn_frequencies(
-    theta: float, width: int, factor: float, context: float, low: float, high: float, *, whole_pairs: bool
-) -> np.ndarray:
-    """YaRN (Peng et al., 2023). As for Llama 3, but the blend is linear in the pair's index."""
-
-    def pair_that_turns(times: float) -> float:
-        return width * math.log(context / (2 * math.pi * times)) / (2 * math.log(theta))
-
-    first, last = pair_that_turns(high), pair_that_turns(low)
-    if whole_pairs:
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, width - 1)
-    slowed = np.clip((np.arange(width // 2) - first) / (last - first or 1e-3), 0, 1)
-    return base_frequencies(theta, width) * (1 - slowed + slowed / factor)

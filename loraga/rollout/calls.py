@@ -16,14 +16,22 @@ def makes_same_calls(prediction: str, calls: str) -> bool:
     text, opening = final_part(prediction), re.split(r"[\s{]", calls, maxsplit=1)[0] or "{"
     if opening not in text:
         return False
-    (frames, found), (right_frames, wanted) = _taken_apart(text[text.index(opening) :]), _taken_apart(calls)
-    if all(_is_whole_call(mapping) for mapping in wanted):
-        found, wanted = (sorted(map(_without_id, side), key=_in_order) for side in (found, wanted))
-    return frames == right_frames and _in_order(found) == _in_order(wanted)  # As values, true would equal 1.
+    frames, found = _taken_apart(text[text.index(opening) :])
+    right_frames, wanted = _taken_apart(calls)
+    are_whole_calls = all("name" in call and ("arguments" in call or "parameters" in call) for call in wanted)
+
+    def spelled(mappings: list[dict[str, Any]]) -> list[str]:
+        """They are compared as JSON, since in Python true equals 1."""
+        if not are_whole_calls:
+            return [json.dumps(mapping, sort_keys=True) for mapping in mappings]
+        return sorted(json.dumps(call | {"id": None}, sort_keys=True) for call in mappings)
+
+    return frames == right_frames and spelled(found) == spelled(wanted)
 
 
 def _number(text: str) -> float:
-    return int(value) if (value := float(text)).is_integer() else value
+    value = float(text)
+    return int(value) if value.is_integer() else value
 
 
 def _taken_apart(text: str) -> tuple[list[str], list[dict[str, Any]]]:
@@ -40,15 +48,3 @@ def _taken_apart(text: str) -> tuple[list[str], list[dict[str, Any]]]:
             position = end
     # Only white space between two words counts, since it may be inside an argument that is not JSON.
     return [re.sub(r"\B\s+|\s+\B", "", frame).strip() for frame in (*frames, text[position:])], mappings
-
-
-def _is_whole_call(mapping: dict[str, Any]) -> bool:
-    return "name" in mapping and ("arguments" in mapping or "parameters" in mapping)
-
-
-def _without_id(call: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in call.items() if key != "id"}
-
-
-def _in_order(value: object) -> str:
-    return json.dumps(value, sort_keys=True)

@@ -11,8 +11,9 @@ from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+from loraga.compat.cpu import reuse_freed_memory
 from loraga.compat.distributed import LAUNCHER_VARIABLES
-from loraga.compat.imports import child_command, import_frameworks
+from loraga.compat.imports import child_command, import_frameworks, silence_dependencies
 from loraga.errors import LoRAGAError
 from loraga.rollout.interface import Completion, EngineModel, Request, Sampling, Updates
 
@@ -27,40 +28,32 @@ class ProcessEngine:
         self.process = subprocess.Popen(
             command,
             env={key: value for key, value in os.environ.items() if not key.startswith(LAUNCHER_VARIABLES)},
-            stdin=subprocess.PIPE,  # it closes when this process ends, however that happens
+            stdin=subprocess.PIPE,  # It closes when this process ends, however that happens.
             stdout=self._log,
             stderr=self._log,
             pass_fds=[theirs.fileno()],
         )
         theirs.close()
         try:
-            self._send((held, device))
-            self._receive()
+            self._call(held, device)
         except BaseException:
             self.close()
             raise
 
     def refit(self, updates: Updates) -> None:
-        self._send(("refit", updates))
-        self._receive()
+        self._call("refit", updates)
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        self._send(("sample", requests, sampling))
-        return self._receive()
+        return self._call("sample", requests, sampling)
 
     def close(self) -> None:
         self.process.kill()
         self.process.communicate()
         self._log.close()
 
-    def _send(self, message: object) -> None:
+    def _call(self, *message: object) -> Any:
         try:
             self._connection.send(message)
-        except OSError:
-            raise self._death() from None
-
-    def _receive(self) -> Any:
-        try:
             result, failure = self._connection.recv()
         except (EOFError, OSError):
             raise self._death() from None
@@ -79,15 +72,13 @@ class ProcessEngine:
 
 def serve(descriptor: int) -> None:
     """The child's side."""
-    from loraga.compat.cpu import reuse_freed_memory
-    from loraga.compat.imports import silence_dependencies
 
     def end_with_parent() -> None:
         os.read(0, 1)
         os._exit(0)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle.
     reuse_freed_memory()
     silence_dependencies()
     import_frameworks(mute=True)

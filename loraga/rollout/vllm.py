@@ -38,7 +38,7 @@ class ServerError(LoRAGAError):
 class Weights:
     """One version of the policy, in files that the server reads."""
 
-    name: str  # No two versions have the same, since the server's prefix cache goes by it.
+    name: str  # Each version has a name of its own, since the server's prefix cache goes by it.
     path: str
     is_adapter: bool  # Otherwise the files hold a whole model, which replaces the server's own.
 
@@ -49,8 +49,8 @@ class VLLMEngine:
         self.url, self._timeout = url.rstrip("/"), timeout
         self.weights: Weights | None = None  # Requests are for these, or for the server's base model.
         self._closed = threading.Event()
-        models = self._models()
-        if not (bases := [model for model in models if not model.get("parent")]):
+        bases = [model for model in self._models() if not model.get("parent")]
+        if not bases:
             raise ServerError(f"{self.url} serves no model")
         self._base_name, self.base_path = bases[0]["id"], bases[0].get("root")
         self.longest: int | None = bases[0].get("max_model_len")
@@ -58,7 +58,8 @@ class VLLMEngine:
     def _call(self, path: str, body: dict[str, Any] | None = None, *, short: bool = False) -> requests.Response:
         """GET, or POST if there is a `body`."""
         timeout = min(self._timeout, _SHORT_SECONDS) if short else self._timeout
-        headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {}
+        key = os.environ.get("VLLM_API_KEY")
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
             with requests.Session() as session:
                 session.trust_env = False  # A proxy that is set for the internet can't reach a cluster's own hosts.
@@ -73,9 +74,8 @@ class VLLMEngine:
                 cause = cause.__context__
             raise ServerError(f"the connection to {self.url} failed: {cause}") from None
         if not answer.ok:
-            raise ServerError(
-                f"{self.url}{path} answered {answer.status_code}: {answer.text[:500]}", answer.status_code
-            )
+            status = answer.status_code
+            raise ServerError(f"{self.url}{path} answered {status}: {answer.text[:500]}", status)
         return answer
 
     def _read(self, answer: requests.Response, read: Callable[[Any], T]) -> T:
@@ -112,18 +112,16 @@ class VLLMEngine:
         self.load(Weights(self._base_name, str(self.base_path), is_adapter=False))
         seconds = min(self._timeout, _RESET_SECONDS)
         deadline = time.monotonic() + seconds
-        while not self._reset_prefix_cache():
+        while True:
+            answer = self._call("/reset_prefix_cache", {}, short=True)
+            if not answer.content or self._read(answer, lambda body: body is None or body["success"] is True):
+                return  # Versions that can't tell whether it worked send an empty answer.
             if time.monotonic() > deadline:
                 raise ServerError(
                     f"{self.url}/reset_prefix_cache failed for {seconds:g} s, so the server's prefix cache may be that "
                     "of other weights. Stop its other clients, or restart it."
                 )
             time.sleep(_POLL_SECONDS)
-
-    def _reset_prefix_cache(self) -> bool:
-        """Whether it worked. Versions that can't tell send an empty answer."""
-        answer = self._call("/reset_prefix_cache", {}, short=True)
-        return not answer.content or self._read(answer, lambda body: body is None or body["success"] is True)
 
     def weight_dtype(self) -> str | None:
         """The dtype to which the server rounds the weights that it reads, or None if it doesn't tell."""
@@ -206,8 +204,9 @@ class VLLMEngine:
                 return
             except ServerError as error:
                 # A server that has restarted doesn't find the adapter. Any other refusal would only be repeated.
-                may_pass = error.status in (None, HTTPStatus.NOT_FOUND, HTTPStatus.TOO_MANY_REQUESTS)
-                if self._closed.is_set() or not (may_pass or (error.status or 0) >= HTTPStatus.INTERNAL_SERVER_ERROR):
+                is_refusal = error.status is not None and error.status < HTTPStatus.INTERNAL_SERVER_ERROR
+                may_pass = not is_refusal or error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.TOO_MANY_REQUESTS)
+                if self._closed.is_set() or not may_pass:
                     raise
                 if attempt == _ATTEMPTS:
                     raise ServerError(f"the vLLM server failed {_ATTEMPTS} times. The last time, {error}") from None

@@ -133,14 +133,10 @@ class Layer:
     @property
     def norm_names(self) -> tuple[str, str | None, str, str | None]:
         """The norms before attention, after it, before the feed-forward block and after it."""
+        before, after = "input_layernorm", "post_attention_layernorm"
         if self.output_norms:
-            return (
-                "input_layernorm",
-                "post_attention_layernorm",
-                "pre_feedforward_layernorm",
-                "post_feedforward_layernorm",
-            )
-        return "input_layernorm", None, "post_attention_layernorm", None
+            return before, after, "pre_feedforward_layernorm", "post_feedforward_layernorm"
+        return before, None, after, None
 
     @property
     def mlps(self) -> list[MLP]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple
 
 from loraga.errors import InputError
@@ -70,13 +71,14 @@ class Quantization(NamedTuple):
         return any(self)
 
     def __str__(self) -> str:
-        return "+".join(filter(None, [STORED_NF4 * self.is_stored_in_nf4, self.algorithm])) or "none"
+        stored = STORED_NF4 if self.is_stored_in_nf4 else None
+        return "+".join(filter(None, [stored, self.algorithm])) or "none"
 
     @classmethod
     def parse(cls, text: str) -> "Quantization":
-        known = [cls(is_stored, name) for is_stored in (False, True) for name in (None, NF4.name, INT8.name)]
-        if found := [quantization for quantization in known if str(quantization) == text]:
-            return found[0]
+        for is_stored, algorithm in product((False, True), (None, NF4.name, INT8.name)):
+            if str(cls(is_stored, algorithm)) == text:
+                return cls(is_stored, algorithm)
         raise InputError(f"the recorded quantization {text} is unknown to this release. Upgrade loraga.")
 
 
@@ -116,7 +118,8 @@ def choose_schemes(architecture: Architecture, stored: Schemes, algorithm: str |
             f"weight_quantize_algo is {algorithm}, but this model is stored in NF4. Remove it, or use the float model."
         )
     rest = SCHEMES[algorithm] if algorithm else None
-    return {name: scheme for name in _linear_weights(architecture) if (scheme := stored.get(name, rest))}
+    chosen = {name: stored.get(name, rest) for name in _linear_weights(architecture)}
+    return {name: scheme for name, scheme in chosen.items() if scheme}
 
 
 def _linear_weights(architecture: Architecture) -> list[str]:

@@ -1,6 +1,7 @@
 """Where a checkpoint keeps each tensor of the table: renamed, transposed, joined with others or stacked."""
 
 from dataclasses import dataclass
+from itertools import compress
 from typing import Literal
 
 import numpy as np
@@ -72,16 +73,24 @@ class Storage:
             return Place(self.head, shape[::-1] if transposed else shape, None, transposed, slice(None))
 
         parent, module, kind = name.rsplit(".", 2)
-        joins, expert, experts = self.joins, None, architecture.experts
-        if self.stack and experts and (expert := expert_index(name)) is not None:
+        joins, experts = self.joins, architecture.experts
+        expert = expert_index(name) if self.stack else None
+        if self.stack and experts and expert is not None:
             gate, up, down = experts.expert.names
             joins = (Join("gate_up_proj", (gate, up), self.stack.order), Join("down_proj", (down,)))
             transposed = self.stack.transposed and kind == "weight"
 
         columns: Columns = slice(None)
-        if join := next((join for join in joins if module in join.parts), None):
+        join = next((join for join in joins if module in join.parts), None)
+        if join:
             widths = [table[f"{parent}.{part}.{kind}"].shape[-1] for part in join.parts]
-            columns = _columns(join, join.parts.index(module), widths, architecture)
+            index = join.parts.index(module)
+            if join.order == "blocks":
+                columns = slice(sum(widths[:index]), sum(widths[: index + 1]))
+            elif join.order == "alternating":
+                columns = slice(index, None, len(widths))
+            else:
+                columns = fused_parts(f".{QKV}.", sum(widths), architecture.heads, architecture.kv_heads)[f".{module}."]
             module, shape = join.name, (*shape[:-1], sum(widths))
         stored, shape = f"{parent}.{module}.{kind}", shape[::-1] if transposed else shape
         if experts and expert is not None:
@@ -94,13 +103,5 @@ class Storage:
 
 def paddlenlp_storage(architecture: Architecture, fusion: Fusion) -> Storage:
     """PaddleNLP's own format, in which the stored tensors are those of the table."""
-    joins = [Join(QKV, PARTS[QKV], "kv_heads")] * fusion.qkv + [Join(GATE_UP, PARTS[GATE_UP])] * fusion.ffn
-    return Storage(architecture.prefix, transposed=False, joins=tuple(joins))
-
-
-def _columns(join: Join, index: int, widths: list[int], architecture: Architecture) -> Columns:
-    if join.order == "alternating":
-        return slice(index, None, len(widths))
-    if join.order == "kv_heads":
-        return list(fused_parts(f".{QKV}.", sum(widths), architecture.heads, architecture.kv_heads).values())[index]
-    return slice(sum(widths[:index]), sum(widths[: index + 1]))
+    joins = (Join(QKV, PARTS[QKV], "kv_heads"), Join(GATE_UP, PARTS[GATE_UP]))
+    return Storage(architecture.prefix, transposed=False, joins=tuple(compress(joins, fusion)))

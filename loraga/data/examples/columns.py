@@ -158,6 +158,7 @@ def _check_roles(fields: Fields, names: tuple[str, ...]) -> None:
 
 @lru_cache(maxsize=64)
 def _roles(fields: Fields, names: tuple[str, ...]) -> dict[str, str]:
+    """The column for each role, from the first format whose required columns are all among `names`."""
     by_plain = {_plain(name): name for name in names}
     if fields.text and (not fields.if_present or _plain(fields.text) in by_plain):
         role = "text" if fields.needs_answer else "src"

@@ -20,7 +20,7 @@ Piece = list[Any]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _MARKS = ("weight", "loss", "train", "training", "loss_weight", "loss_scale")  # Each says whether a text is learned.
-_DETAILS = ("train_detail", "training_detail")  # Axolotl's ranges of characters
+_DETAILS = ("train_detail", "training_detail")  # These hold Axolotl's ranges of characters.
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
 _ROLES |= dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "function_call", "tool_call"], "assistant")
 _ROLES |= dict.fromkeys(["tool", "function", "observation", "ipython", "tool_response"], "tool")
@@ -93,8 +93,8 @@ def _joined(first: Message, second: Message) -> Message:
     pieces = [piece for message in (first, second) for piece in _pieces_of(message) if piece[0]]
     turn = {key: value for key, value in (second | first).items() if key not in ("weight", "pieces", *REASONING_KEYS)}
     turn["content"] = first["content"] + second["content"]
-    if reasoning := reasoning_of(first) + reasoning_of(second):
-        turn["reasoning_content"] = reasoning
+    if reasoning_of(first) or reasoning_of(second):
+        turn["reasoning_content"] = reasoning_of(first) + reasoning_of(second)
     if has_calls:
         turn["tool_calls"] = [call for message in has_calls for call in message["tool_calls"]]
         pieces.append(["", all(_pieces_of(message)[-1][1] for message in has_calls)])  # One mark covers all calls.
@@ -133,7 +133,9 @@ def _message(raw: dict[str, Any], column: str) -> Message:
         calls, content = content, None
         if isinstance(calls, str) and calls.lstrip().startswith("<think>") and "</think>" in calls:
             entry["reasoning_content"], _, calls = calls.lstrip().removeprefix("<think>").partition("</think>")
-    if role == "tool" and not isinstance(content, str | None) and not _has_parts(content):
+    kinds = [part.get("type") for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    has_parts = any(kind in (*_TEXT_PARTS, *_MEDIA_KEYS) for kind in kinds)
+    if role == "tool" and not isinstance(content, str | None) and not has_parts:
         if isinstance(content, dict | list):
             entry["is_json"] = True
         content = json.dumps(data_of(content, "a tool's result"), ensure_ascii=False)
@@ -157,13 +159,20 @@ def _message(raw: dict[str, Any], column: str) -> Message:
             del entry[key]
     if role == "assistant":
         if "pieces" in entry:  # A run's own held_out.jsonl has them.
-            pieces = _stored_pieces(entry.pop("pieces"))
-        if details := next(filter(None, [entry.pop(key, None) for key in _DETAILS]), None):
-            pieces = _detailed_pieces(text, structure_of(details, "train_detail"))
+            pieces = entry.pop("pieces")
+            if not isinstance(pieces, list) or not all(map(_is_piece, pieces)):
+                raise InputError("a message's pieces must be a list of [text, true or false]")
+        details = [entry.pop(key, None) for key in _DETAILS]
+        if any(details):
+            pieces = _detailed_pieces(text, structure_of(details[0] or details[1], "train_detail"))
         if calls and pieces and pieces[-1][0]:
             pieces.append(["", True])
         message |= _marks_of(pieces) if is_learned else {"weight": 0}
     return message | data_of(entry, "a message")
+
+
+def _is_piece(value: Any) -> bool:
+    return isinstance(value, list) and list(map(type, value)) == [str, bool]
 
 
 def _is_learned(entry: dict[str, Any]) -> bool:
@@ -172,14 +181,6 @@ def _is_learned(entry: dict[str, Any]) -> bool:
     if unclear := [key for key, is_learned in marks.items() if is_learned is None]:
         raise InputError(f"a message's {unclear[0]} must be 0 or 1, or false or true, not {entry[unclear[0]]}")
     return all(marks.values())
-
-
-def _stored_pieces(pieces: Any) -> list[Piece]:
-    if not isinstance(pieces, list) or any(
-        not isinstance(p, list) or list(map(type, p)) != [str, bool] for p in pieces
-    ):
-        raise InputError("a message's pieces must be a list of [text, true or false]")
-    return pieces
 
 
 def _detailed_pieces(text: str, details: Any) -> list[Piece]:
@@ -196,11 +197,6 @@ def _detailed_pieces(text: str, details: Any) -> list[Piece]:
     except (KeyError, TypeError, ValueError) as error:
         raise InputError("train_detail must list ranges that don't overlap, by begin_offset and end_offset") from error
     return [piece for piece in [*pieces, [text[position:], False]] if piece[0]]
-
-
-def _has_parts(content: Any) -> bool:
-    kinds = (*_TEXT_PARTS, *_MEDIA_KEYS)
-    return isinstance(content, list) and any(isinstance(part, dict) and part.get("type") in kinds for part in content)
 
 
 def _joined_parts(parts: list[Any], column: str, entry: dict[str, Any], calls: list[Call]) -> tuple[str, list[Piece]]:
@@ -221,9 +217,10 @@ def _joined_parts(parts: list[Any], column: str, entry: dict[str, Any], calls: l
             calls += parse_calls(value)
             marks_of_calls.append(_is_learned(part))
         else:
-            advice = (
-                "Give tool calls in OpenAI's form." if "tool" in str(kind) else "Multimodal rows are not supported."
-            )
+            is_call = "tool" in str(kind)
+            advice = "Give tool calls in OpenAI's form." if is_call else "Multimodal rows are not supported."
             raise InputError(f"{column} has a message with a part that is not text ({kind!r}). {advice}")
     pieces = [piece for piece in (*thoughts, *texts) if piece[0]]
-    return "".join(text for text, _ in texts), pieces + [["", all(marks_of_calls)]] * bool(marks_of_calls)
+    if marks_of_calls:
+        pieces.append(["", all(marks_of_calls)])
+    return "".join(text for text, _ in texts), pieces

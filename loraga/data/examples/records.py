@@ -111,13 +111,14 @@ def _turn_marks(values: dict[str, Any]) -> list[bool] | None:
     value = values.get("marks")
     if isinstance(value, list) and len(value) > 1 and not isinstance(values.get("src"), list):
         return None
-    is_truth = isinstance(value, bool) or (isinstance(value, str) and value.strip().isalpha())
-    marks = [truth_of(mark) for mark in (value if isinstance(value, list) else [value] if is_truth else [None])]
+    if isinstance(value, bool) or (isinstance(value, str) and value.strip().isalpha()):
+        value = [value]
+    marks = [truth_of(mark) for mark in value] if isinstance(value, list) else []
     return None if None in marks or not marks else [bool(mark) for mark in marks]
 
 
 def _rounds(values: dict[str, Any], columns: dict[str, str], learned: list[bool] | None = None) -> list[Message]:
-    """The messages of a row that has prompts and answers. Both `values` and `columns` are keyed by role.
+    """The messages of a row that has prompts and answers.
 
     `learned` says for each answer that is given as text whether it is learned. By default, all are.
     """
@@ -131,9 +132,8 @@ def _rounds(values: dict[str, Any], columns: dict[str, str], learned: list[bool]
         )
         if completion[: len(prompt)] == prompt:  # Preference data repeats the prompt in each of its answers.
             completion = completion[len(prompt) :]
-        return [
-            message | {"weight": 0} if message["role"] == "assistant" else message for message in prompt
-        ] + completion
+        context = [message | {"weight": 0} if message["role"] == "assistant" else message for message in prompt]
+        return context + completion
     prompts, answers = (value if isinstance(value, list) else [value] for value in (src, tgt))
     if "tgt" not in values:
         answers *= len(prompts)
@@ -149,8 +149,9 @@ def _rounds(values: dict[str, Any], columns: dict[str, str], learned: list[bool]
             {"role": "assistant", "content": text_of(answer, columns["tgt"]), **({} if is_learned else {"weight": 0})},
         ]
     for role in ("input", "passage"):
-        if messages and values.get(role) is not None and (more := text_of(values[role], columns[role])).strip():
-            messages[-2]["content"] += f"\n{more}"
+        addition = text_of(values[role], columns[role]) if messages and values.get(role) is not None else ""
+        if addition.strip():
+            messages[-2]["content"] += f"\n{addition}"
     return messages
 
 
@@ -159,15 +160,10 @@ def _with_parsed_cells(values: dict[str, Any], columns: dict[str, str]) -> dict[
     prompt, answer = (_messages_in(values.get(role)) for role in ("src", "tgt"))
     for role, messages in (("src", prompt), ("tgt", answer)):
         cell = values.get(role)
-        if (
-            not messages
-            and isinstance(cell, str)
-            and _LOOKS_LIKE_MESSAGES.match(cell)
-            and re.search(r"'\}\s+\{'", cell)
-        ):
-            raise InputError(
-                f"{columns[role]} holds messages as NumPy prints them, which may be cut. Write it as JSON."
-            )
+        is_unread = not messages and isinstance(cell, str) and _LOOKS_LIKE_MESSAGES.match(cell)
+        if is_unread and re.search(r"'\}\s+\{'", values[role]):
+            cause = "holds messages as NumPy prints them, which may be cut"
+            raise InputError(f"{columns[role]} {cause}. Write it as JSON.")
     is_chat = bool(prompt or isinstance(values["src"], list))
     has_no_answer = "tgt" not in values
     if answer and (is_chat or (role_of(answer[0]) == "assistant" and str(values["tgt"]).lstrip()[0] == "[")):

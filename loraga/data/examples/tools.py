@@ -52,13 +52,15 @@ def parse_calls(value: Any) -> list[Call]:
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise InputError("a tool call must have a name and arguments")
         stored = next((function[key] for key in _ARGUMENT_KEYS if function.get(key) is not None), None)
-        if stored is None and (others := sorted(set(function) - {"name", "id", "type", "index", *_ARGUMENT_KEYS})):
+        others = sorted(set(function) - {"name", "id", "type", "index", *_ARGUMENT_KEYS})
+        if stored is None and others:
             raise InputError(f"a tool call has {others[0]!r}, but no arguments")
         arguments = structure_of(stored, "a tool call's arguments", "a mapping") or {}
         if not isinstance(arguments, dict):
             raise InputError("a tool call's arguments must be a mapping, or its JSON")
         body = {"name": function["name"], "arguments": data_of(arguments, "a tool call")}
-        calls.append(({"id": call["id"]} if call.get("id") else {}) | {"type": "function", "function": body})
+        call_id = {"id": call["id"]} if call.get("id") else {}
+        calls.append({**call_id, "type": "function", "function": body})
     return calls
 
 
@@ -77,7 +79,8 @@ def _taken(value: Any, schema: Any) -> Any:
         return value
     if isinstance(value, list):
         return [_taken(item, schema.get("items")) for item in value]
-    if not isinstance(value, dict) or not isinstance(properties := schema.get("properties"), dict):
+    properties = schema.get("properties")
+    if not isinstance(value, dict) or not isinstance(properties, dict):
         return value
     kept = [key for key, item in value.items() if item is not None or _takes_null(properties.get(key))]
     return {key: _taken(value[key], properties.get(key)) for key in kept}

@@ -9,6 +9,8 @@ from typing import Any
 from loraga.data.files.json_rows import Number
 from loraga.errors import InputError
 
+_TRUTHS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+
 
 def map_texts(value: Any, change: Callable[[str], Any]) -> Any:
     """`value` with `change` applied to every string in it, at any depth."""
@@ -23,9 +25,8 @@ def text_of(value: Any, column: str) -> str:
     if isinstance(value, bool | int | float):
         return json.dumps(value)
     if not isinstance(value, str):
-        raise InputError(
-            f"{column} must be text, but is {'null or missing' if value is None else f'a {type(value).__name__}'}"
-        )
+        found = "null or missing" if value is None else f"a {type(value).__name__}"
+        raise InputError(f"{column} must be text, but is {found}")
     try:
         value.encode()
     except UnicodeEncodeError as error:
@@ -66,5 +67,4 @@ def data_of(value: Any, column: str) -> Any:
 
 def truth_of(value: Any) -> bool | None:
     """What a mark says, or None if it is no mark."""
-    word = str(value).strip().casefold()
-    return True if word in ("1", "1.0", "true") else False if word in ("0", "0.0", "false") else None
+    return _TRUTHS.get(str(value).strip().casefold())

@@ -10,7 +10,7 @@ from loraga.data.files.opening import MAX_ROW_CHARACTERS, TOO_LONG
 from loraga.errors import InputError
 
 _CHUNK = 2**16
-_BLANK = re.compile(r"[\s\ufeff]*")  # files that were joined may have byte-order marks inside
+_BLANK = re.compile(r"[\s\ufeff]*")  # Files that were joined may have byte-order marks inside.
 
 
 class Number(str):
@@ -88,7 +88,8 @@ class _Cursor:
 def read_json_rows(file: TextIO, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     cursor = _Cursor(file, path)
     in_array = cursor.take("[")
-    while cursor.peek() not in ("", "]" if in_array else ""):
+    ends = ("", "]") if in_array else ("",)
+    while cursor.peek() not in ends:
         yield cursor.line, cursor.row()
         cursor.take(",")
     if in_array and not cursor.take("]"):

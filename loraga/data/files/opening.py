@@ -17,6 +17,7 @@ from typing import IO, Any
 from backports import zstd
 
 from loraga.errors import InputError, abbreviate
+from loraga.storage import reading
 
 MAX_ROW_CHARACTERS = 2**24
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS} characters"
@@ -35,15 +36,15 @@ _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipF
 @contextmanager
 def unpacked(path: Path) -> Iterator[tuple[IO[bytes], str]]:
     """The content, and the suffix that it would have as a file of its own. A workbook stays as it is."""
-    try:
+    with reading(path), ExitStack() as stack:
         if not path.is_file():  # A pipe can't be read twice, or by several ranks.
             raise InputError(f"{path} is not a regular file")
-        with ExitStack() as stack:
-            file: IO[bytes] = stack.enter_context(path.open("rb"))
-            name = path.stem if path.suffix.lower() in ARCHIVE_SUFFIXES else path.name
-            start = file.read(16)
-            file.seek(0)
-            openers = [opener for magic, opener in _OPENERS.items() if re.match(magic, start)]
+        file: IO[bytes] = stack.enter_context(path.open("rb"))
+        name = path.stem if path.suffix.lower() in ARCHIVE_SUFFIXES else path.name
+        start = file.read(16)
+        file.seek(0)
+        openers = [opener for magic, opener in _OPENERS.items() if re.match(magic, start)]
+        try:
             if openers:
                 file = stack.enter_context(openers[0](file))
             elif start.startswith(ZIP):
@@ -53,10 +54,8 @@ def unpacked(path: Path) -> Iterator[tuple[IO[bytes], str]]:
                     file = stack.enter_context(archive.open(name))
             file.seek(0)
             yield file, Path(name).suffix.lower()
-    except _DAMAGE as error:
-        raise InputError(f"{path} is a truncated or damaged archive or workbook ({error})") from error
-    except OSError as error:
-        raise InputError(f"could not read {path}: {error.strerror or error}") from error
+        except _DAMAGE as error:
+            raise InputError(f"{path} is a truncated or damaged archive or workbook ({error})") from error
 
 
 def _only_member(archive: zipfile.ZipFile, path: Path) -> str:
@@ -87,19 +86,14 @@ def as_text(file: IO[bytes], name: object, encoding: str | None = None, advice: 
     try:
         yield text
     except UnicodeError as error:
-        line, label = _undecodable_line(text), text.encoding.removesuffix("-sig").upper()
+        text.seek(0)
+        text.reconfigure(errors="replace")
+        line, label = 1, text.encoding.removesuffix("-sig").upper()
+        while chunk := text.read(2**20):
+            before, broken, _ = chunk.partition("\N{REPLACEMENT CHARACTER}")
+            line += before.count("\n")
+            if broken:
+                break
         raise InputError(
             f"{name}, line {line}: the text is not valid {label}. Save the file as UTF-8{advice}."
         ) from error
-
-
-def _undecodable_line(text: io.TextIOWrapper) -> int:
-    line = 1
-    text.seek(0)
-    text.reconfigure(errors="replace")
-    while chunk := text.read(2**20):
-        before, broken, _ = chunk.partition("\N{REPLACEMENT CHARACTER}")
-        line += before.count("\n")
-        if broken:
-            break
-    return line

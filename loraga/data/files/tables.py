@@ -10,9 +10,9 @@ from loraga.data.files.opening import MAX_ROW_CHARACTERS, TOO_LONG
 from loraga.errors import InputError
 
 _DELIMITERS = (",", ";", "\t", "|")
-HEADER_WITHIN = 50  # lines
+HEADER_WITHIN = 50  # The header is looked for in this many lines.
 
-# Given a row's cells, the ones that name the columns to read. Empty if the row is no header.
+# It is given a row's cells, and returns those that name the columns to read. There are none if the row is no header.
 UsedColumns = Callable[[list[str]], Collection[str]]
 
 
@@ -31,7 +31,7 @@ def read_table(file: TextIO, path: Path, used_columns: UsedColumns) -> Iterator[
         dialect["quoting"] = csv.QUOTE_NONE
     hint = f"Put quotes around text that contains {dialect['delimiter']!r} or a line break."
     for line, cells in _rows(file, path, start, dialect):
-        if not any(cell.strip() for cell in cells) or cells == header:  # files that were joined repeat it
+        if not any(cell.strip() for cell in cells) or cells == header:  # Files that were joined repeat the header.
             continue
         has_extra = any(cell.strip() for cell in cells[len(header) :])
         if hidden := [index + 1 for index in unnamed if index < len(cells) and cells[index].strip()]:
@@ -61,7 +61,8 @@ def choose_header(candidates: Iterable[tuple[int, list[str]]], used_columns: Use
     """
     weak, first_line = None, None
     for index, (line, cells) in enumerate(candidates):
-        first_line = first_line or (line if any(cell.strip() for cell in cells) else None)
+        if first_line is None and any(cell.strip() for cell in cells):
+            first_line = line
         used = [name.strip().casefold() for name in used_columns(cells)]
         if used and used != ["text"]:
             return index
@@ -87,26 +88,26 @@ def no_header_error(path: Path, detail: str) -> InputError:
 
 def _find_header(file: TextIO, path: Path, used_columns: UsedColumns) -> tuple[int, list[str], dict[str, Any]]:
     """The header's line, its cells and the dialect in which it has them."""
-    seen: list[tuple[int, list[str], dict[str, Any]]] = []
-    first = ""
+    first_lines = []
+    readings: list[tuple[int, list[str], dict[str, Any]]] = []
 
-    def readings() -> Iterator[tuple[int, list[str]]]:
-        nonlocal first
+    def candidates() -> Iterator[tuple[int, list[str]]]:
+        """Each line under each delimiter. They are read lazily, since a row below the header may be broken."""
         for number, line in enumerate(islice(_lines(file, path), HEADER_WITHIN), 1):
-            first = first or (line.strip() and f"line {number} is {line.strip()[:80]!r}")
+            if line.strip():
+                first_lines.append(f"line {number} is {line.strip()[:80]!r}")
             for delimiter in _DELIMITERS:
                 cells = next(csv.reader([line], delimiter=delimiter), [])
                 # In the style "a, b" the space belongs to the delimiter. Anywhere else it belongs to the text.
                 spaced = len(cells) > 1 and [c.strip() for c in cells] == [cells[0], *(c[1:] for c in cells[1:])]
                 header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=spaced), [])
-                seen.append((number, header, {"delimiter": delimiter, "skipinitialspace": spaced}))
+                readings.append((number, header, {"delimiter": delimiter, "skipinitialspace": spaced}))
                 yield number, header
 
-    if (chosen := choose_header(readings(), used_columns)) is not None:
-        return seen[chosen]
-    if first:
-        raise no_header_error(path, first)
-    return 0, [], {}
+    chosen = choose_header(candidates(), used_columns)
+    if chosen is None and first_lines:
+        raise no_header_error(path, first_lines[0])
+    return (0, [], {}) if chosen is None else readings[chosen]
 
 
 def _rows(file: TextIO, path: Path, start: int, dialect: dict[str, Any]) -> Iterator[tuple[int, list[str]]]:

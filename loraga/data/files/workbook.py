@@ -3,8 +3,9 @@
 import datetime
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import IO, Any
 from xml.etree.ElementTree import iterparse
@@ -32,53 +33,52 @@ _Cells = tuple[int, list[str | _Ambiguous]]  # This is a row's number, and its c
 def read_workbook(
     file: IO[bytes], path: Path, used_columns: UsedColumns, say: Callable[[str], None]
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # These are about styles and extensions, which don't matter here.
-        try:
-            yield from _read(file, path, used_columns, say)
-        except InputError:
-            raise
-        except Exception as error:  # The XML parser and openpyxl fail in many ways.
-            raise InputError(f"{path} is a damaged workbook ({error})") from error
+    with _openpyxl_errors(path):
+        values, formulas = (openpyxl.load_workbook(file, read_only=True, data_only=only) for only in (True, False))
+
+        def rows(title: str) -> Iterator[_Cells]:
+            sheets: list[Any] = [book[title] for book in (values, formulas)]
+            for sheet in sheets:
+                sheet.reset_dimensions()  # Some programs write a wrong size.
+            for number, pair in enumerate(zip(*(sheet.iter_rows() for sheet in sheets), strict=True), 1):
+                yield number, [_cell(*cells) for cells in zip(*pair, strict=True)]
+
+        titles, headers = [sheet.title for sheet in values.worksheets], {}
+        for title in titles:
+            tops = [(number, [str(cell) for cell in cells]) for number, cells in islice(rows(title), HEADER_WITHIN)]
+            chosen = choose_header(tops, used_columns)
+            if chosen is not None:
+                headers[title] = tops[chosen]
+        if len(headers) > 1:
+            names = abbreviate([repr(title) for title in headers])
+            raise InputError(f"{path}: the sheets {names} all hold data. Keep one in a file.")
+        if not headers:
+            raise no_header_error(path, "in any sheet")
+        title, (start, header) = headers.popitem()
+        for other in titles:
+            if other != title and any(any(cells) for _, cells in rows(other)):
+                say(f"the sheet {other!r} is not read, as it has no header that names the columns")
+        used = check_header(header, used_columns, f"{path}, row {start}")
+        for number, cells in _filled_down(islice(rows(title), start, None), _merged_ranges(values[title])):
+            named = list(zip_longest(header, cells, fillvalue=""))
+            for name, cell in named:
+                if isinstance(cell, _Ambiguous) and name in used:
+                    advice = "Format the column as text, and retype it."
+                    raise InputError(f"{path}, row {number}: {name} is {cell.what}. {advice}")
+            if any(name != cell for name, cell in named[: len(header)]):  # Otherwise this row repeats the header.
+                yield number, {name: str(cell) for name, cell in named if name or cell}
 
 
-def _read(
-    file: IO[bytes], path: Path, used_columns: UsedColumns, say: Callable[[str], None]
-) -> Iterator[tuple[int, dict[str, str]]]:
-    values, formulas = (openpyxl.load_workbook(file, read_only=True, data_only=only) for only in (True, False))
-
-    def rows(title: str) -> Iterator[_Cells]:
-        sheets: list[Any] = [book[title] for book in (values, formulas)]
-        for sheet in sheets:
-            sheet.reset_dimensions()  # Some programs write a wrong size.
-        for number, pair in enumerate(zip(*(sheet.iter_rows() for sheet in sheets), strict=True), 1):
-            yield number, [_cell(*cells) for cells in zip(*pair, strict=True)]
-
-    def header_of(title: str) -> tuple[int, list[str]] | None:
-        tops = [(number, [str(cell) for cell in cells]) for number, cells in islice(rows(title), HEADER_WITHIN)]
-        chosen = choose_header(tops, used_columns)
-        return None if chosen is None else tops[chosen]
-
-    headers = {sheet.title: found for sheet in values.worksheets if (found := header_of(sheet.title))}
-    if len(headers) > 1:
-        raise InputError(f"{path}: the sheets {abbreviate([*map(repr, headers)])} all hold data. Keep one in a file.")
-    if not headers:
-        raise no_header_error(path, "in any sheet")
-    ((title, (start, header)),) = headers.items()
-    for other in [sheet.title for sheet in values.worksheets if sheet.title != title]:
-        if any(any(cells) for _, cells in rows(other)):
-            say(f"the sheet {other!r} is not read, as it has no header that names the columns")
-    used = check_header(header, used_columns, f"{path}, row {start}")
-    for number, cells in _filled_down(islice(rows(title), start, None), _merged_ranges(values[title])):
-        names = header + [""] * (len(cells) - len(header))
-        cells += [""] * (len(names) - len(cells))
-        for name, cell in zip(names, cells, strict=True):
-            if isinstance(cell, _Ambiguous) and name in used:
-                raise InputError(
-                    f"{path}, row {number}: {name} is {cell.what}. Format the column as text, and retype it."
-                )
-        if cells[: len(header)] != header:
-            yield number, {name: str(cell) for name, cell in zip(names, cells, strict=True) if name or cell}
+@contextmanager
+def _openpyxl_errors(path: Path) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # These are about styles and extensions, which don't matter here.
+            yield
+    except InputError:
+        raise
+    except Exception as error:  # The XML parser and openpyxl fail in many ways.
+        raise InputError(f"{path} is a damaged workbook ({error})") from error
 
 
 def _merged_ranges(sheet: Any) -> dict[int, dict[int, int]]:

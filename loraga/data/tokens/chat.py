@@ -12,7 +12,7 @@ from loraga.data.files.opening import as_text
 from loraga.data.tokens.sandbox import BoundedTemplate
 from loraga.data.tokens.vocabulary import read_settings
 from loraga.errors import InputError
-from loraga.storage import read_json
+from loraga.storage import read_json, reading
 
 # Jinja text, several such texts by name, or PaddleNLP's {"system": ..., "conversation": [user's part, answer's part]}.
 Source = str | dict[str, Any]
@@ -27,14 +27,14 @@ def choose_template(setting: str | None, model_name: str, own_folder: Path) -> S
     if setting is not None and setting.lower() == "none":
         return None
     if setting is not None and setting.lower() == "chatml":
-        return read_template(_CHATML)
+        return _read_template(_CHATML)
     path = own_folder if setting in (None, model_name) else Path(str(setting)).expanduser()
     if not path.exists():
         if len(path.parts) != 2 or path.suffix.isalpha() or path.suffix == ".j2" or not is_hub_id(str(setting)):
             choices = "a file, a folder, a model's id, chatml or none"
             raise InputError(f"chat_template: {setting} does not exist. Give {choices}.")
         path = locate(str(setting), weights=False, key="chat_template")
-    source = _in_folder(path) if path.is_dir() else read_template(path)
+    source = _in_folder(path) if path.is_dir() else _read_template(path)
     if not source and setting is not None:
         raise InputError(f"chat_template: {setting} has no chat template")
     return source or None
@@ -43,15 +43,15 @@ def choose_template(setting: str | None, model_name: str, own_folder: Path) -> S
 def _in_folder(folder: Path) -> Source | None:
     """Transformers' order. It has no use for chat_template.json, which is PaddleNLP's, so that comes last."""
     if (folder / JINJA_FILE).is_file():
-        default = read_template(folder / JINJA_FILE)
+        default = _read_template(folder / JINJA_FILE)
         has_more = (folder / TOOL_USE_FILE).is_file()
-        return {"default": default, "tool_use": read_template(folder / TOOL_USE_FILE)} if has_more else default
+        return {"default": default, "tool_use": _read_template(folder / TOOL_USE_FILE)} if has_more else default
     stock = folder / "chat_template.json"
-    return _by_name(read_settings(folder).get("chat_template")) or (read_template(stock) if stock.is_file() else None)
+    return _by_name(read_settings(folder).get("chat_template")) or (_read_template(stock) if stock.is_file() else None)
 
 
-def read_template(path: Path) -> Source | None:
-    try:
+def _read_template(path: Path) -> Source | None:
+    with reading(path):
         if not path.is_file() or (path.suffix != ".json" and path.stat().st_size > _MAX_BYTES):
             raise InputError(f"chat_template: {path} must be a regular file of at most 1 MiB")
         if path.suffix == ".json":
@@ -59,8 +59,6 @@ def read_template(path: Path) -> Source | None:
             return _by_name(content.get("chat_template", content))
         with path.open("rb") as file, as_text(file, path) as text:
             return text.read()
-    except OSError as error:
-        raise InputError(f"could not read {path}: {error.strerror}") from error
 
 
 def _by_name(template: Any) -> Source | None:
@@ -112,12 +110,9 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation, *, open_answer: bool = False) -> str:
         name = "tool_use" if conversation.tools and "tool_use" in self._templates else "default"
-        variables = {
-            "messages": list(map(_with_result, conversation.messages)),
-            "tools": conversation.tools,
-            "documents": None,
-        }
-        return self._templates[name].render(variables | conversation.options | {"add_generation_prompt": open_answer})
+        messages = [_with_result(message) for message in conversation.messages]
+        variables = {"messages": messages, "tools": conversation.tools, "documents": None, **conversation.options}
+        return self._templates[name].render(variables | {"add_generation_prompt": open_answer})
 
 
 def _with_result(message: Message) -> Message:

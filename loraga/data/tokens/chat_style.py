@@ -15,17 +15,15 @@ from loraga.data.tokens.sandbox import RefusedError
 from loraga.data.tokens.tokenizer import Tokenizer, any_of
 from loraga.errors import InputError
 
+# These texts have only digits, so they can be found again whatever a template does to them.
 _QUESTION, _ANSWER, _THOUGHT, _ARGUMENT, _RESULT = (f"40517{number}86239" for number in range(5))
 _SYSTEM: Message = {"role": "system", "content": "Be brief."}
 _USER: Message = {"role": "user", "content": _QUESTION}
 _ASSISTANT: Message = {"role": "assistant", "content": _ANSWER}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "A text."}}, "required": ["x"]}
 _TOOLS = [{"type": "function", "function": {"name": "find", "description": "Finds.", "parameters": _PARAMETERS}}]
-_CALL: Message = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [{"type": "function", "function": {"name": "find", "arguments": {"x": _ARGUMENT}}}],
-}
+_CALLS = [{"type": "function", "function": {"name": "find", "arguments": {"x": _ARGUMENT}}}]
+_CALL: Message = {"role": "assistant", "content": "", "tool_calls": _CALLS}
 
 
 @dataclass(frozen=True)
@@ -137,12 +135,9 @@ class ChatStyle:
         tokens = {token for token in around_result if self._delimits_turns(token)}
         tokens |= {*self._added.findall(text), *self.end_tokens, *self._stops}
         tokens |= {self._tokenizer.special_tokens.get("bos_token", "")}
-        return {token for token in tokens if token in self._tokenizer.added_tokens and not _is_reasoning_tag(token)}
+        added = tokens.intersection(self._tokenizer.added_tokens)
+        return {token for token in added if not re.search("think|reason", token, re.IGNORECASE)}
 
     def _delimits_turns(self, token: str) -> bool:
         """Whether a token near a tool call opens or ends a turn. Tags such as </tool_call> belong to a turn's text."""
         return self._tokenizer.added_tokens[token] and "tool" not in token
-
-
-def _is_reasoning_tag(token: str) -> bool:
-    return bool(re.search("think|reason", token, re.IGNORECASE))

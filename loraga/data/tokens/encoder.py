@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
@@ -18,7 +18,7 @@ from loraga.data.tokens.writers import ChatWriter, PlainWriter, Written
 from loraga.errors import InputError
 from loraga.rewards import final_part
 
-MAX_TOKENS = 32768  # in a row that comes tokenized, unless max_length is larger
+MAX_TOKENS = 32768  # A row that comes tokenized may have this many, or max_length if that is more.
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,10 @@ class Encoder:
     def encode(self, example: Example) -> tuple[list[Row], list[str]]:
         """The rows that have a label, and what happened to the example on the way."""
         if "input_ids" in example:
-            if len(example["input_ids"]) > (limit := max(MAX_TOKENS, self.max_length)):
-                raise InputError(
-                    f"the row has {len(example['input_ids'])} tokens, and the limit is {limit}. "
-                    "Shorten it, or raise max_length."
-                )
+            size, limit = len(example["input_ids"]), max(MAX_TOKENS, self.max_length)
+            if size > limit:
+                advice = "Shorten it, or raise max_length."
+                raise InputError(f"the row has {size} tokens, and the limit is {limit}. {advice}")
             sequences = [Written(example["input_ids"], example["labels"])]
         elif "text" in example:
             sequences = self._pieces(self._plain.document(example["text"]))
@@ -80,12 +79,7 @@ class Encoder:
 
     def prompt(self, conversation: Conversation) -> list[int]:
         """The tokens after which the model answers the conversation's last message."""
-        return self._prompt_with_notes(conversation)[0]
-
-    def _prompt_with_notes(self, conversation: Conversation, prefill: str = "") -> tuple[list[int], list[str]]:
-        conversation, notes = self._writer.prepared(conversation)
-        ids, more_notes = self._writer.prompt(conversation, prefill)
-        return ids, notes + more_notes
+        return self._writer.prompt(self._writer.prepared(conversation)[0], "")[0]
 
     def split(self, example: Example, notes: list[str] | None = None) -> tuple[list[int], str, str | None]:
         """The tokens before the row's last answer, the user's last turn, and that answer if it has one.
@@ -97,18 +91,22 @@ class Encoder:
             # The answer is the last run of labels.
             learned = np.array([IGNORE, *labels, IGNORE]) != IGNORE
             start, end = np.flatnonzero(np.diff(learned))[-2:] if learned.any() else (len(ids), len(ids))
-            return ids[:start], self._decoded(ids[:start]), self._decoded(ids[start:end]) or None
+            decode = partial(self.tokenizer.decode_answer, stop_ids=self.stop_ids())
+            return ids[:start], decode(ids[:start]), decode(ids[start:end]) or None
         if "text" in example:
             return self._plain.document(example["text"]).ids[:-1], example["text"], None
-        conversation, answer, prefill = conversation_of(example), None, ""
-        if (messages := conversation.messages) and messages[-1]["role"] == "assistant":
+        conversation, messages, answer, prefill = conversation_of(example), example["messages"], "", ""
+        if messages and messages[-1]["role"] == "assistant":
             answer, prefill = self._reference(conversation), prefill_of(messages[-1])
             conversation = conversation.with_messages(messages[:-1])
         question = next((m["content"] for m in reversed(conversation.messages) if m["role"] == "user"), "")
-        tokens, found = self._prompt_with_notes(conversation, prefill) if question else ([], [])
-        if notes is not None:
-            notes += found
-        return tokens, question, answer if answer and answer.strip() else None
+        tokens: list[int] = []
+        if question:
+            conversation, early_notes = self._writer.prepared(conversation)
+            tokens, late_notes = self._writer.prompt(conversation, prefill)
+            if notes is not None:
+                notes += early_notes + late_notes
+        return tokens, question, answer if answer.strip() else None
 
     def _reference(self, conversation: Conversation) -> str:
         """The last message as the model should write it, without the end token."""
@@ -126,9 +124,6 @@ class Encoder:
             return None
         return final_part(answer).removeprefix(final_part(last["content"].removeprefix(prefill_of(last)))).strip()
 
-    def _decoded(self, ids: list[int]) -> str:
-        return self.tokenizer.decode_answer(ids, self.stop_ids())
-
     def _pieces(self, whole: Written) -> list[Written]:
         """A long text becomes several rows. Each begins with the last token of the one before, so all are learned."""
         starts = range(0, len(whole.ids) - 1, self.max_length - 1)
@@ -138,12 +133,14 @@ class Encoder:
 
     def _conversation(self, conversation: Conversation) -> list[Written]:
         conversation, notes = self._writer.prepared(conversation)
-        if not (learned := conversation.learned):
+        learned = conversation.learned
+        if not learned:
             return []
         if any(message["role"] != "assistant" for message in conversation.messages[learned[-1] :]):
             notes.append("have messages after their last learned turn, which change nothing")
         rounds = _Rounds(conversation)
-        if (whole := self._fitted(rounds, learned, 0)[0]) is not None:
+        whole, _ = self._fitted(rounds, learned, 0)
+        if whole is not None:
             sequences = [whole]
         else:
             notes.append("became a row for each learned turn, as later turns see earlier ones in another form")
@@ -214,9 +211,8 @@ def _shortened(texts: list[str], excess: int, tokenizer: Tokenizer) -> list[str]
     """The longest of `texts` lose their starts, `excess` tokens in all. So a short system prompt stays whole."""
     sizes = [len(tokenizer.encode(text)) for text in texts]
     room = sum(sizes) - excess
-    longest = (
-        bisect_left(range(max(sizes, default=0) + 1), True, key=lambda n: sum(min(s, n) for s in sizes) > room) - 1
-    )
+    limits = range(max(sizes, default=0) + 1)
+    longest = bisect_left(limits, True, key=lambda limit: sum(min(size, limit) for size in sizes) > room) - 1
     return [tokenizer.last_tokens(text, max(longest, 1)) for text in texts]
 
 

@@ -16,7 +16,7 @@ from jinja2.visitor import NodeTransformer
 from loraga.data.files.opening import MAX_ROW_CHARACTERS
 from loraga.errors import InputError
 
-_SECONDS = 3  # of processor time, for one rendering
+_SECONDS = 3  # One rendering may take this much processor time.
 _MAX_SIZE = 4 * MAX_ROW_CHARACTERS
 _TOO_LARGE = f"it makes a value of over {_MAX_SIZE} characters or entries"
 
@@ -27,8 +27,11 @@ class BoundedTemplate:
         environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
         environment.filters |= {"tojson": _to_json, "_checked": jinja2.pass_context(lambda _, x: self._checked(x))}
         environment.filters |= {name: _with_small_numbers(environment.filters[name]) for name in ("center", "indent")}
+        # Transformers' marks around the assistant's text are dropped, since that is found by rendering each turn here.
+        source = re.sub(r"({%[-+]?\s*)generation(\s*[-+]?%})", r"\1if true\2", source)
+        source = re.sub(r"({%[-+]?\s*)endgeneration(\s*[-+]?%})", r"\1endif\2", source)
         try:
-            tree = _Checks().visit(environment.parse(_without_marks(source)))
+            tree = _Checks().visit(environment.parse(source))
             self._template = environment.from_string(tree, globals=names | {"raise_exception": _raise})
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
             raise InputError(f"chat_template is not a valid Jinja template: {error}") from error
@@ -39,7 +42,8 @@ class BoundedTemplate:
         try:
             for part in self._template.generate(variables):
                 parts.append(part)
-                if (size := size + len(part)) > _MAX_SIZE:
+                size += len(part)
+                if size > _MAX_SIZE:
                     raise _RunawayError(_TOO_LARGE)
         except (_RunawayError, RecursionError, MemoryError) as error:
             cause = "it calls itself without end" if isinstance(error, RecursionError) else str(error) or _TOO_LARGE
@@ -112,12 +116,6 @@ def _with_small_numbers(function: Callable[..., str]) -> Callable[..., str]:
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _without_marks(template: str) -> str:
-    """Drops Transformers' marks around the assistant's text, which is found by rendering each turn here."""
-    template = re.sub(r"({%[-+]?\s*)generation(\s*[-+]?%})", r"\1if true\2", template)
-    return re.sub(r"({%[-+]?\s*)endgeneration(\s*[-+]?%})", r"\1endif\2", template)
 
 
 def _raise(message: str) -> NoReturn:

@@ -108,6 +108,10 @@ class Tokenizer:
         tokens = self._backend.get_added_tokens_decoder().values()
         return {t.content: t.special for t in tokens if t.content.strip(" \t\n▁") and not t.content.isalnum()}
 
+    @property
+    def special_spellings(self) -> set[str]:
+        return {text for text, is_special in self.added_tokens.items() if is_special}
+
     def token_id(self, spelling: str) -> int | None:
         return self._backend.token_to_id(spelling)
 
@@ -120,10 +124,8 @@ class Tokenizer:
 
     def spellings(self, text: str, vocab_size: int) -> set[int]:
         """The single tokens that stand for `text`. SentencePiece has one for a word's start and one for its middle."""
-        ids = self.encode(text)
-        return {token for token in range(vocab_size) if self.decode([token]) == text}.union(
-            ids if len(ids) == 1 else ()
-        )
+        ids, found = self.encode(text), {token for token in range(vocab_size) if self.decode([token]) == text}
+        return found.union(ids) if len(ids) == 1 else found
 
     def stop_ids(self, model_config: dict[str, Any] | None = None) -> frozenset[int]:
         """The tokens that end an answer, as the tokenizer, the model and its generation config name them."""
@@ -136,7 +138,8 @@ class Tokenizer:
 
     @cached_property
     def eos_id(self) -> int:
-        if (token := self.special_id("eos_token")) is not None:
+        token = self.special_id("eos_token")
+        if token is not None:
             return token
         if not self._named_ends:
             raise InputError(f"the tokenizer in {self.folder} has no eos_token to end an answer with")

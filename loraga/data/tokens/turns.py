@@ -43,7 +43,8 @@ def hidden_ranges(answer: str, message: Message) -> tuple[tuple[int, int], ...]:
 
 def _place_of(text: str, answer: str, start: int) -> tuple[int, int]:
     """The range of `text` in `answer`, or -1 twice. A template may change white space, and open the reasoning."""
-    if (exact := answer.find(text, start)) >= 0:
+    exact = answer.find(text, start)
+    if exact >= 0:
         return exact, exact + len(text)
     words = re.findall(r"</?think>|[^\s<]+|<", text.lstrip().removeprefix(_OPENS))
     found = re.compile(r"\s*".join(map(re.escape, words))).search(answer, start) if words else None
@@ -78,14 +79,14 @@ class Turns:
                 answer = f"{reasoning.strip()}\n{_CLOSES}\n\n{answer.lstrip()}"
         if is_open:
             answer = re.sub(rf"\A\s*{_OPENS}\s*", "", answer)
-        note, answer = _UNREASONED if is_open and _CLOSES not in answer else None, self._ended(answer)
+        note = _UNREASONED if is_open and _CLOSES not in answer else None
+        answer = self._ended(answer)
         return Turn(prompt, answer, note, hidden_ranges(answer, conversation.messages[-1]))
 
     def opened(self, history: Conversation, prefill: str) -> tuple[str, str]:
         """The prompt after `history`, and the text of an answer as far as its `prefill` goes."""
-        turn = self.last(
-            history.with_messages([*history.messages, {"role": "assistant", "content": prefill + _ANCHOR}])
-        )
+        begun = {"role": "assistant", "content": prefill + _ANCHOR}
+        turn = self.last(history.with_messages([*history.messages, begun]))
         return turn.prompt, turn.answer.partition(_ANCHOR)[0]
 
     def _with_reasoning_in_place(self, history: Conversation, prompt: str, message: Message) -> tuple[Message, str]:

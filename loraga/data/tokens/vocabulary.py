@@ -52,8 +52,11 @@ def load_backend(folder: Path, settings: Settings) -> Tokenizer:
         _add_listed_tokens(backend, settings)
     except Exception as error:  # The libraries raise a bare Exception.
         raise InputError(f"could not read {path} ({error}). The folder needs a sound tokenizer.json.") from error
-    if path.name != "tokenizer.json":
-        _add_start_token(backend, settings, by_default=path.name != "vocab.json")
+    if path.name != "tokenizer.json" and settings.get("add_bos_token", path.name != "vocab.json"):
+        start = token_text(settings.get("bos_token", "<s>")) or ""
+        number = backend.token_to_id(start)
+        if number is not None:
+            backend.post_processor = processors.TemplateProcessing([start, "$A"], special_tokens=[(start, number)])
     backend.no_truncation()
     backend.no_padding()
     return backend
@@ -75,10 +78,10 @@ def _from_sentencepiece(path: Path, settings: Settings) -> Tokenizer:
         unknown = pieces[trainer.unk_id].piece
         backend = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     has_prefix = settings.get("add_prefix_space", stored.normalizer_spec.add_dummy_prefix)
-    scheme = "never" if not has_prefix else "always" if settings.get("legacy") else "first"
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
+    scheme = "always" if settings.get("legacy") else "first"
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme if has_prefix else "never", split=False)
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * has_prefix)
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if has_prefix else steps)
     whole = [piece for piece in pieces if piece.type in (piece.CONTROL, piece.USER_DEFINED)]
     backend.add_tokens([AddedToken(p.piece, normalized=False, special=p.type == p.CONTROL) for p in whole])
     return backend
@@ -108,14 +111,9 @@ def _add_listed_tokens(backend: Tokenizer, settings: Settings) -> None:
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
     tokens = []
     for entry in entries:
-        if (text := entry["content"]) not in known:
+        text = entry["content"]
+        if text not in known:
             known.add(text)
             options = {"special": text in special, "normalized": text not in special} | entry
             tokens.append(AddedToken(text, **{key: options[key] for key in _TOKEN_OPTIONS if key in options}))
     backend.add_tokens(tokens)
-
-
-def _add_start_token(backend: Tokenizer, settings: Settings, *, by_default: bool) -> None:
-    start = token_text(settings.get("bos_token", "<s>")) or ""
-    if settings.get("add_bos_token", by_default) and (number := backend.token_to_id(start)) is not None:
-        backend.post_processor = processors.TemplateProcessing(single=[start, "$A"], special_tokens=[(start, number)])

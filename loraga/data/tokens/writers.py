@@ -1,16 +1,17 @@
 """Writes a conversation as one sequence of tokens, with a chat template or without."""
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise, product
 
 from loraga.data.batches.rows import IGNORE
 from loraga.data.examples.messages import REASONING_KEYS, Conversation, Message, prefill_of, reasoning_of
 from loraga.data.examples.values import map_texts
 from loraga.data.tokens.chat import ChatTemplate
 from loraga.data.tokens.chat_style import ChatStyle
-from loraga.data.tokens.lost_parts import lost_parts
 from loraga.data.tokens.tokenizer import Tokenizer, text_keeper
 from loraga.data.tokens.turns import Turn, Turns, hidden_ranges
 from loraga.errors import InputError
@@ -42,17 +43,9 @@ class Written:
             position = end
 
 
-def _special_spellings(tokenizer: Tokenizer) -> set[str]:
-    return {text for text, is_special in tokenizer.added_tokens.items() if is_special}
-
-
 def _unread_keys(messages: list[Message], known: set[str]) -> list[str]:
     keys = {key for m in messages for key in m if key not in known and (key, m["role"]) != ("name", "tool")}
     return [f"have a message with the key {key!r}, which is not read" for key in sorted(keys)]
-
-
-def _notes_on_lost_parts(conversation: Conversation, text: str, answers: dict[int, str]) -> list[str]:
-    return [f"lost {part} in the chat template" for part in lost_parts(conversation, text, answers)]
 
 
 class PlainWriter:
@@ -60,7 +53,7 @@ class PlainWriter:
 
     def __init__(self, tokenizer: Tokenizer, prompt_template: str | None, split_special_tokens: bool | None) -> None:
         self._tokenizer, self._prompt_template = tokenizer, prompt_template or "{src}"
-        self._as_text = text_keeper(_special_spellings(tokenizer) if split_special_tokens else ())
+        self._as_text = text_keeper(tokenizer.special_spellings if split_special_tokens else ())
 
     def prepared(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
         messages = conversation.messages
@@ -93,7 +86,11 @@ class PlainWriter:
             text = text.rstrip().removesuffix(end) if end and text.rstrip().endswith(end) else text
             start, hidden = len(written.ids), hidden_ranges(text, message) if index in wanted else [(0, len(text))]
             written.add_answer(tokenizer, before + waiting, text, hidden)
-            written.notes += self._end_inside(written.ids[start:])
+            written.notes += [
+                f"have the end token {tokenizer.spelling(token)} inside an answer, where generation will stop. "
+                "split_special_tokens: true keeps it as text"
+                for token in tokenizer.stop_ids().intersection(written.ids[start:-1])
+            ]
             written.add([tokenizer.eos_id], learned=index in wanted)
             before, waiting = end, ""
         add_waiting()
@@ -106,13 +103,6 @@ class PlainWriter:
         ids = tokenizer.encode_start(text.rstrip() if end and text.rstrip().endswith(end) else text)
         written.add(ids if tokenizer.eos_id in ids[-1:] else [*ids, tokenizer.eos_id], learned=True)
         return written
-
-    def _end_inside(self, ids: list[int]) -> list[str]:
-        return [
-            f"have the end token {self._tokenizer.spelling(token)} inside an answer, where generation will stop. "
-            "split_special_tokens: true keeps it as text"
-            for token in self._tokenizer.stop_ids().intersection(ids[:-1])
-        ]
 
 
 class ChatWriter:
@@ -127,12 +117,12 @@ class ChatWriter:
     @cached_property
     def end_ids(self) -> list[int]:
         """The tokens with which the template ends an answer or a tool call."""
-        return [token for text in self._style.end_tokens if (token := self._tokenizer.token_id(text)) is not None]
+        return [token for token in map(self._tokenizer.token_id, self._style.end_tokens) if token is not None]
 
     @cached_property
     def _as_text(self) -> Callable[[str], str]:
         spellings = set() if self._splits is False else self._style.turn_tokens
-        return text_keeper(spellings | _special_spellings(self._tokenizer) if self._splits else spellings)
+        return text_keeper(spellings | self._tokenizer.special_spellings if self._splits else spellings)
 
     def prepared(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
         """The conversation in the form that the template needs, with special tokens in its text kept as text."""
@@ -144,10 +134,12 @@ class ChatWriter:
             )
         if self._style.end_token is None:
             notes.append("end with the eos_token, as the chat template ends an answer with no token of this tokenizer")
-        # Transformers gives every message's reasoning under both of these keys.
-        messages = [{"thinking": r} | m | {"reasoning_content": r} if (r := reasoning_of(m)) else m for m in messages]
-        if any("is_json" in message for message in messages) and not self._style.takes_mappings:
-            messages = [{key: value for key, value in m.items() if key != "is_json"} for m in messages]
+        for index, message in enumerate(messages):
+            if "is_json" in message and not self._style.takes_mappings:
+                del message["is_json"]  # `map_texts` has made a copy.
+            reasoning = reasoning_of(message)
+            if reasoning:  # Transformers gives it under both of these keys.
+                messages[index] = {"thinking": reasoning, **message, "reasoning_content": reasoning}
         if any("tool_calls" in message for message in messages):
             messages = self._style.call_form.applied(messages)
         return Conversation(messages, tools, conversation.options), notes
@@ -204,23 +196,62 @@ class ChatWriter:
 
         current = turn(messages[: learned[0] + 1]) if len(learned) > 1 else last
         steps, system = [current], messages[:1] if messages[0]["role"] == "system" else []
-        starts = _round_starts(messages) if nearby else []
-        for earlier, index in zip(learned, learned[1:], strict=False):
+        questions: list[Message] = []  # These are the user's messages before the earlier turn.
+        for start, (earlier, index) in zip([0, *learned], pairwise(learned), strict=False):
             if nearby:
-                start = starts[earlier]
-                context = system + messages[start : min(start + 1, earlier)] if start is not None else system
+                questions += [message for message in messages[start:earlier] if message["role"] == "user"]
+                context = system + questions[-1:]
                 previous, current = turn([*context, messages[earlier]]), turn(context + messages[earlier : index + 1])
             else:
                 previous, current = current, last if index == learned[-1] else turn(messages[: index + 1])
-            if not current.prompt.startswith(known := previous.prompt + previous.answer):
+            known = previous.prompt + previous.answer
+            if not current.prompt.startswith(known):
                 return None
             steps.append(current._replace(prompt=current.prompt[len(known) :]))
         return steps
 
 
-def _round_starts(messages: list[Message]) -> list[int | None]:
-    """For each message, the position of the latest one from the user."""
-    starts: list[int | None] = []
-    for index, message in enumerate(messages):
-        starts.append(index if message["role"] == "user" else starts[-1] if starts else None)
-    return starts
+def _notes_on_lost_parts(conversation: Conversation, text: str, answers: dict[int, str]) -> list[str]:
+    """A note on each kind of part that the template left out of `text`. `answers` are the learned turns, by position.
+
+    Reasoning in a turn that isn't learned doesn't count, since the template drops it at inference too.
+    """
+    whole, lost = _Rendered(text), []
+
+    def expect(kind: str, where: _Rendered, *parts: str) -> None:
+        if kind not in lost and not all(where.holds(part) for part in parts if part):
+            lost.append(kind)
+
+    for tool in conversation.tools or []:
+        if isinstance(tool.get("function"), dict):
+            expect("their list of tools", whole, str(tool["function"].get("name", "")))
+    for index, message in enumerate(conversation.messages):
+        where = _Rendered(answers[index]) if index in answers else whole
+        thought, said = "", message["content"] or ""
+        if message["role"] == "assistant":
+            thought, _, said = said.rpartition("</think>")
+        expect(f"the text of a message from the {message['role']}", where, said)
+        for call in message.get("tool_calls", []):
+            arguments = call["function"]["arguments"]
+            values = arguments.values() if isinstance(arguments, dict) else [arguments]
+            expect("a tool call", where, call["function"]["name"], *(v for v in values if isinstance(v, str)))
+        if index in answers:
+            expect("their reasoning", where, reasoning_of(message), thought.replace("<think>", ""))
+    return [f"lost {kind} in the chat template" for kind in lost]
+
+
+class _Rendered:
+    """A text from a template, which may have changed case and white space, or written a part as JSON."""
+
+    def __init__(self, text: str) -> None:
+        self._text = "".join(text.casefold().split())
+        self._position = 0  # Parts mostly come in order, so each search starts at the last find.
+
+    def holds(self, part: str) -> bool:
+        forms = ["".join(form.casefold().split()) for form in (part, json.dumps(part, ensure_ascii=False)[1:-1])]
+        for start, form in product((self._position, 0), forms):
+            found = self._text.find(form, start)
+            if found >= 0:
+                self._position = found
+                return True
+        return False
