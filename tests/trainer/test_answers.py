@@ -196,7 +196,7 @@ def test_the_training_commands_take_dry_run(settings, module, capsys):
 def test_ranks_share_the_tokens_and_generate_what_one_process_does(trained, tmp_path, degree):
     """The command starts its own ranks. Every process that tokenizes a text leaves its id behind."""
     (tmp_path / "sitecustomize.py").write_text(
-        "import os, pathlib\nfrom loraga.data.tokenizer import Tokenizer\nencode = Tokenizer.encode_after\n"
+        "import os, pathlib\nfrom loraga.data.tokens.tokenizer import Tokenizer\nencode = Tokenizer.encode_after\n"
         f"def noting(*args):\n    pathlib.Path({str(tmp_path)!r}, f'by-{{os.getpid()}}').touch()\n"
         "    return encode(*args)\nTokenizer.encode_after = noting\n"
     )
