@@ -14,9 +14,8 @@ install: .venv/installed
 	touch $@
 
 demo: install
-	$(BIN)/python tools/make_example_data.py outputs/example-data
-	$(BIN)/python -m loraga.init --config configs/demo.yaml --overwrite_output_dir
-	$(BIN)/python -m trainer.sft --config configs/demo.yaml --overwrite_output_dir
+	$(BIN)/loraga init configs/demo.yaml --overwrite_output_dir
+	$(BIN)/loraga sft configs/demo.yaml --overwrite_output_dir
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile

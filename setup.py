@@ -16,8 +16,12 @@ setup(
     long_description_content_type="text/markdown",
     license="MIT",
     python_requires=">=3.10,<3.13",
-    packages=find_packages(include=["loraga", "loraga.*", "trainer", "trainer.*"]),
-    package_data={"loraga": ["py.typed", "report/page.html", "data/tokens/chatml.jinja"]},
+    packages=[*find_packages(include=["loraga", "loraga.*", "trainer", "trainer.*"]), "loraga.recipes"],
+    package_dir={"loraga": "loraga", "trainer": "trainer", "loraga.recipes": "configs"},
+    package_data={
+        "loraga": ["py.typed", "report/page.html", "data/tokens/chatml.jinja"],
+        "loraga.recipes": ["*.yaml", "*/*.jsonl"],
+    },
     install_requires=[
         "paddlenlp==3.0.0b4",
         # `import paddlenlp` fails without these two pins.
@@ -63,6 +67,7 @@ setup(
     },
     entry_points={
         "console_scripts": [
+            "loraga = loraga.cli:main",
             "loraga-init = loraga.init:main",
             "loraga-sft = trainer.sft:main",
             "loraga-grpo = trainer.grpo:main",

@@ -1,9 +1,9 @@
-# python tools/make_example_data.py outputs/example-data
-# python -m trainer.sft --config configs/demo.yaml
+# loraga sft configs/demo.yaml
 #
-# SmolLM2-135M on two pipeline stages. It runs on two CPU cores.
+# SmolLM2-135M learns to rewrite orders as records, on two pipeline stages. It runs on two CPU cores.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
-dataset_name_or_path: outputs/example-data
+dataset_name_or_path: ${config_dir}/orders
+prompt_template: "Order: {src}\nRecord:"
 output_dir: outputs/demo
 
 pipeline_parallel_degree: 2

@@ -1,4 +1,4 @@
-# python -m trainer.sft --config configs/ernie4.5-21b.yaml --dataset_name_or_path DATA
+# loraga sft configs/ernie4.5-21b.yaml --dataset_name_or_path DATA
 #
 # ERNIE 4.5's 21B mixture of experts on the eight GPUs of one host. Each replica holds a quarter of the experts.
 # This recipe has not been run on real weights: see docs/families.md.

@@ -1,4 +1,4 @@
-# python -m trainer.sft --config configs/gpt-oss-20b.yaml --dataset_name_or_path DATA
+# loraga sft configs/gpt-oss-20b.yaml --dataset_name_or_path DATA
 #
 # GPT-OSS-20B on the eight GPUs of one host. Each replica holds 8 of a layer's 32 experts, packed in MXFP4.
 # This recipe has not been run on real weights: see docs/families.md.

@@ -1,9 +1,8 @@
-# python -m trainer.grpo --config configs/grpo.yaml
+# loraga grpo configs/grpo.yaml
 #
 # SmolLM2-135M learns from rewards alone to give a spelt-out number as a digit. It runs on two CPU cores.
-# tools/make_example_data.py wrote the rows in configs/counts/.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
-dataset_name_or_path: configs/counts
+dataset_name_or_path: ${config_dir}/counts
 output_dir: outputs/grpo
 
 reward: final_number

@@ -1,4 +1,4 @@
-# python -m trainer.sft --config configs/gsm8k.yaml
+# loraga sft configs/gsm8k.yaml
 #
 # SmolLM2-135M on GSM8K. Put train.jsonl and test.jsonl from github.com/openai/grade-school-math
 # (MIT licence) into data/gsm8k/.

@@ -1,4 +1,4 @@
-# python -m trainer.sft --config configs/llama3-8b.yaml --dataset_name_or_path DATA
+# loraga sft configs/llama3-8b.yaml --dataset_name_or_path DATA
 #
 # An 8B model on the four GPUs of one host. This recipe has not been run: see docs/distributed.md.
 model_name_or_path: meta-llama/Llama-3.1-8B

@@ -1,6 +1,6 @@
-# python -m trainer.ppo --config configs/ppo.yaml
+# loraga ppo configs/ppo.yaml
 #
-# The task of grpo.yaml, with a critic in place of the groups. It runs on two CPU cores.
+# The task of the grpo recipe, with a critic in place of the groups. It runs on two CPU cores.
 defaults: grpo.yaml
 output_dir: outputs/ppo
 

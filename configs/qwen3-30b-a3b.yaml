@@ -1,4 +1,4 @@
-# python -m trainer.sft --config configs/qwen3-30b-a3b.yaml --dataset_name_or_path DATA
+# loraga sft configs/qwen3-30b-a3b.yaml --dataset_name_or_path DATA
 #
 # Qwen3's 30B mixture of experts on the eight GPUs of one host. Each replica holds 32 of a layer's 128 experts.
 # This recipe has not been run on real weights: see docs/families.md.

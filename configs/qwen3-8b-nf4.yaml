@@ -1,4 +1,4 @@
-# python -m trainer.sft --config configs/qwen3-8b-nf4.yaml --dataset_name_or_path DATA
+# loraga sft configs/qwen3-8b-nf4.yaml --dataset_name_or_path DATA
 #
 # Qwen3-8B in 4 bits on one GPU. This recipe has not been run: see docs/quantization.md.
 defaults: qwen3-8b.yaml

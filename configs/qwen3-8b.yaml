@@ -1,4 +1,4 @@
-# python -m trainer.sft --config configs/qwen3-8b.yaml --dataset_name_or_path DATA
+# loraga sft configs/qwen3-8b.yaml --dataset_name_or_path DATA
 #
 # Qwen3-8B on the four GPUs of one host. This recipe has not been run on real weights: see docs/families.md.
 defaults: llama3-8b.yaml

@@ -1,4 +1,4 @@
-"""`python -m loraga.prepare --config FILE` downloads and converts a run's model, so that the job needn't."""
+"""`loraga prepare` downloads and converts a run's model, so that the job needn't."""
 
 import sys
 from collections.abc import Sequence
@@ -12,11 +12,9 @@ from loraga.config.loading import load_training_keys
 from loraga.data.tokens.chat import choose_template
 from loraga.launch.exits import config_command
 
-_SUMMARY = "Download a run's model, tokenizer and chat template, and convert the model. It needs no device or data."
-
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return config_command("loraga.prepare", _SUMMARY, argv, _prepare)
+    return config_command("loraga.prepare", argv, _prepare)
 
 
 def _prepare(argv: list[str]) -> None:

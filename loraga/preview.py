@@ -1,4 +1,4 @@
-"""`python -m loraga.preview --config FILE` shows rows as the model will see them. It doesn't import Paddle."""
+"""`loraga preview` shows rows as the model will see them. It doesn't import Paddle."""
 
 import sys
 from collections.abc import Sequence
@@ -6,23 +6,21 @@ from statistics import median
 
 from loraga import console
 from loraga.base.hub import locate
-from loraga.config.loading import check_config, read_arguments
+from loraga.config.loading import check_config, read_arguments, schema_for
 from loraga.config.rl import PPOConfig, RLConfig
 from loraga.config.schema import RunConfig
 from loraga.data.tokens.encoder import pieces_of
-from loraga.data.tokens.stored import Prompt
 from loraga.errors import InputError
 from loraga.families import open_architecture
 from loraga.job.data import RunData
 from loraga.launch.exits import config_command
 
-_SUMMARY = "Show the first rows as the model will see them, with the learned tokens marked. --rows N sets how many."
 _OPEN, _CLOSE = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}", "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"
 _CHECKED = 1000  # rows that are drawn for the lengths and the warnings
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return config_command("loraga.preview", _SUMMARY, argv, _preview)
+    return config_command("loraga.preview", argv, _preview)
 
 
 def _preview(argv: list[str]) -> None:
@@ -30,9 +28,8 @@ def _preview(argv: list[str]) -> None:
     count = values.pop("rows", 3)
     if type(count) is not int or count < 1:
         raise InputError("--rows must be a whole number above 0")
-    is_rl = any(key in PPOConfig.model_fields and key not in RunConfig.model_fields for key in values)
-    config = check_config(values, PPOConfig if is_rl else RunConfig)
-    data = RunData(config, needs_answers=not is_rl)
+    config = check_config(values, schema_for(values))
+    data = RunData(config, needs_answers=not isinstance(config, RLConfig))
     data.open(open_architecture(locate(config.model_name_or_path, weights=False, revision=config.revision)))
     console.warn(*data.notes())
     console.hint(*data.train.column_hints)
@@ -49,7 +46,7 @@ def _show_rows(data: RunData, config: RunConfig, count: int) -> None:
     for index in range(min(count, len(data.train))):
         place, (rows, notes) = data.train.example(index)[0], data.train.rows_of(index)
         for number, row in enumerate(rows, 1):
-            part = f", part {number} of {len(rows)}" if rows[1:] else ""
+            part = f", part {number} of {len(rows)}" if len(rows) > 1 else ""
             console.say(f"\n--- {place}{part}: {row.size + 1} tokens, {row.label_count} learned")
             pieces = pieces_of(row, data.encoder.tokenizer)
             console.say("".join(f"{_OPEN}{text}{_CLOSE}" if is_learned else text for text, is_learned in pieces))
@@ -69,7 +66,7 @@ def _show_prompts(data: RunData, config: RLConfig, count: int) -> None:
     prompts, notes = data.train.prompts(config.longest_prompt, hide_progress=config.disable_tqdm)
     console.say("The model continues each of these prompts, and learns from what it writes.")
     for index in range(min(count, len(prompts))):
-        prompt: Prompt = prompts[index]
+        prompt = prompts[index]
         console.say(f"\n--- {prompt.place}: {len(prompt.tokens)} tokens, and the answer {prompt.answer!r}")
         console.say(data.encoder.tokenizer.decode(prompt.tokens))
     console.warn(*notes)

@@ -1,17 +1,16 @@
 """The installed package, used from a folder that holds a trainer.py of the user's."""
 
-import json
+import os
 import re
 import shutil
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
 import pytest
 
 import loraga
-from tests.support.commands import ROOT, finish, spawn
+from tests.support.commands import ROOT, TIMEOUT, finish, spawn
 
 OUTSIDE = {"PYTHONPATH": ""}
 
@@ -24,13 +23,13 @@ def succeed(command, **options):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 @pytest.mark.wide
-def test_the_main_job_runs_once_installed(settings, tmp_path, source):
+def test_once_installed_it_copies_a_recipe_trains_it_and_chats(llama, tmp_path, source):
     copy, venv, work = tmp_path / "copy", tmp_path / "venv", tmp_path / "work"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "outputs", "build", "*.egg-info", "__pycache__"))
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
     python = venv / "bin" / "python"
     if source == "wheel":
-        succeed([sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, copy])
+        succeed([sys.executable, "-m", "build", "--outdir", tmp_path, copy], cwd=venv)  # It builds from the sdist.
         (package,) = tmp_path.glob(f"loraga-{loraga.__version__}-*.whl")
     else:
         for words in (
@@ -47,19 +46,32 @@ def test_the_main_job_runs_once_installed(settings, tmp_path, source):
 
     work.mkdir()
     (work / "trainer.py").write_text("raise SystemExit('the wrong trainer')")
-    (work / "config.json").write_text(json.dumps(settings | {"pipeline_parallel_degree": 2}))
     assert str(venv) in succeed([python, "-c", "import loraga; print(loraga.__file__)"], cwd=work)
-    train = [venv / "bin" / "loraga-sft", "--config", "config.json"]
+    command = venv / "bin" / "loraga"
+    assert "loraga sft configs/demo.yaml" in succeed([command, "recipe", "demo"], cwd=work)
+    small = ["--model_name_or_path", llama, "--max_steps", 2, "--loraga_init_samples", 4, "--learning_rate", 1e-3]
     if source == "wheel":
-        succeed([python, "-m", "loraga.init", "--config", "config.json"], cwd=work)
-        assert "Reusing" in succeed([venv / "bin" / "loraga-init", "--config", "config.json"], cwd=work)
-        succeed(
-            [python, "-m", "paddle.distributed.launch", "--nproc_per_node", 2, "--host", "127.0.0.1", *train],
-            cwd=work,
-        )
+        alone = ["--config", "configs/demo.yaml", *small, "--pipeline_parallel_degree", 1]
+        succeed([python, "-m", "loraga.init", *alone], cwd=work)
+        assert "Reusing" in succeed([venv / "bin" / "loraga-init", *alone], cwd=work)
+        launcher = [python, "-m", "paddle.distributed.launch", "--nproc_per_node", 2, "--host", "127.0.0.1"]
+        succeed([*launcher, command, "sft", "configs/demo.yaml", *small], cwd=work)
     else:
-        succeed(train, cwd=work)
-    assert (Path(settings["output_dir"]) / "adapter" / "lora_config.json").exists()
+        succeed([python, "-m", "loraga", "sft", "configs/demo.yaml", *small], cwd=work)
+    assert "already finished" in succeed(
+        [venv / "bin" / "loraga-sft", "configs/demo.yaml", *small, "--pipeline_parallel_degree", 1], cwd=work
+    )
+
+    chat = subprocess.run(
+        [command, "chat", "configs/demo.yaml", "--max_new_tokens", "5"],
+        input=b"Two mugs for Jun.\nAnd a lamp.\n",
+        capture_output=True,
+        cwd=work,
+        env=os.environ | OUTSIDE,
+        timeout=TIMEOUT,
+    )
+    assert chat.returncode == 0 and chat.stdout.strip(), chat.stderr
+    assert chat.stderr.count(b"cut off by --max_new_tokens, after 5 tokens") == 2  # Two steps teach it no end.
 
 
 def test_the_version_is_the_changelogs_newest():

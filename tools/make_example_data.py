@@ -1,7 +1,6 @@
-"""Write a small made-up data set.
+"""Write the small made-up data sets of the recipes.
 
-    python tools/make_example_data.py outputs/example-data
-    python tools/make_example_data.py configs/counts --task counts
+    python tools/make_example_data.py configs
 
 `orders` are sentences to be rewritten as one-line records. `counts` ask for a spelt-out number as a digit.
 """
@@ -27,7 +26,7 @@ NUMBERS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight
 def order(rng: random.Random) -> dict[str, str]:
     name, item, city, count = (rng.choice(list(options)) for options in (NAMES, ITEMS, CITIES, COUNTS))
     sentence = rng.choice(SENTENCES).format(name=name, item=item, city=city, count=count)
-    return {"src": f"Order: {sentence}\nRecord:", "tgt": f" {name} | {COUNTS[count]} x {item} | {city}"}
+    return {"src": sentence, "tgt": f" {name} | {COUNTS[count]} x {item} | {city}"}
 
 
 def count(rng: random.Random) -> dict[str, str]:
@@ -39,23 +38,23 @@ def count(rng: random.Random) -> dict[str, str]:
 TASKS = {"orders": (order, "tgt", 512, 48), "counts": (count, "src", 256, 64)}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--task", choices=TASKS, default="orders")
-    args = parser.parse_args()
-    draw, unique, training, held_out = TASKS[args.task]
+def write_task(task: str, folder: Path) -> None:
+    draw, unique, training, held_out = TASKS[task]
     rng = random.Random(0)
     distinct: dict[str, dict[str, str]] = {}  # so that no held-out row is also trained on
     while len(distinct) < training + held_out:
         row = draw(rng)
         distinct[row[unique]] = row
     rows = list(distinct.values())
-    args.folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     for name, part in (("train", rows[:training]), ("dev", rows[training:])):
-        (args.folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
-    print(f"Wrote {training} training rows and {held_out} held-out rows to {args.folder}")
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
+    print(f"Wrote {training} training rows and {held_out} held-out rows to {folder}")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path, help="gets a folder for each data set")
+    parent = parser.parse_args().folder
+    for name in TASKS:
+        write_task(name, parent / name)

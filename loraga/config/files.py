@@ -12,6 +12,7 @@ from loraga.errors import InputError
 MAX_BYTES = 1 << 20
 MAX_FILES = 32
 MAX_NESTING = 8
+_OWN_FOLDER = "${config_dir}/"  # A value that begins so is a path from the folder of the file that holds it.
 
 
 class _Loader(yaml.SafeLoader):
@@ -49,8 +50,18 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def parse_yaml(text: str) -> Any:
-    return yaml.load(text, _Loader)
+def parse_value(text: str) -> Any:
+    """The scalar or flat list that `text` is in YAML, or else the text itself."""
+    try:
+        value = yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return text
+    return text if value is None or _is_nested(value) else value
+
+
+def _is_nested(value: Any) -> bool:
+    """No key takes a nested value, and one made of YAML's aliases can be huge."""
+    return any(isinstance(item, list | dict) for item in (value if isinstance(value, list) else [value]))
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -61,9 +72,10 @@ def _read(path: Path) -> dict[str, Any]:
             raise ValueError("a config may hold at most 1 MiB")
         text = raw.decode(json.detect_encoding(raw))
         is_json = path.suffix.lower() == ".json"
-        values = json.loads(text, object_pairs_hook=_unique) if is_json else parse_yaml(text)
+        values = json.loads(text, object_pairs_hook=_unique) if is_json else yaml.load(text, _Loader)
     except OSError as error:
-        raise InputError(f"could not read the config {path}: {error.strerror}") from error
+        hint = " `loraga recipe` copies the package's own configs there." if path.parent.name == "configs" else ""
+        raise InputError(f"could not read the config {path}: {error.strerror}.{hint}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
     except RecursionError as error:
@@ -78,23 +90,34 @@ def _read(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold keys and their values, such as `lora_rank: 8`")
     for key, value in values.items():
-        if any(isinstance(item, list | dict) for item in (value if isinstance(value, list) else [value])):
+        if _is_nested(value):
             raise InputError(f"{path}: {key} is nested. A config has flat keys, each with a value or a list.")
-    return values
+    return {key: _with_folder(value, path.parent) for key, value in values.items()}
 
 
-def read_config_file(path: Path) -> dict[str, Any]:
-    """The keys of `path`, over those of the file that its `defaults` key names, and so on."""
-    chain = [path]
-    values = _read(path)
-    while (parent := values.pop("defaults", None)) is not None:
-        if not isinstance(parent, str):
-            raise InputError(f"{chain[-1]}: defaults must be the name of one file")
-        path = chain[-1].parent / Path(parent).expanduser()
+def _with_folder(value: Any, folder: Path) -> Any:
+    if isinstance(value, list):
+        return [_with_folder(item, folder) for item in value]
+    if isinstance(value, str) and value.startswith(_OWN_FOLDER):
+        return str(folder.absolute() / value.removeprefix(_OWN_FOLDER))
+    return value
+
+
+def config_chain(path: Path) -> dict[Path, dict[str, Any]]:
+    """The keys of `path`, those of the file that its `defaults` key names, and so on."""
+    chain = {path: _read(path)}
+    while (name := chain[path].pop("defaults", None)) is not None:
+        if not isinstance(name, str):
+            raise InputError(f"{path}: defaults must be the name of one file")
+        path = path.parent / Path(name).expanduser()
         if path.resolve() in [earlier.resolve() for earlier in chain]:
             raise InputError(f"defaults form a circle: {' -> '.join(map(str, [*chain, path]))}")
         if len(chain) == MAX_FILES:
-            raise InputError(f"{chain[0]}: defaults may chain at most {MAX_FILES} files")
-        chain.append(path)
-        values = _read(path) | values
-    return values
+            raise InputError(f"{next(iter(chain))}: defaults may chain at most {MAX_FILES} files")
+        chain[path] = _read(path)
+    return chain
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    """The keys of `path`, over those that it inherits."""
+    return {key: value for values in reversed(config_chain(path).values()) for key, value in values.items()}

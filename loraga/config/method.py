@@ -1,12 +1,18 @@
 """The settings of the init itself."""
 
 import math
-from dataclasses import InitVar, dataclass
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter, ValidationError
 
 from loraga.errors import raise_problems
 
+Count = Annotated[int, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Method = Literal["lora_ga", "lora_one", "standard", "whitened"]
 Optim = Literal["adamw", "whitened"]
 Direction = Literal["ArB2r", "A2rBr", "ArBr"]
@@ -28,42 +34,27 @@ class LoRAGAConfig:
     """
 
     method: Method = "lora_ga"
-    init_samples: int = 64
-    init_iters: int | None = None
+    init_samples: Count = 64
+    init_iters: Count | None = None
     init_path: str | Path | None = None
-    stable_gamma: float | None = None
+    stable_gamma: Positive | None = None
     direction: Direction = "ArB2r"
     scale: Scale = "stable"
     estimator: Estimator = "exact"
-    sketch_width: int | None = None
+    sketch_width: Count | None = None
     gradient_offload: bool = False
     keep_base: bool | Literal["auto"] = "auto"
-    # `dataclasses.replace` passes this on, so that a default γ is told from a chosen one and follows the method.
-    _default_gamma: InitVar[float | None] = None
 
-    def __post_init__(self, _default_gamma: float | None) -> None:
-        choices = {"method": Method, "direction": Direction, "scale": Scale, "estimator": Estimator}
-        problems = [
-            f"{key} is {getattr(self, key)!r}, but must be one of {', '.join(get_args(allowed))}"
-            for key, allowed in choices.items()
-            if getattr(self, key) not in get_args(allowed)
-        ]
-        for key in ("init_samples", "init_iters", "sketch_width"):
-            value = getattr(self, key)
-            if (value is not None or key == "init_samples") and (type(value) is not int or value < 1):
-                problems.append(f"{key} is {value!r}, but must be a whole number above 0")
-        gamma = self.stable_gamma
-        if gamma is not None and not (isinstance(gamma, int | float) and 0 < gamma < math.inf):
-            problems.append(f"stable_gamma is {gamma!r}, but must be a number above 0")
-        if not isinstance(self.gradient_offload, bool):
-            problems.append(f"gradient_offload is {self.gradient_offload!r}, but must be True or False")
-        if not isinstance(self.keep_base, bool) and self.keep_base != "auto":
-            problems.append(f"keep_base is {self.keep_base!r}, but must be True, False or 'auto'")
+    def __post_init__(self) -> None:
+        problems = []
+        for name, annotation in LoRAGAConfig.__annotations__.items():
+            value = getattr(self, name)
+            try:
+                TypeAdapter(annotation).validate_python(value, strict=True)
+            except ValidationError as error:
+                problems.append(describe_value(name, value, error.errors()))
         raise_problems(problems, "LoRAGAConfig")
-        if gamma is None or gamma is _default_gamma:
-            gamma = float(DEFAULT_GAMMA[self.method])  # This is a new object, which no caller's value can be.
-            object.__setattr__(self, "_default_gamma", gamma)
-        object.__setattr__(self, "stable_gamma", float(gamma))
+        object.__setattr__(self, "stable_gamma", float(self.stable_gamma or DEFAULT_GAMMA[self.method]))
 
     def sample_size(self, batch_size: int, replicas: int) -> int:
         return self.init_iters * batch_size * replicas if self.init_iters else self.init_samples
@@ -99,6 +90,13 @@ class LoRAGAConfig:
         if self.estimator == "sketch" and self.sketch_columns(lora_rank) < needed:
             problems.append(f"loraga_sketch_width must be at least {needed} at lora_rank {lora_rank}")
         return problems
+
+
+def describe_value(key: str, value: Any, errors: Sequence[Mapping[str, Any]]) -> str:
+    """Why pydantic refused this value. It gives one error for each of the types that the key may have."""
+    reasons = dict.fromkeys(error["msg"].removeprefix("Value error, ") for error in errors)
+    joined = ", or ".join(reasons).replace(", or Input should be", ", or").replace("Input should", "it should")
+    return f"{key} is {textwrap.shorten(repr(value), 80) or '...'}: {joined}"
 
 
 def lora_scaling(lora_alpha: float, lora_rank: int, rslora: bool) -> float:

@@ -1,12 +1,13 @@
-"""The keys that `trainer.grpo` and `trainer.ppo` add."""
+"""The keys that `loraga grpo` and `loraga ppo` add."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from loraga.config.method import LoRAGAConfig
-from loraga.config.schema import Count, NotNegative, Positive, RunConfig, Targets, Text, key
+from loraga.config.method import Count, LoRAGAConfig, Positive
+from loraga.config.schema import MAX_NEW_TOKENS, NotNegative, RunConfig, Targets, Text, key
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -23,7 +24,7 @@ class RLConfig(RunConfig):
     reward: Targets = key("exact_match", "exact_match, final_number, module:function, file.py:function, or a list")
     reward_weights: list[float] | None = key(None, "one weight for each reward; 1 by default")
     num_generations: Count = key(8, "rollouts for each prompt")
-    max_new_tokens: Count = key(256, "most tokens in a completion")
+    max_new_tokens: Count = key(MAX_NEW_TOKENS, "most tokens in a completion")
     temperature: Positive = key(1.0, "sampling temperature")
     stop_tokens: list[Text] = key([], "tokens that end a completion, besides the model's own")
     updates_per_rollout: Count = key(1, "steps that train on each batch of rollouts")
@@ -63,38 +64,33 @@ class RLConfig(RunConfig):
         config = super().loraga_config()
         return replace(config, keep_base=True) if config.keep_base == "auto" else config
 
-    def conflicts(self) -> list[str]:
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
         engine = self.rollout_engine
-        rules = [
-            (
-                self.reward_weights is not None and len(self.reward_weights) != len(self.rewards),
-                f"reward_weights must have one weight for each of the {len(self.rewards)} rewards",
-            ),
-            (len(set(self.rewards)) < len(self.rewards), "reward names one function twice. Give it a weight instead."),
-            (self.zero_padding, "zero_padding has no meaning for rollouts, which are always packed. Remove it."),
-            (
-                self.sharding in ("stage2", "stage3"),
-                f"sharding {self.sharding} is not supported for reinforcement learning. Use stage1.",
-            ),
-            (engine == "local" and self.rollout_ahead, "rollout_ahead needs rollout_engine: process or vllm"),
-            (engine != "process" and self.rollout_device, "rollout_device needs rollout_engine: process"),
-            (engine == "vllm" and not self.rollout_url, "rollout_engine: vllm needs rollout_url"),
-            (
-                engine != "vllm" and (self.rollout_url or self.rollout_refit == "merged"),
-                "rollout_url and rollout_refit: merged need rollout_engine: vllm",
-            ),
-            (engine == "vllm" and not 0.01 <= self.temperature <= 2, "vLLM takes a temperature from 0.01 to 2"),
-            (
-                self.save_strategy == "steps" and self.save_steps % self.updates_per_rollout,
-                "save_steps must be a multiple of updates_per_rollout, since a checkpoint holds no rollouts",
-            ),
-            (
-                self.init_adapter_path and self.loraga_init_path,
-                "init_adapter_path and loraga_init_path both say where to start. Keep one.",
-            ),
-            (self.max_new_tokens >= self.max_length, "max_new_tokens must be below max_length, to leave a prompt room"),
-        ]
-        return super().conflicts() + [message for broken, message in rules if broken]
+        if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
+            yield f"reward_weights must have one weight for each of the {len(self.rewards)} rewards"
+        if len(set(self.rewards)) < len(self.rewards):
+            yield "reward names one function twice. Give it a weight instead."
+        if self.zero_padding:
+            yield "zero_padding has no meaning for rollouts, which are always packed. Remove it."
+        if self.sharding in ("stage2", "stage3"):
+            yield f"sharding {self.sharding} is not supported for reinforcement learning. Use stage1."
+        if engine == "local" and self.rollout_ahead:
+            yield "rollout_ahead needs rollout_engine: process or vllm"
+        if engine != "process" and self.rollout_device:
+            yield "rollout_device needs rollout_engine: process"
+        if engine == "vllm" and not self.rollout_url:
+            yield "rollout_engine: vllm needs rollout_url"
+        if engine != "vllm" and (self.rollout_url or self.rollout_refit == "merged"):
+            yield "rollout_url and rollout_refit: merged need rollout_engine: vllm"
+        if engine == "vllm" and not 0.01 <= self.temperature <= 2:
+            yield "vLLM takes a temperature from 0.01 to 2"
+        if self.save_strategy == "steps" and self.save_steps % self.updates_per_rollout:
+            yield "save_steps must be a multiple of updates_per_rollout, since a checkpoint holds no rollouts"
+        if self.init_adapter_path and self.loraga_init_path:
+            yield "init_adapter_path and loraga_init_path both say where to start. Keep one."
+        if self.max_new_tokens >= self.max_length:
+            yield "max_new_tokens must be below max_length, to leave a prompt room"
 
 
 class GRPOConfig(RLConfig):

@@ -1,6 +1,7 @@
 """Every config key, with its type, default and meaning."""
 
 import codecs
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
@@ -8,18 +9,32 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from loraga.config.method import (
     AUTO_RATE_GAMMA,
     WHITENED_BETAS,
+    Count,
     Direction,
     Estimator,
     LoRAGAConfig,
     Method,
     Optim,
+    Positive,
     Scale,
     lora_scaling,
 )
 
-Count = Annotated[int, Field(gt=0)]
-Positive = Annotated[float, Field(gt=0)]
-NotNegative = Annotated[float, Field(ge=0)]
+MAX_NEW_TOKENS = 256  # This is the default wherever text is generated.
+# `--help` lists the keys in their order here, with a heading before each of these.
+HEADINGS = {
+    "seed": "training",
+    "model_name_or_path": "model",
+    "dataset_name_or_path": "data",
+    "output_dir": "results",
+    "lora_init": "adapter and init",
+    "do_train": "evaluation",
+    "device": "devices and layout",
+    "reward": "rollouts and rewards",
+    "gae_gamma": "critic",
+}
+
+NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 Targets = Text | Annotated[list[Text], Field(min_length=1)]
@@ -29,7 +44,7 @@ QuantizeAlgo = Literal["nf4", "weight_only_int8"]
 Config = TypeVar("Config", bound="RunConfig")
 
 
-def text_encoding(name: str) -> str:
+def _text_encoding(name: str) -> str:
     try:
         "".encode(codecs.lookup(name).name)
     except LookupError:
@@ -37,7 +52,7 @@ def text_encoding(name: str) -> str:
     return name
 
 
-Encoding = Annotated[str, AfterValidator(text_encoding)]
+Encoding = Annotated[str, AfterValidator(_text_encoding)]
 
 
 def key(default: Any, meaning: str) -> Any:
@@ -91,7 +106,7 @@ class TrainerKeys(_Strict):
 
 
 class RunConfig(TrainerKeys):
-    """The flat config of `loraga.init` and `trainer.sft`."""
+    """The flat config of `loraga init` and `loraga sft`."""
 
     model_name_or_path: Text = key(..., "Hugging Face id, Hugging Face folder or PaddleNLP folder")
     revision: Text | None = key(None, "branch, tag or commit of the model on the Hugging Face Hub")
@@ -146,7 +161,7 @@ class RunConfig(TrainerKeys):
     evaluation_strategy: Interval | None = key(None, "when to evaluate, besides the start and the end")
     eval_with_do_generation: bool = key(False, "each evaluation also generates answers and scores them")
     do_predict: bool = key(False, "at the end, answer test.* or the held-out rows into predictions.jsonl")
-    max_new_tokens: Count = key(256, "most tokens in a generated answer")
+    max_new_tokens: Count = key(MAX_NEW_TOKENS, "most tokens in a generated answer")
     gradient_accumulation_steps: Count = key(1, "micro-batches in a step, on each data replica")
     per_device_eval_batch_size: Count = key(8, "rows in an evaluation micro-batch")
     dataloader_drop_last: bool = key(False, "drop an epoch's last step if it is short of rows")
@@ -217,64 +232,39 @@ class RunConfig(TrainerKeys):
             keys["stable_gamma"] = AUTO_RATE_GAMMA[self.lora_init]
         return LoRAGAConfig(method=self.lora_init, **keys)
 
-    def conflicts(self) -> list[str]:
+    def conflicts(self) -> Iterator[str]:
         """The combinations of keys that make no sense."""
-        given = self.model_fields_set
-        rules = [
-            (self.bf16 and self.fp16, "bf16 and fp16 are both on. Choose one."),
-            (
-                "loraga_init_samples" in given and self.loraga_init_iters is not None,
-                "loraga_init_samples and loraga_init_iters both set the sample size. Keep one.",
-            ),
-            (
-                self.lora_init == "lora_ga" and self.loraga_keep_base is False and self.lora_dropout > 0,
+        if self.bf16 and self.fp16:
+            yield "bf16 and fp16 are both on. Choose one."
+        if "loraga_init_samples" in self.model_fields_set and self.loraga_init_iters:
+            yield "loraga_init_samples and loraga_init_iters both set the sample size. Keep one."
+        if self.lora_init == "lora_ga" and self.loraga_keep_base is False and self.lora_dropout > 0:
+            yield (
                 "lora_dropout would stop the adapter from cancelling the offset in the base weights. "
-                "Set loraga_keep_base to true or auto, or lora_dropout to 0.",
-            ),
-            (
-                self.prompt_template is not None and "{src}" not in self.prompt_template,
-                "prompt_template must contain {src}",
-            ),
-            (
-                self.eval_split is not None and self.eval_dataset_name_or_path is not None,
-                "eval_split and eval_dataset_name_or_path both give the held-out rows. Keep one.",
-            ),
-            (
-                self.eval_dataset_split and (self.eval_split or self.eval_dataset_name_or_path),
-                "eval_dataset_split gives the held-out rows, so remove eval_split and eval_dataset_name_or_path",
-            ),
-            (
-                self.eval_split is not None and self.eval_split > 1 and self.eval_split % 1 != 0,
-                "eval_split must be a share below 1, or a whole number of rows",
-            ),
-            (
-                self.text_field is not None and (self.src_field or self.tgt_field) is not None,
-                "text_field is for rows without a prompt, so it can't be combined with src_field or tgt_field",
-            ),
-            (self.max_steps == 0, "max_steps is 0. Use a number above 0, or -1 for num_train_epochs."),
-            (
-                self.lr_scheduler_type == "polynomial"
-                and self.learning_rate != "auto"
-                and self.lr_end >= self.learning_rate,
-                "lr_end must be below learning_rate",
-            ),
-            (
-                self.load_best_model_at_end and (self.save_strategy == "no" or self.interval != self.save_strategy),
-                "load_best_model_at_end needs evaluation_strategy and save_strategy to be both steps or both epoch",
-            ),
-            (
-                self.load_best_model_at_end
-                and self.interval == "steps"
-                and self.save_steps % (self.eval_steps or self.logging_steps) != 0,
-                "load_best_model_at_end needs save_steps to be a multiple of eval_steps",
-            ),
-        ]
-        return [message for broken, message in rules if broken]
+                "Set loraga_keep_base to true or auto, or lora_dropout to 0."
+            )
+        if self.prompt_template and "{src}" not in self.prompt_template:
+            yield "prompt_template must contain {src}"
+        if self.eval_split and self.eval_dataset_name_or_path:
+            yield "eval_split and eval_dataset_name_or_path both give the held-out rows. Keep one."
+        if self.eval_dataset_split and (self.eval_split or self.eval_dataset_name_or_path):
+            yield "eval_dataset_split gives the held-out rows, so remove eval_split and eval_dataset_name_or_path"
+        if self.eval_split and self.eval_split > 1 and self.eval_split % 1 != 0:
+            yield "eval_split must be a share below 1, or a whole number of rows"
+        if self.text_field and (self.src_field or self.tgt_field):
+            yield "text_field is for rows without a prompt, so it can't be combined with src_field or tgt_field"
+        if self.max_steps == 0:
+            yield "max_steps is 0. Use a number above 0, or -1 for num_train_epochs."
+        rate = self.learning_rate
+        if self.lr_scheduler_type == "polynomial" and rate != "auto" and self.lr_end >= rate:
+            yield "lr_end must be below learning_rate"
+        if self.load_best_model_at_end:
+            if self.save_strategy == "no" or self.interval != self.save_strategy:
+                yield "load_best_model_at_end needs evaluation_strategy and save_strategy both steps or both epoch"
+            if self.interval == "steps" and self.save_steps % (self.eval_steps or self.logging_steps) != 0:
+                yield "load_best_model_at_end needs save_steps to be a multiple of eval_steps"
 
     @property
     def interval(self) -> str:
         """When to evaluate during training."""
         return self.evaluation_strategy or ("steps" if self.eval_steps else "no")
-
-
-InitConfig = RunConfig  # `loraga.init` takes the same keys.

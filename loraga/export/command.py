@@ -1,54 +1,29 @@
-"""Write an init, a checkpoint or an adapter in a form that other tools load."""
+"""`loraga export` writes an init, a checkpoint or an adapter in a form that other tools load."""
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 
-from loraga import console
+from loraga import console, usage
 from loraga.base.hub import download_licence
 from loraga.compat.imports import silence_dependencies
 from loraga.errors import InputError
 from loraga.export import formats, quantized
-from loraga.export.sources import add_source_arguments, open_source
+from loraga.export.sources import open_source
 from loraga.launch.exits import exit_status
 from loraga.storage import staged_folder
 from loraga.tensor_file import FLOAT_DTYPES
 
-_FORMATS = """formats:
-  peft         a Hugging Face PEFT adapter for the original base
-  paddlenlp    a PaddleNLP LoRA adapter for the original base
-  merged       the whole model with the adapter merged in, in the base's own format
-  offset-base  a PaddleNLP model and its rank-r adapter, for PaddleNLP's own trainers to continue"""
 _WHOLE_MODELS = ("merged", "offset-base")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        "python -m loraga.export",
-        description=__doc__,
-        epilog=_FORMATS,
-        formatter_class=argparse.RawTextHelpFormatter,
-    )
-    add_source_arguments(parser)
-    parser.add_argument("--format", required=True, choices=formats.WRITERS)
-    parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="a new or empty folder")
-    parser.add_argument(
-        "--dtype",
-        choices=FLOAT_DTYPES,
-        help="by default float32, and for merged the narrowest that holds the base and 90%% of the update",
-    )
-    parser.add_argument(
-        "--float_base",
-        action="store_true",
-        help="after training on a quantized base, merge into the original float weights",
-    )
-    args = parser.parse_args(argv)
-    if args.float_base and args.format not in _WHOLE_MODELS:
-        parser.error(f"--float_base goes with --format {' or '.join(_WHOLE_MODELS)}")
+    args = usage.parse("export", argv)
     return exit_status(lambda: _export(args))
 
 
 def _export(args: argparse.Namespace) -> None:
+    if args.float_base and args.format not in _WHOLE_MODELS:
+        raise InputError(f"--float_base goes with --format {' or '.join(_WHOLE_MODELS)}")
     silence_dependencies()
     output = args.output.expanduser()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):

@@ -18,17 +18,6 @@ from loraga.spec.tensors import linear_modules
 from loraga.storage import read_json
 
 
-def add_source_arguments(parser: argparse.ArgumentParser, choice: argparse._ActionsContainer | None = None) -> None:
-    """`--adapter` is required, unless it is one of a `choice` of arguments."""
-    (choice or parser).add_argument(
-        "--adapter", required=choice is None, type=Path, metavar="DIR", help="an init/, checkpoint-N/ or adapter/"
-    )
-    parser.add_argument("--base", metavar="MODEL", help="the base model, if it isn't where the adapter's record says")
-    parser.add_argument(
-        "--init", type=Path, metavar="DIR", help="the init/ of a stock save of rank r, if not beside it"
-    )
-
-
 def open_source(args: argparse.Namespace, *, float_base: bool = False) -> tuple[Adapter, Checkpoint]:
     """The base is quantized as it was in training, unless the `float_base` is asked for."""
     adapter = open_adapter(args.adapter.expanduser(), args.init)

@@ -1,4 +1,4 @@
-"""The outline of a command that takes `--config`."""
+"""The outline of a command that runs a config: read the config, plan the run, and do it here or on ranks."""
 
 import gc
 from abc import ABC, abstractmethod
@@ -10,9 +10,9 @@ from loraga.compat import cpu
 from loraga.compat.imports import silence_dependencies
 from loraga.config.loading import load_config
 from loraga.config.schema import RunConfig
-from loraga.launch.degrees import Degrees, launched_processes
+from loraga.launch.degrees import Degrees, is_rank, launched_processes
 from loraga.launch.exits import config_command
-from loraga.launch.launcher import Outcome, become_rank, is_supervised, launch, starter_of_ranks
+from loraga.launch.launcher import end_with_starter, is_supervised, launch, starter_of_ranks
 from loraga.launch.peers import Peers
 from loraga.launch.sharing import HostShare
 
@@ -21,69 +21,16 @@ if TYPE_CHECKING:
 
 
 class Command(ABC):
-    """Plans a run and does it. If the layout has several processes, it starts them, and each plans and runs again."""
+    """A subclass gives `plan` and `run`.
 
-    module: ClassVar[str]
-    summary: ClassVar[str]
+    If the layout has several processes, the user's process only plans, so that mistakes show at once. It then starts
+    the ranks, and each of them goes through this same command, plans again and runs.
+    """
+
+    module: ClassVar[str]  # Each rank calls this module's `main`.
     schema: ClassVar[type[RunConfig]] = RunConfig
-    # Only ranks under the user's own launcher have this. A command that starts its ranks watches them itself.
+    # Ranks under Paddle's launcher watch each other through this. A command that starts its ranks watches them itself.
     _peers: Peers | None = None
-
-    def main(self, argv: Sequence[str] | None) -> int:
-        return config_command(self.module, self.summary, argv, self._start, self.schema, self._end)
-
-    def _end(self, status: int, message: str) -> None:
-        if self._peers:
-            self._peers.close(status, message)
-
-    def _start(self, argv: list[str]) -> Outcome | None:
-        launched = launched_processes()
-        if (launched or 1) > 1:
-            become_rank()
-            if not is_supervised():
-                self._peers = Peers(self.schema.model_fields["peer_timeout"].default)
-        config = load_config(argv, self.schema)
-        if self._peers:
-            self._peers.set_timeout(config.peer_timeout)
-        degrees = Degrees.from_config(config)
-        processes = degrees.processes
-        cpu.choose_mkl_kernels()
-        cpu.share_cores(self.busy_processes(config, degrees))
-        cpu.reuse_freed_memory()
-        if not config.verbose:
-            silence_dependencies()
-
-        if config.dry_run:
-            from loraga.job.dry_run import describe_plan
-
-            console.say(describe_plan(config))
-            return None
-
-        settings = repr(config.model_copy(update={"device": None}))  # The ranks are told the device that was chosen.
-        share = HostShare(starter_of_ranks(), settings) if processes > 1 else None
-        try:
-            plan = self.plan(config, share)
-            if self._peers:  # Paddle's own rendezvous gives up after 900 seconds, so all slow work comes before this.
-                if plan:
-                    plan.checkpoint  # noqa: B018  (This converts the model.)
-                self._peers.require_same({"the command": self.module} | (plan.facts() if plan else {}))
-            if plan is None:
-                return None
-            if launched is None and processes > 1:
-                plan.checkpoint  # noqa: B018  (The model is converted here, where a progress bar shows.)
-                device = plan.model.device
-                del plan
-                gc.collect()
-                return launch(self.module, argv, processes, device, config.peer_timeout)
-            self.run(plan)
-            return None
-        finally:
-            if share:
-                share.clear()
-
-    def busy_processes(self, config: RunConfig, degrees: Degrees) -> int:
-        """How many processes compute at the same time."""
-        return degrees.processes
 
     @abstractmethod
     def plan(self, config: RunConfig, share: HostShare | None) -> "Plan | None":
@@ -92,3 +39,69 @@ class Command(ABC):
     @abstractmethod
     def run(self, plan: "Plan") -> None:
         """Do this process's part. Call `import_frameworks` before anything imports PaddleNLP."""
+
+    def read_config(self, argv: list[str]) -> RunConfig:
+        return load_config(argv, self.schema)
+
+    def busy_processes(self, config: RunConfig, degrees: Degrees) -> int:
+        """How many processes compute at the same time."""
+        return degrees.processes
+
+    @classmethod
+    def main(cls, argv: Sequence[str] | None = None) -> int:
+        """Run the command, and return its exit status."""
+        command = cls()
+        return config_command(cls.module, argv, command._execute, on_end=command._tell_peers)
+
+    def _execute(self, argv: list[str]) -> None:
+        if is_rank():
+            end_with_starter()
+            if not is_supervised():  # They connect first, so that all hosts hear of a mistake in one host's config.
+                self._peers = Peers(self.schema.model_fields["peer_timeout"].default)
+        config = self.read_config(argv)
+        if self._peers:
+            self._peers.set_timeout(config.peer_timeout)
+        degrees = Degrees.from_config(config)
+        prepare_process(self.busy_processes(config, degrees), verbose=config.verbose)
+        if config.dry_run:
+            from loraga.job.dry_run import describe_plan
+
+            console.say(describe_plan(config))
+            return
+
+        # The processes of a host read the data once between them. Only the ranks are told the device that was chosen.
+        settings = repr(config.model_copy(update={"device": None}))
+        share = HostShare(starter_of_ranks(), settings) if degrees.processes > 1 else None
+        try:
+            plan = self.plan(config, share)
+            if plan and degrees.processes > 1:
+                # This converts the model. Once ranks meet, no progress bar shows and Paddle waits only 900 seconds.
+                plan.checkpoint  # noqa: B018
+            if self._peers:
+                facts = plan.facts() if plan else {}
+                self._peers.require_same({"the command": self.module} | facts)
+            if plan is None:
+                return
+            if degrees.processes == 1 or launched_processes():
+                self.run(plan)
+            else:
+                device = plan.model.device
+                del plan  # The ranks need the memory.
+                gc.collect()
+                launch(self.module, argv, degrees.processes, device, config.peer_timeout)
+        finally:
+            if share:
+                share.clear()
+
+    def _tell_peers(self, status: int, message: str) -> None:
+        if self._peers:
+            self._peers.close(status, message)
+
+
+def prepare_process(busy_processes: int, *, verbose: bool) -> None:
+    """Make the settings that must come before Paddle's import."""
+    cpu.choose_mkl_kernels()
+    cpu.share_cores(busy_processes)
+    cpu.reuse_freed_memory()
+    if not verbose:
+        silence_dependencies()

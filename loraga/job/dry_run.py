@@ -10,7 +10,8 @@ from loraga.job.model_plan import ModelPlan
 def describe_plan(config: RunConfig) -> str:
     # The plan may be for other hosts than this one, so settings that need GPUs are taken to have them.
     needs_gpu = config.bf16 or config.fp16 or config.sharding in ("stage2", "stage3")
-    plan = ModelPlan.make(config, config.device or ("gpu" if needs_gpu or count_gpus() else "cpu"))
+    device = config.device or ("gpu" if needs_gpu or count_gpus() else "cpu")
+    plan = ModelPlan.make(config, device)
     degrees = plan.degrees
     lines = [
         f"Dry run of {config.model_name_or_path}, {degrees}: {len(plan.targets)} modules, r = {config.lora_rank}, "
@@ -18,8 +19,9 @@ def describe_plan(config: RunConfig) -> str:
     ]
     for index, stage in enumerate(stage_memory(plan)):
         kinds = ", ".join(dict.fromkeys(name.rsplit(".", 1)[1] for name in stage.modules))
+        modules = f"{len(stage.modules)} modules ({kinds})" if kinds else "0 modules"
         lines += [
-            f"stage {index}: layers {_ranges(stage.layers)}, {len(stage.modules)} modules{f' ({kinds})' * bool(kinds)}",
+            f"stage {index}: layers {_ranges(stage.layers)}, {modules}",
             f"  each of its {degrees.tp * degrees.replicas} process(es): weights {byte_size(stage.weights)}, "
             f"gradient state {byte_size(stage.exact)} exact or {byte_size(stage.sketch)} as a sketch",
         ]

@@ -35,7 +35,7 @@ class ModelPlan:
         architecture = open_architecture(locate(config.model_name_or_path, weights=False, revision=config.revision))
         architecture.layers[0].attention.rotary.check_length(config.max_length)
         degrees = Degrees.from_config(config)
-        problems = degrees.problems(config, architecture, device)
+        problems = list(degrees.problems(config, architecture, device))
         asked = (config.fuse_attention_qkv, config.fuse_attention_ffn)
         fusion = Fusion(*(own if key is None else key for key, own in zip(asked, architecture.fusion, strict=True)))
         if fusion.ffn and any(mlp.names[:2] != PARTS[GATE_UP] for layer in architecture.layers for mlp in layer.mlps):

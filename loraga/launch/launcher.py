@@ -23,21 +23,21 @@ import psutil
 from loraga import console
 from loraga.compat.distributed import SECRET_VARIABLE, SERVED_STORE_VARIABLE
 from loraga.compat.store_server import StoreServer
+from loraga.errors import JobFailedError
 from loraga.launch.degrees import launched_processes
-from loraga.launch.liveness import is_alive, is_frozen
 from loraga.launch.preemption import DeferredSigterm
+from loraga.launch.watchdog import is_alive, is_frozen
 
 _RELAY, _SUPERVISOR = "LORAGA_RELAY", "LORAGA_SUPERVISOR"
 _LOOPBACK = "127.0.0.1"
 _TICK = 0.1  # seconds
 
 TERMINATED = 128 + signal.SIGTERM  # the exit status
+_Outcome = tuple[int, str]  # an exit status, and the message for a failure
 
-Outcome = tuple[int, str]  # an exit status, and the message for a failure
 
-
-def launch(module: str, argv: Sequence[str], processes: int, device: str, peer_timeout: float) -> Outcome:
-    """Run `module`'s `main` on `processes` ranks. No rank outlives this call."""
+def launch(module: str, argv: Sequence[str], processes: int, device: str, peer_timeout: float) -> None:
+    """Run `module`'s `main` on `processes` ranks, and raise the first failure. No rank outlives this call."""
     with contextlib.ExitStack() as stack:
         sigterm = DeferredSigterm()
         sigterm.begin()
@@ -47,7 +47,7 @@ def launch(module: str, argv: Sequence[str], processes: int, device: str, peer_t
         root = str(Path(__file__).parents[2])
         (relay / "rank.py").write_text(
             f"import sys\nif {root!r} not in sys.path:\n    sys.path.insert(0, {root!r})\n"
-            f"from {module} import main\nsys.exit(main())\n"
+            f"from loraga.cli import main_of\nsys.exit(main_of({module!r})(sys.argv[1:]))\n"
         )
         (relay / "secret").write_text(secrets.token_hex())
         command = [sys.executable, "-u", str(relay / "rank.py"), *argv, "--device", device]
@@ -66,9 +66,10 @@ def launch(module: str, argv: Sequence[str], processes: int, device: str, peer_t
             stack.callback(_kill, rank)
             ranks.append(rank)
         stack.callback(_suspend, ranks)  # Otherwise the last ranks to be killed could report the loss of the first.
-        outcome = _supervise(ranks, relay, sigterm, peer_timeout)
-        sigterm.has_arrived = False  # The outcome already reports the signal, so it is not raised again.
-        return outcome
+        status, message = _supervise(ranks, relay, sigterm, peer_timeout)
+        sigterm.has_arrived = False  # The ranks' outcome already reports the signal, so it is not raised again.
+    if status:
+        raise JobFailedError(status, message)
 
 
 def _environment(number: int, processes: int, device: str, store_address: str, relay: Path) -> dict[str, str]:
@@ -102,7 +103,7 @@ def _environment(number: int, processes: int, device: str, store_address: str, r
     return environment
 
 
-def _supervise(ranks: list[psutil.Popen], relay: Path, sigterm: DeferredSigterm, peer_timeout: float) -> Outcome:
+def _supervise(ranks: list[psutil.Popen], relay: Path, sigterm: DeferredSigterm, peer_timeout: float) -> _Outcome:
     frozen_seconds = [0.0] * len(ranks)
     is_passed_on = False
     while True:
@@ -129,7 +130,7 @@ def _supervise(ranks: list[psutil.Popen], relay: Path, sigterm: DeferredSigterm,
         time.sleep(_TICK)
 
 
-def _unreported_death(number: int, status: int, relay: Path) -> Outcome:
+def _unreported_death(number: int, status: int, relay: Path) -> _Outcome:
     if status == -signal.SIGTERM:
         return TERMINATED, "terminated"
     if status == -signal.SIGKILL:
@@ -162,6 +163,7 @@ def _kill(rank: psutil.Popen) -> None:
 
 
 def is_supervised() -> bool:
+    """Whether `launch` has started this process."""
     return _RELAY in os.environ
 
 
@@ -170,7 +172,7 @@ def starter_of_ranks() -> int:
     return os.getpid() if launched_processes() is None else int(os.environ.get(_SUPERVISOR, os.getppid()))
 
 
-def become_rank() -> None:
+def end_with_starter() -> None:
     """End this process when the one that started it ends."""
     try:
         starter = psutil.Process(starter_of_ranks())
@@ -185,14 +187,14 @@ def become_rank() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def report_to_supervisor(outcome: Outcome) -> bool:
+def report_to_supervisor(status: int, message: str) -> bool:
     """Tell the supervisor how this rank ended. It returns False if there is none, or if that fails."""
     if not is_supervised():
         return False
     sys.stdout.flush()
     draft = Path(os.environ[_RELAY], f"draft.{console.process_rank()}")
     try:
-        draft.write_text(json.dumps(outcome))
+        draft.write_text(json.dumps([status, message]))
         draft.rename(draft.with_stem("outcome"))
     except OSError:
         return False

@@ -53,8 +53,9 @@ class Peers:
         parts, problems = answer["parts"], []
         for name in dict.fromkeys(name for part in parts for name in part):
             values = [json.dumps(part.get(name), sort_keys=True, ensure_ascii=False) for part in parts]
-            if other := next((index for index, value in enumerate(values) if value != values[0]), 0):
-                first, second = (f"{values[index]} for {self._info.describe(index)}" for index in (0, other))
+            differing = [index for index, value in enumerate(values) if value != values[0]]
+            if differing:
+                first, second = (f"{values[index]} for {self._info.describe(index)}" for index in (0, differing[0]))
                 problems.append(f"{name} is {first}, but {second}")
         raise_problems(problems, "the hosts would not run the same job")
 

@@ -24,8 +24,6 @@ from typing import Any
 
 import psutil
 
-from loraga.launch.liveness import is_alive, is_frozen
-
 Message = dict[str, Any]
 
 _TICK = 0.25  # Time is counted in these steps, so that a job that is suspended as a whole loses none.
@@ -33,6 +31,22 @@ _START_SECONDS = 60  # A peer that has never been heard gets this much longer.
 _DELIVERY_SECONDS = 10  # For so long, a failure is kept for the ranks that have not connected yet.
 _KILL_SECONDS = 6  # A rank that has been told of a failure has this long to end by itself.
 _LONGEST_LINE = 2**26
+
+
+def is_alive(process: psutil.Process) -> bool:
+    return _status(process) not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+
+
+def is_frozen(process: psutil.Process) -> bool:
+    """Whether a signal or a debugger has stopped it. A process that computes or waits is not frozen."""
+    return _status(process) in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+
+
+def _status(process: psutil.Process) -> str:
+    try:
+        return process.status() if process.is_running() else psutil.STATUS_DEAD
+    except psutil.Error:
+        return psutil.STATUS_DEAD
 
 
 @dataclass(frozen=True)
@@ -50,11 +64,12 @@ class RankInfo:
 
 class _Watchdog:
     def __init__(self, info: RankInfo) -> None:
-        self._info, self._timeout, self._rank = info, info.timeout, psutil.Process(os.getppid())
-        self._name, self._hub = info.describe(info.process_rank), len(info.endpoints) - 1
+        self._info, self._timeout = info, info.timeout
+        self._rank, self._name = psutil.Process(os.getppid()), info.describe(info.process_rank)
+        self._hub = len(info.endpoints) - 1
         self._is_hub = info.process_rank == self._hub
         watched = range(self._hub) if self._is_hub else [self._hub]
-        self._silence: dict[int, float] = dict.fromkeys(watched, -_START_SECONDS)
+        self._silence: dict[int, float] = dict.fromkeys(watched, -_START_SECONDS)  # seconds, for each peer
         self._links: dict[int, asyncio.StreamWriter] = {}
         self._parts: dict[int, Any] = {}
         self._unsent: list[Message] = []
@@ -64,7 +79,7 @@ class _Watchdog:
 
     async def run(self, from_rank: asyncio.StreamReader) -> None:
         tasks = [asyncio.create_task(work) for work in (self._hear_rank(from_rank), self._connect())]
-        frozen = failed = 0.0
+        frozen = failed = 0.0  # For so many seconds, the rank has been frozen and the job has failed.
         while not self._rank_has_ended or (self._failure and not self._all_connected() and failed < _DELIVERY_SECONDS):
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._wake_up.wait(), _TICK)
@@ -76,7 +91,7 @@ class _Watchdog:
             if not is_alive(self._rank):  # A child of the rank may keep its pipe open.
                 self._note_death()
             self._count_silence()
-            failed += _TICK * bool(self._failure)
+            failed = failed + _TICK if self._failure else 0.0
             if self._failure and not self._rank_has_ended and (frozen or failed > _KILL_SECONDS):
                 print(f"error: {self._failure['failure'][1]}", file=sys.stderr, flush=True)
                 self._rank_has_ended = True

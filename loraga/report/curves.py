@@ -9,30 +9,35 @@ from matplotlib.ticker import MaxNLocator
 
 from loraga.storage import writing
 
+IMAGE_FORMATS = ("png", "jpg", "jpeg", "svg", "pdf")
+Lines = Sequence[Mapping[str, Any]]  # the lines of a run's metrics.jsonl
 
-def plot_metric(
-    runs: Mapping[str, Sequence[Mapping[str, Any]]], path: Path, metric: str, kind: str | None = None
-) -> None:
-    """`runs` holds the lines of each run's metrics.jsonl, by name. `kind` is the image format, or else the suffix's."""
+
+def curve(lines: Lines, key: str) -> dict[int, float]:
+    """The values of `key`, by step."""
+    return {line["step"]: line[key] for line in lines if line.get(key) is not None}
+
+
+def plot_metric(runs: Mapping[str, Lines], path: Path, metric: str, image_format: str) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    styles: dict[str, dict[str, Any]] = {
-        "training": {"alpha": 0.6},
-        "held-out": {"marker": "o", "linestyle": "--"},
-    }
-    handles, labels = [], []
-    for index, (name, lines) in enumerate(runs.items()):
-        for key, title in ((metric, "training"), (f"eval_{metric}", "held-out")):
-            if points := [(line["step"], line[key]) for line in lines if key in line]:
-                handles += axes.plot(*zip(*points, strict=True), color=f"C{index}", **styles[title])
-                labels.append((f"{name}, {title}" if len(runs) > 1 else title).replace("$", r"\$"))
+    labels = []
+
+    def draw(run: str, key: str, title: str, **style: Any) -> None:
+        if points := curve(runs[run], key):
+            axes.plot(list(points), list(points.values()), **style)
+            label = f"{run}, {title}" if len(runs) > 1 else title
+            labels.append(label.replace("$", r"\$"))  # Matplotlib reads text between dollar signs as a formula.
+
+    for index, (run, lines) in enumerate(runs.items()):
+        draw(run, metric, "training", color=f"C{index}", alpha=0.6)
+        draw(run, f"eval_{metric}", "held-out", color=f"C{index}", marker="o", linestyle="--")
+        # A sum of several rewards has a thin line for each of them.
         for key in dict.fromkeys(key for line in lines for key in line if key.startswith(f"{metric}/")):
-            points = [(line["step"], line[key]) for line in lines if key in line]
-            handles += axes.plot(*zip(*points, strict=True), color=f"C{len(runs) + len(handles)}", linewidth=1)
-            labels.append(f"{name}, " * (len(runs) > 1) + key.partition("/")[2].lstrip("_"))
+            draw(run, key, key.partition("/")[2].lstrip("_"), color=f"C{len(runs) + len(labels)}", linewidth=1)
     axes.set(xlabel="step", ylabel=metric)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)
-    axes.legend(handles, labels)
+    axes.legend(axes.lines, labels)
     with writing(path):
-        figure.savefig(path, dpi=110, format=kind)
+        figure.savefig(path, dpi=110, format=image_format)

@@ -40,29 +40,35 @@ def answer_all(
     with console.progress("Answering", len(prompts), "row", hidden=hide_progress) as bar:
         for start in range(0, len(prompts), size):
             part = {index: prompts[index] for index in range(start, min(start + size, len(prompts)))}
-            order = sorted((index for index in part if part[index].tokens), key=lambda index: len(part[index].tokens))
-            seeds = [int(seeding.generator(seed, "answer", index).integers(2**63)) for index in order]
-            requests = [Request(part[index].tokens, drawn) for index, drawn in zip(order, seeds, strict=True)]
-            done = dict(zip(order, sample(requests, sampling, bar.update), strict=True))
+            answerable = [index for index in part if part[index].tokens]
+            answerable.sort(key=lambda index: len(part[index].tokens))
+            requests = [Request(part[index].tokens, _seed_of_row(seed, index)) for index in answerable]
+            completions = dict(zip(answerable, sample(requests, sampling, bar.update), strict=True))
             bar.update(start + len(part) - bar.n)  # This adds the rows that other engines answered.
             for index, prompt in part.items():
-                tokens = done[index].tokens if index in done else []
-                text = tokenizer.decode_answer(tokens, sampling.stop_ids) if tokens else None
-                line = {"prompt": prompt.text, "prediction": text, "stopped": not sampling.stop_ids.isdisjoint(tokens)}
-                line |= _scores(prompt, text)
-                if prompt.turn is not None:
-                    earlier.append({"turn": prompt.turn} | line)
+                tokens = completions[index].tokens if index in completions else []
+                answer = _scored(prompt, tokens, tokenizer, sampling.stop_ids)
+                if prompt.turn is not None:  # It is an earlier turn of the row that comes next.
+                    earlier.append({"turn": prompt.turn} | answer)
                     continue
-                yield line | ({"earlier_calls": earlier} if earlier else {})
-                earlier = []
+                if earlier:
+                    answer["earlier_calls"], earlier = earlier, []
+                yield answer
 
 
-def _scores(prompt: Prompt, text: str | None) -> Answer:
-    if prompt.answer is None:
-        return {}
-    is_exact = text is not None and bool(exact_match(completion=text, answer=prompt.answer))
-    scores = {"answer": prompt.answer, "exact_match": is_exact}
-    return scores | ({"call_match": makes_same_calls(text or "", prompt.calls)} if prompt.calls else {})
+def _seed_of_row(seed: int, index: int) -> int:
+    return int(seeding.generator(seed, "answer", index).integers(2**63))
+
+
+def _scored(prompt: Prompt, tokens: list[int], tokenizer: Tokenizer, stop_ids: frozenset[int]) -> Answer:
+    text = tokenizer.decode_answer(tokens, stop_ids) if tokens else None
+    answer: Answer = {"prompt": prompt.text, "prediction": text, "stopped": not stop_ids.isdisjoint(tokens)}
+    if prompt.answer is not None:
+        answer["answer"] = prompt.answer
+        answer["exact_match"] = text is not None and bool(exact_match(completion=text, answer=prompt.answer))
+        if prompt.calls:
+            answer["call_match"] = makes_same_calls(text or "", prompt.calls)
+    return answer
 
 
 def write_answers(path: Path, answers: Iterable[Answer]) -> None:

@@ -30,7 +30,7 @@ class Decoding:
         self._completions = [Completion([], []) for _ in requests]
         self._generators = [np.random.default_rng(request.seed) for request in requests]
 
-    def run(self, tick: Callable[[], Any]) -> list[Completion]:
+    def run(self, tick: Callable[[], Any], on_token: Callable[[int], Any]) -> list[Completion]:
         """`tick` is called for each request that ends."""
         sampling, waiting = self._sampling, self._groups()
         running: list[int] = []
@@ -48,6 +48,7 @@ class Decoding:
                 completion = self._completions[number]
                 completion.tokens.append(token)
                 completion.log_probs.append(log_prob)
+                on_token(token)
                 if token in sampling.stop_ids or len(completion.tokens) == sampling.max_new_tokens:
                     tick()
                 else:

@@ -54,11 +54,15 @@ class LocalEngine:
         ]
 
     def sample(
-        self, requests: Sequence[Request], sampling: Sampling, tick: Callable[[], Any] = lambda: None
+        self,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        tick: Callable[[], Any] = lambda: None,
+        on_token: Callable[[int], Any] = lambda token: None,
     ) -> list[Completion]:
-        """`tick` is called for each request that ends."""
+        """`tick` is called for each request that ends, and `on_token` with each token as soon as it is chosen."""
         with paddle.no_grad():
-            return Decoding(self.model, requests, sampling).run(tick)
+            return Decoding(self.model, requests, sampling).run(tick, on_token)
 
     def close(self) -> None:
         """The weights go with the object."""

@@ -1,7 +1,5 @@
 import json
 import re
-import sys
-from dataclasses import replace
 
 import pytest
 import yaml
@@ -12,8 +10,8 @@ from loraga import InputError, LoRAGAConfig
 from loraga.config import foreign_keys, paddlenlp_keys
 from loraga.config.loading import check_config, load_config
 from loraga.config.rl import GRPOConfig, PPOConfig, RLConfig
-from loraga.config.schema import InitConfig, RunConfig
-from tests.support.commands import ROOT, finish, flags, spawn
+from loraga.config.schema import RunConfig
+from tests.support.commands import ROOT, flags
 
 BASE = {"model_name_or_path": "m"}
 
@@ -49,12 +47,68 @@ def test_the_optimizer_and_gamma_follow_the_rate(keys, optim, beta1, gamma):
         assert (config.optim, config.adam_beta1, config.loraga_config().stable_gamma) == (optim, beta1, gamma)
 
 
-def test_a_default_gamma_follows_a_replaced_method_and_a_chosen_one_stays():
-    changed = replace(LoRAGAConfig(), method="lora_one")
-    assert changed == LoRAGAConfig(method="lora_one") and changed.stable_gamma == 128
-    assert replace(replace(changed, init_samples=3), method="lora_ga").stable_gamma == 64
-    assert replace(LoRAGAConfig(stable_gamma=64.0), method="lora_one").stable_gamma == 64
-    assert replace(LoRAGAConfig(), method="lora_one", stable_gamma=64.0).stable_gamma == 64
+def test_a_scripts_settings_are_checked_together():
+    assert [LoRAGAConfig(method=method).stable_gamma for method in ("lora_ga", "lora_one")] == [64, 128]
+    assert LoRAGAConfig(method="lora_one", stable_gamma=64, init_path=ROOT).stable_gamma == 64
+    wrong = {"method": "pissa", "init_samples": None, "init_iters": True, "sketch_width": 0, "keep_base": "yes"}
+    wrong |= {"stable_gamma": float("inf"), "gradient_offload": 1}
+    with pytest.raises(InputError) as refusal:
+        LoRAGAConfig(**wrong)
+    assert all(f"{key} is {value!r}: it should be" in str(refusal.value) for key, value in wrong.items())
+    assert "a valid boolean, or 'auto'" in str(refusal.value)
+
+
+def test_the_config_needs_no_flag(tmp_path):
+    for name in ("c.yaml", "c.json"):
+        (tmp_path / name).write_text(json.dumps(BASE | {"target_modules": "q_proj"}))
+    path = tmp_path / "c.yaml"
+    expected = load("--config", path, "--seed", 1, "--dry_run")
+    assert load(tmp_path / "c.json", "--seed", 1, "--dry_run") == load("--seed", 1, "--dry_run", path) == expected
+    assert load("--dry_run", "--seed", 1, path) == expected
+    assert load(path, "--run_name", "x.yaml", "--target_modules", "null").run_name == "x.yaml"
+    assert load(path, "--target_modules", "null").target_modules == "all-linear"
+    for words in ([path, path], [path, "--config", path]):
+        with pytest.raises(InputError, match="takes one config"):
+            load(*words)
+
+
+def test_only_a_path_that_says_so_starts_at_its_configs_folder(tmp_path):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base" / "a.yaml").write_text("dataset_name_or_path: ['${config_dir}/x', y]\nmodel_name_or_path: m")
+    (tmp_path / "b.yaml").write_text("defaults: base/a.yaml\noutput_dir: ${config_dir}/out")
+    config = load(tmp_path / "b.yaml")
+    assert config.dataset_name_or_path == [str(tmp_path / "base" / "x"), "y"]
+    assert config.output_dir == str(tmp_path / "out")
+
+
+def test_text_becomes_what_its_key_takes():
+    quoted = {"lora_rank": "4", "learning_rate": "1e-3", "data_parallel_degree": "-1", "run_name": "12"}
+    config = check_config(BASE | quoted | {"reward": ["a", "b"], "reward_weights": ["1", "0.5"]}, GRPOConfig)
+    assert [getattr(config, key) for key in (*quoted, "reward_weights")] == [4, 1e-3, None, "12", [1, 0.5]]
+    words = "--model_name_or_path m --reward_weights -1e-3 --stop_tokens 7 --recompute 1 --report_to none"
+    config = load_config([*words.split(), "--sharding", "true", "--prompt_template", "-{src}"], GRPOConfig)
+    assert (config.reward_weights, config.stop_tokens, config.recompute, config.report_to) == ([-1e-3], ["7"], True, [])
+    assert (config.sharding, config.prompt_template) == ("stage1", "-{src}")
+    with pytest.raises(InputError, match="--run_name takes one value"):
+        load("--run_name", "a", "b")
+
+
+@pytest.mark.parametrize(
+    ("key", "likely"),
+    {
+        "lora_alpah": "lora_alpha",
+        "Max_Step": "max_steps",
+        "rank": "lora_rank",
+        "eval_batch_size": "per_device_eval_batch_size",
+        "system": None,
+        "min_steps": None,
+        "top_p": None,
+    }.items(),
+)
+def test_an_unknown_key_gets_only_a_likely_suggestion(key, likely):
+    with pytest.raises(InputError, match=f"unknown key {key}") as refusal:
+        check_config(BASE | {key: 1}, RunConfig)
+    assert re.findall(r"nearest known key is (\w+)", str(refusal.value)) == ([likely] if likely else [])
 
 
 def test_inheritance_and_overrides(tmp_path):
@@ -141,19 +195,6 @@ def test_mistakes(tmp_path, text, message):
         load("--config", tmp_path / "c.yaml", "--model_name_or_path", "m")
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
-def test_every_recipe_loads_and_opens_with_its_command(path):
-    schema = {"grpo": GRPOConfig, "ppo": PPOConfig}.get(path.stem, RunConfig)
-    assert load_config(["--config", str(path)], schema).model_name_or_path
-    assert f"--config configs/{path.name}" in path.read_text().split("\n#\n")[0]
-
-
-@pytest.mark.parametrize("module", ["loraga.init", "trainer.sft", "trainer.grpo", "trainer.ppo"])
-def test_help_needs_no_paddle(module):
-    code, output = finish(spawn([sys.executable, "-X", "importtime", "-m", module, "--help"]))
-    assert code == 0 and "--lora_rank" in output and "paddle.base" not in output
-
-
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 KEYS = sorted({*RunConfig.model_fields, *paddlenlp_keys.KNOWN, "defaults", "misspelt"})
 scalars = (
@@ -211,7 +252,7 @@ def test_json_yaml_and_flags_agree_however_they_are_saved(tmp_path_factory, valu
 
 @pytest.mark.parametrize("page", ["configuration.md", "rl.md"])
 def test_the_docs_list_every_key_with_its_default(page):
-    fields = InitConfig.model_fields
+    fields = RunConfig.model_fields
     if page == "rl.md":  # what differs from SFT
         every = PPOConfig.model_fields | RLConfig.model_fields
         fields = {key: field for key, field in every.items() if repr(field) != repr(fields.get(key))}
@@ -230,6 +271,11 @@ def test_the_docs_list_every_key_with_its_default(page):
         "lora_target": "target_modules",
         "gradient_checkpointing": "recompute",
         "val_size": "eval_split",
+        "tensor_model_parallel_size": "tensor_parallel_degree",
+        "pipeline_model_parallel_size": "pipeline_parallel_degree",
+        "train_dataset_path": "dataset_name_or_path",
+        "eval_dataset_path": "eval_dataset_name_or_path",
+        "max_seq_len": "max_length",
     }.items(),
 )
 def test_another_tools_key_is_answered_with_ours(theirs, ours):

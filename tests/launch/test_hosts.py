@@ -57,7 +57,7 @@ def test_a_mistake_on_one_host_is_shown_on_both(hosts, settings):
 
 def test_the_check_command(hosts, tmp_path):
     keys = {"data_parallel_degree": 2, "output_dir": tmp_path / "out"}
-    launchers = [hosts.launch(n, ROOT / "tools" / "check_layout.py", flags(keys), {}) for n in range(2)]
+    launchers = [hosts.launch(n, LORAGA_SFT.with_name("loraga-check"), flags(keys), {}) for n in range(2)]
     (code, output), (other_code, _) = [finish(launcher, 240) for launcher in launchers]
     assert code == other_code == 0 and "DP 2 differs from one process in the init" in output, output[-4000:]
     assert not list((tmp_path / "out").iterdir())

@@ -66,8 +66,8 @@ class Faulty(sft.SFTCommand):
         super().run(plan)
 
 
-def main():
-    return Faulty().main(None)
+def main(argv=None):
+    return Faulty().main(argv)
 
 
 if __name__ == "__main__":

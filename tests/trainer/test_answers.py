@@ -1,6 +1,7 @@
 """From one file to scored answers and an export that stops by itself, with a template that the base doesn't have."""
 
 import datetime
+import io
 import itertools
 import json
 import os
@@ -11,7 +12,7 @@ from unittest.mock import patch
 
 import pytest
 
-from loraga import generate, preview
+from loraga import cli, generate, preview
 from tests.support import rows, tiny
 from tests.support.commands import GRPO, PPO, ROOT, SFT, export, finish, flags, metrics, run, spawn, status
 
@@ -145,6 +146,35 @@ def test_evaluating_the_base_runs_no_init(trained, tmp_path):
     (stored,) = tiny.read_jsonl(output / "evaluations.jsonl")
     assert stored["eval_loss"] == pytest.approx(metrics(trained["output_dir"], "eval_loss")[0], rel=1e-5)
     assert stored["weights"] == trained["model_name_or_path"] and not (output / "init").exists()
+
+
+def test_eval_scores_the_result_a_checkpoint_or_the_base_and_changes_none(copied, tmp_path):
+    output = copied["output_dir"]
+    before = {path: path.read_bytes() for path in output.rglob("*") if path.is_file()}
+    # The run's own config may name its start, and may ask to overwrite.
+    keys = copied | {"overwrite_output_dir": True, "resume_from_checkpoint": "gone"}
+    (config := tmp_path / "run.json").write_text(json.dumps(keys, default=str))
+    elsewhere = shutil.copytree(output / "checkpoint-70", tmp_path / "elsewhere")
+    losses = metrics(output, "eval_loss")
+    for more, folder, weights, step in [
+        ([], output, output / "adapter", 70),
+        (["--adapter", str(elsewhere)], output, elsewhere, 70),
+        (["--adapter", "none"], output / "base", copied["model_name_or_path"], 0),
+    ]:
+        assert cli.main(["eval", str(config), *more]) == 0
+        stored = tiny.read_jsonl(folder / "evaluations.jsonl")[-1]
+        assert stored["weights"] == str(weights) and stored["eval_loss"] == pytest.approx(losses[step], rel=1e-4)
+    assert [path.name for path in before if path.read_bytes() != before[path]] == ["evaluations.jsonl"]
+    assert {path.name for path in output.iterdir() if path.is_file() and path not in before} == set()
+
+    assert cli.main(["eval", str(config), *flags({"num_generations": 3, "temperature": 0.01})]) == 0
+    assert tiny.read_jsonl(output / "evaluations.jsonl")[-1]["eval_reward"] == 1
+
+
+def test_chat_answers_with_the_adapters_template(trained, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("b\n/reset\n\nc\r\n/reset\na"))
+    assert cli.main(["chat", str(trained["output_dir"])]) == 0
+    assert capsys.readouterr() == (f"no\nyes!\n{TAUGHT['a']}\n", "")
 
 
 def test_a_finished_run_goes_on_as_if_it_had_not_stopped(settings, tmp_path, data, capsys):

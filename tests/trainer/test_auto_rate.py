@@ -97,7 +97,7 @@ def test_smaller_batches_longer_runs_and_rollouts_get_lower_rates():
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({"learning_rate": "automatic"}, "a valid number, or auto"),
+        ({"learning_rate": "automatic"}, "a valid number, or 'auto'"),
         ({"optim": "muon"}, "'adamw' or 'whitened'"),
         ({"lr_scheduler_type": "polynomial", "lr_end": 10.0}, "lr_end must be below learning_rate, for which auto"),
     ],

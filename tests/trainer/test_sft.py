@@ -304,7 +304,7 @@ def test_visualdl_and_the_plots(settings, tmp_path):
     from matplotlib.image import imread
     from visualdl import LogReader
 
-    from tools import plot_runs
+    from trainer import compare
 
     output = run(SFT, settings, report_to="visualdl")
     (log,) = output.rglob("vdlrecords.*")
@@ -312,7 +312,7 @@ def test_visualdl_and_the_plots(settings, tmp_path):
     assert logged == pytest.approx(metrics(output, "loss"))
 
     other = run(SFT, settings, lora_init="standard", output_dir=tmp_path / "standard")
-    plot_runs.main([str(output), str(other), "--output", str(tmp_path / "both.png")])
+    assert compare.main([str(output), str(other), "--output", str(tmp_path / "both.png")]) == 0
     for path, has_second_run in ((output / "loss.png", False), (tmp_path / "both.png", True)):
         orange = (np.abs(imread(path)[..., :3] - [1, 0.498, 0.055]).max(-1) < 0.01).any()
         assert orange == has_second_run

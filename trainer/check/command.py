@@ -18,16 +18,12 @@ from loraga.compat.imports import child_command
 from loraga.config.loading import load_training_keys
 from loraga.config.schema import RunConfig
 from loraga.errors import InputError, JobFailedError, LoRAGAError
-from loraga.launch.degrees import Degrees, launched_processes
+from loraga.launch.degrees import Degrees, is_rank
 from loraga.launch.exits import config_command
 from loraga.storage import read_json, remove_folder, write_json
 from trainer.check import timed
 from trainer.metrics import read_metrics
 
-_SUMMARY = (
-    "Compare the layout with one process and the fused kernels with the plain ones, and measure speed and memory. "
-    "It needs no data. Without model_name_or_path, only a small random model is run."
-)
 _STEPS, _SMALL_LENGTH = 3, 24
 # Sums in another order differ by about 1e-6 in float32, and singular vectors amplify that up to 100-fold.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 3e-2
@@ -47,57 +43,51 @@ _NO_MODEL = "none"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return config_command("trainer.check", _SUMMARY, argv, _check)
+    return config_command("trainer.check.command", argv, _check)
 
 
 def _check(argv: list[str]) -> None:
     config = load_training_keys(argv, {"model_name_or_path": _NO_MODEL})
-    is_rank = (launched_processes() or 1) > 1
-    if is_rank and not config.output_dir:
+    if is_rank() and not config.output_dir:
         raise InputError("output_dir is required under Paddle's launcher, as a folder that all ranks share")
     with tempfile.TemporaryDirectory(prefix="loraga-check-") as name:
         scratch = Path(name)
-        results = Path(str(config.output_dir)).expanduser() / ".check" if is_rank else scratch / "results"
+        results = Path(str(config.output_dir)).expanduser() / ".check" if is_rank() else scratch / "results"
         try:
-            _run_all(config, scratch, results, is_rank)
+            _run_all(config, scratch, results)
         finally:
             if console.process_rank() == 0:
                 remove_folder(results)
 
 
-def _run_all(config: RunConfig, scratch: Path, results: Path, is_rank: bool) -> None:
+def _run_all(config: RunConfig, scratch: Path, results: Path) -> None:
     degrees = Degrees.from_config(config)
-    arithmetic, layout, sizes = (
-        config.model_dump(include=set(keys), exclude_unset=True) for keys in (_ARITHMETIC, _LAYOUT, _SIZES)
-    )
-    common = arithmetic | {
-        "optim": config.optim,  # The rates below would otherwise change it.
-        "max_steps": _STEPS,
-        "save_strategy": "no",
-        "overwrite_output_dir": True,
-        "scale_loss": 256.0,
-    }
-    small = common | _small_job(degrees, scratch) | {"learning_rate": 1e-4, "per_device_train_batch_size": 2}
-    runs = {"layout": small | layout | {"gradient_accumulation_steps": 2}}
+    layout = config.model_dump(include=set(_LAYOUT), exclude_unset=True)
+    common = config.model_dump(include=set(_ARITHMETIC), exclude_unset=True)
+    common["optim"] = config.optim  # The rates below would otherwise change it.
+    common.update(max_steps=_STEPS, save_strategy="no", overwrite_output_dir=True, scale_loss=256.0)
+    small = common | _small_job(degrees, scratch)
+
+    console.say("--- A small random model")
+    measured = _train(small | layout, results / "layout", scratch, in_this_rank=is_rank())
     tokens = 4 * degrees.replicas * _SMALL_LENGTH
     if config.model_name_or_path != _NO_MODEL:
+        console.say("--- Your model, on rows of max_length")
         rows = config.per_device_train_batch_size * config.gradient_accumulation_steps * degrees.replicas
         data = write_random_rows(scratch / "long.jsonl", rows, config.max_length, vocab=256)  # Any model has these ids.
-        runs["model"] = common | layout | sizes | {"dataset_name_or_path": str(data), "learning_rate": 1e-6}
-        runs["model"] |= {"loraga_init_samples": min(rows, 2 * degrees.replicas), "chat_template": "none"}
+        keys = common | config.model_dump(include={*_LAYOUT, *_SIZES}, exclude_unset=True)
+        keys.update(dataset_name_or_path=str(data), chat_template="none", learning_rate=1e-6)
+        keys["loraga_init_samples"] = min(rows, 2 * degrees.replicas)
+        measured = _train(keys, results / "model", scratch, in_this_rank=is_rank())
         tokens = rows * config.max_length
-    for name, keys in runs.items():
-        console.say(f"--- {'A small random model' if name == 'layout' else 'Your model, on rows of max_length'}")
-        _train(keys | {"output_dir": str(results / name)}, scratch, in_this_rank=is_rank)
     if console.process_rank() != 0:
         return
 
-    lines, problems = _describe(read_json(results / list(runs)[-1] / timed.MEASURED), tokens)
+    lines, problems = _describe(read_json(measured), tokens)
     if degrees.processes > 1:
         console.say("--- The small model in one process")
-        alone = {"gradient_accumulation_steps": 2 * degrees.replicas, "output_dir": str(results / "alone")}
-        _train(small | alone, scratch, in_this_rank=False)
-        is_mixed = read_json(results / "alone" / timed.MEASURED)["kernels"] != {}
+        small["gradient_accumulation_steps"] *= degrees.replicas
+        is_mixed = read_json(_train(small, results / "alone", scratch, in_this_rank=False))["kernels"] != {}
         errors = _differences(results / "layout", results / "alone", is_mixed)
         tolerance = _TOLERANCE_IN_16_BITS if is_mixed else _TOLERANCE
         listed = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
@@ -116,11 +106,13 @@ def _small_job(degrees: Degrees, scratch: Path) -> dict[str, Any]:
     family = experts | {"num_key_value_heads": width // 128} if degrees.spread_experts else {}
     model = write_random_model(scratch / "small", width, 2 * width, layers=max(2, chunks), shards=1, **family)
     data = write_random_rows(scratch / "short.jsonl", 4 * _STEPS * degrees.replicas, _SMALL_LENGTH)
-    return {"model_name_or_path": str(model), "dataset_name_or_path": str(data)}
+    step = {"learning_rate": 1e-4, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    return {"model_name_or_path": str(model), "dataset_name_or_path": str(data), **step}
 
 
-def _train(keys: dict[str, Any], scratch: Path, *, in_this_rank: bool) -> None:
-    write_json(scratch / "config.json", keys)
+def _train(keys: dict[str, Any], output_dir: Path, scratch: Path, *, in_this_rank: bool) -> Path:
+    """Do one run, and return the file of its measurements."""
+    write_json(scratch / "config.json", keys | {"output_dir": str(output_dir)})
     argv = ["--config", str(scratch / "config.json")]
     if in_this_rank:
         status = timed.main(argv)
@@ -130,6 +122,7 @@ def _train(keys: dict[str, Any], scratch: Path, *, in_this_rank: bool) -> None:
         status = subprocess.run([*command, *argv], env=environment).returncode
     if status:
         raise JobFailedError(status if status > 0 else 1, "the check failed, because that run did")
+    return output_dir / timed.MEASURED
 
 
 def _describe(measured: dict[str, Any], tokens: int) -> tuple[list[str], list[str]]:

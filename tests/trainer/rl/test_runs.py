@@ -341,11 +341,11 @@ def test_prompts_need_no_answers_and_long_ones_are_dropped(settings, tmp_path, b
         (GRPO, {"stop_tokens": ["ab"]}, "'ab' is no single token"),
         (GRPO, {"rollout_engine": "process", "rollout_device": "gpu:0"}, "has no GPU"),
         (GRPO, {"reward": "final_number"}, "the answer holds no number"),
-        (GRPO, {"gae_lambda": 0.5}, "gae_lambda is a key of trainer.ppo only"),
+        (GRPO, {"gae_lambda": 0.5}, "gae_lambda is a key of loraga ppo only"),
         (GRPO, {"weight_quantize_algo": "nf4", "loraga_keep_base": False}, "quantized base"),
         (PPO, {"rollout_quant_type": "weight_only_int8"}, "quantized rollout engine"),
         (PPO, {"critic_target_modules": ["qproj"]}, "critic_target_modules: 'qproj' matches nothing"),
-        (SFT, {}, "reward is a key of trainer.grpo and trainer.ppo only"),
+        (SFT, {}, "reward is a key of loraga grpo and loraga ppo only"),
     ],
 )
 def test_mistakes_are_refused_before_the_run_starts(settings, monkeypatch, capsys, module, keys, cause):

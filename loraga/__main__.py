@@ -1,0 +1,5 @@
+import sys
+
+from loraga.cli import main
+
+sys.exit(main())

@@ -1,0 +1,47 @@
+"""`loraga eval` scores a run's adapter, or its base model, as the run itself does. It trains and replaces nothing."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from loraga.config.loading import check_config, read_arguments, schema_for
+from loraga.config.rl import PPOConfig, RLConfig
+from loraga.config.schema import RunConfig
+from loraga.job.command import Command
+from loraga.launch.sharing import HostShare
+from trainer.rl.command import RLCommand
+from trainer.sft import SFTCommand
+
+if TYPE_CHECKING:
+    from loraga.job.plan import Plan
+
+
+class _EvalCommand(Command):
+    module = "trainer.eval"
+
+    def read_config(self, argv: list[str]) -> RunConfig:
+        # A checkpoint that the config's file names is where the run started, and not its result.
+        values = read_arguments(argv, PPOConfig, ignored_in_file=["resume_from_checkpoint", "do_eval"])
+        schema = schema_for(values)
+        values |= {"do_train": False, "overwrite_output_dir": False}
+        adapter = values.pop("adapter", None)
+        if adapter == "none":
+            values.pop("init_adapter_path", None)
+            if values.get("output_dir"):  # A folder without an adapter gives the base model's scores.
+                values["output_dir"] = f"{values['output_dir']}/base"
+        elif adapter is not None:
+            folder = Path(str(adapter)).expanduser()
+            values["resume_from_checkpoint"] = str(folder / "adapter" if (folder / "adapter").is_dir() else folder)
+        return check_config(values, schema)
+
+    def plan(self, config: RunConfig, share: HostShare | None) -> "Plan | None":
+        return _training_command(config).plan(config, share)
+
+    def run(self, plan: "Plan") -> None:
+        _training_command(plan.config).run(plan)
+
+
+def _training_command(config: RunConfig) -> Command:
+    return RLCommand() if isinstance(config, RLConfig) else SFTCommand()
+
+
+main = _EvalCommand.main
