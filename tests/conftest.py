@@ -1,20 +1,30 @@
 import gc
 import os
+import signal
 
 import pytest
 
 from loraga.compat.cpu import choose_mkl_kernels
-from tests.support import tiny
+from tests.support import forks, tiny
 
 choose_mkl_kernels()
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads
 # Paddle's launcher picks a port seconds before a rank binds it. Keep each worker's from the others' and the kernel's.
 FIRST_PORT = 20000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 os.environ["PORT_RANGE"] = f"{FIRST_PORT}:{FIRST_PORT + 499}"
+forks.install()
 
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all that Paddle and PaddleNLP have imported
+
+
+@pytest.fixture(scope="session", autouse=True)
+def children_heed_signals():
+    """Under nohup or in the background, pytest ignores some signals. Children inherit that, but not a handler."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *unused: None)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -19,6 +19,7 @@ from tests.support.commands import (
     adapter_factors,
     finish,
     flags,
+    launch,
     manifest,
     metrics,
     run,
@@ -60,12 +61,14 @@ class Bench(NamedTuple):
             ),
         )
 
-    def launch(self, processes, jobs, **variables):
+    def launch(self, processes, jobs):
         (self.folder / "jobs.json").write_text(json.dumps(jobs))
-        launcher = ["-m", "paddle.distributed.launch", "--nproc_per_node", processes, "--host", "127.0.0.1"]
-        launcher = [*launcher, "--log_dir", self.folder / "logs"] if processes > 1 else []
-        command = [sys.executable, *launcher, Path(__file__).with_name("jobs.py"), self.folder / "jobs.json"]
-        code, output = finish(spawn(command, env=simulator.environment(self.folder) | variables))
+        script = [Path(__file__).with_name("jobs.py"), self.folder / "jobs.json"]
+        variables = simulator.environment(self.folder)
+        if processes == 1:
+            code, output = finish(spawn([sys.executable, *script], env=variables))
+        else:
+            code, output = launch(processes, *script, logs=self.folder / "logs", env=variables, device="sim")
         assert code == 0, output[-6000:]
         return output
 

@@ -7,12 +7,13 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import psutil
 import pytest
 
 from tests.accelerator import simulator
-from tests.support.commands import ROOT, SFT, assert_same_run, child, finish, flags, launch, run, spawn, status
+from tests.support.commands import ROOT, SFT, assert_same_run, finish, flags, launch, run, spawn, status
 
 TWO_STAGES = {"pipeline_parallel_degree": 2}
 NEEDS_COMPILER = pytest.mark.skipif(not shutil.which("g++"), reason="the simulated device is built with g++")
@@ -173,16 +174,11 @@ def test_a_rank_survives_a_peer_that_ends_during_its_own_exit(tmp_path):
 def test_a_full_disk_names_the_file(settings, tmp_path):
     """A file size limit fails a write as a full disk does. The init fits under it, and a checkpoint doesn't."""
     run(SFT, settings, output_dir=tmp_path / "whole")  # fills the model cache
-    result = subprocess.run(
-        [sys.executable, "-m", SFT, *flags(settings)],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (120_000, 120_000)),
-        capture_output=True,
-        text=True,
-        cwd=ROOT,
-        timeout=120,
-    )
-    assert result.returncode == 1 and "Traceback" not in result.stderr
-    assert "could not write" in result.stderr and "peft_model-00001-of-00001.safetensors" in result.stderr
+    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (120_000, 120_000))
+    process = spawn([sys.executable, "-m", SFT, *flags(settings)], prepare=limit, stderr=subprocess.PIPE)
+    errors = process.communicate(timeout=120)[1]
+    assert process.returncode == 1 and "Traceback" not in errors
+    assert "could not write" in errors and "peft_model-00001-of-00001.safetensors" in errors
     assert not list((tmp_path / "out").glob("*checkpoint*"))
     assert_same_run(run(SFT, settings), tmp_path / "whole", 1e-6)
 
@@ -190,6 +186,8 @@ def test_a_full_disk_names_the_file(settings, tmp_path):
 @pytest.mark.wide
 def test_a_run_that_launches_itself_is_quiet(settings, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")  # which Paddle has a warning for
-    code, output = finish(child(SFT, settings, **TWO_STAGES, device="cpu"))
+    monkeypatch.delenv("GLOG_minloglevel", raising=False)  # An earlier run in this process has set it.
+    command = [sys.executable, "-m", SFT, *flags(settings | TWO_STAGES | {"device": "cpu"})]
+    code, output = finish(spawn(command, fresh=True))
     assert code == 0 and "PP 2" in output and "held-out loss" in output
     assert len(output.splitlines()) <= 13 and "warn" not in output.lower(), output

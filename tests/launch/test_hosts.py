@@ -18,6 +18,9 @@ PEER_TIMEOUT = 4
 # After the timeout, a rank has up to 6 s to end and 10 s to tell the others, and Paddle's launcher takes about 5.
 ENDS_WITHIN = PEER_TIMEOUT + 25
 LORAGA_SFT = Path(sys.executable).with_name("loraga-sft")
+# Paddle's launcher starts a script with Python, which makes it a fork. The last launch takes the installed command.
+SCRIPT = ROOT / "tests" / "support" / "faulty.py"
+NO_FAULT = {"FAULT": ""}
 TWO_STAGES = {"pipeline_parallel_degree": 2, "peer_timeout": PEER_TIMEOUT}
 
 
@@ -37,7 +40,7 @@ def test_a_stale_host_is_named_before_anything_is_written(hosts, settings, tmp_p
         "learning_rate": 2e-3,
     }
     launchers = [
-        hosts.launch(n, LORAGA_SFT, flags(settings | TWO_STAGES | own), {}) for n, own in enumerate(({}, stale))
+        hosts.launch(n, SCRIPT, flags(settings | TWO_STAGES | own), NO_FAULT) for n, own in enumerate(({}, stale))
     ]
     for code, output in [finish(launcher, 120) for launcher in launchers]:
         assert code == 2, output
@@ -49,7 +52,7 @@ def test_a_stale_host_is_named_before_anything_is_written(hosts, settings, tmp_p
 
 def test_a_mistake_on_one_host_is_shown_on_both(hosts, settings):
     keys = ({}, {"dataset_name_or_path": "/no/such.jsonl"})
-    launchers = [hosts.launch(n, LORAGA_SFT, flags(settings | TWO_STAGES | own), {}) for n, own in enumerate(keys)]
+    launchers = [hosts.launch(n, SCRIPT, flags(settings | TWO_STAGES | own), NO_FAULT) for n, own in enumerate(keys)]
     (code, output), (other_code, other_output) = [finish(launcher, 120) for launcher in launchers]
     assert code == other_code == 2 and "/no/such.jsonl does not exist" in other_output
     assert "rank 1 on 10.77.0.2 has ended the job" in output and "/no/such.jsonl does not exist" in output
@@ -81,8 +84,7 @@ def test_a_job_outlives_a_killed_rank_a_cut_link_a_frozen_rank_and_sigterm(hosts
     for number, (strike, causes) in enumerate(faults, 1):
         # In the first launch, a rank also computes for twice the timeout, which is no fault.
         variables["FAULT"] = "3:pause:1" + f" 1:compute{2 * PEER_TIMEOUT}:0" * (number == 1)
-        script = ROOT / "tests" / "support" / "faulty.py"
-        launchers = [hosts.launch(n, script, flags(settings | TWO_STAGES), variables) for n in range(2)]
+        launchers = [hosts.launch(n, SCRIPT, flags(settings | TWO_STAGES), variables) for n in range(2)]
         deadline = time.monotonic() + 180
         while not sign.exists() and all(x.poll() is None for x in launchers) and time.monotonic() < deadline:
             time.sleep(0.05)

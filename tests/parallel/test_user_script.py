@@ -9,7 +9,15 @@ import pytest
 from paddlenlp.peft import LoRAModel
 
 from tests.support import stock, tiny, user_script
-from tests.support.commands import adapter_factors, export, init_factors, launch, manifest, worst_error
+from tests.support.commands import (
+    adapter_factors,
+    export,
+    init_factors,
+    launch,
+    launch_with_paddle,
+    manifest,
+    worst_error,
+)
 
 SCRIPT = Path(user_script.__file__)
 
@@ -21,10 +29,10 @@ def job(llama, data, tmp_path_factory):
     return {"model": str(native), "data": str(data / "train.jsonl")}
 
 
-def on_ranks(job, output, layout, **options):
+def on_ranks(job, output, layout, start=launch, **options):
     settings = job | {"output": str(output), "layout": layout} | options
     processes = max(2, layout.get("pipeline_parallel_degree", 1) * layout.get("tensor_parallel_degree", 1))
-    code, log = launch(processes, SCRIPT, json.dumps(settings), logs=output.parent / "logs")
+    code, log = start(processes, SCRIPT, json.dumps(settings), logs=output.parent / "logs")
     assert code == 0, log[-6000:]
     return output
 
@@ -55,7 +63,7 @@ def test_one_process_with_a_restart(job, llama, data, tmp_path):
 def test_two_stages_with_a_restart(job, tmp_path):
     user_script.main(**job, output=tmp_path / "one", layout={})
     output, layout = tmp_path / "two", {"pipeline_parallel_degree": 2}
-    on_ranks(job, output, layout, unified_checkpoint=True)
+    on_ranks(job, output, layout, launch_with_paddle, unified_checkpoint=True)
     written = (output / "init" / "manifest.json").stat().st_mtime_ns
     on_ranks(job, output, layout, unified_checkpoint=True, resume=str(output / "checkpoint-2"))
     assert (output / "init" / "manifest.json").stat().st_mtime_ns == written

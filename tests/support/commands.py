@@ -3,10 +3,11 @@
 import contextlib
 import json
 import os
-import signal
+import random
+import socket
 import subprocess
 import sys
-from functools import partial
+import time
 from importlib import import_module
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import numpy as np
 import psutil
 from safetensors.numpy import load_file
 
+from tests.support import forks
 from tests.support.tiny import read_jsonl
 
 ROOT = Path(__file__).parents[2]
@@ -39,12 +41,22 @@ def run(module, settings, **overrides):
     return Path((settings | overrides)["output_dir"])
 
 
-def spawn(command, *, cwd=ROOT, env=None):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
+def spawn(command, *, cwd=ROOT, env=None, fresh=False, prepare=forks.end_with_parent, **streams):
+    """Start a process, whose output is piped. It calls `prepare` before it runs the command.
+
+    A Python is a fork with Paddle already imported, and so are the ranks that it starts: see `forks`. It is a new
+    interpreter if `fresh` is set, if it is given an option such as `-X importtime`, or if `env` has a variable that
+    is read at start-up, such as PYTHONPATH.
+    """
+    is_fresh = fresh or any(map(forks.is_read_at_start, env or {}))
+    with contextlib.nullcontext() if is_fresh else forks.forking():
+        return _popen(command, env or {}, cwd=cwd, preexec_fn=prepare, **streams)
+
+
+def _popen(command, variables, **options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    # A suite that was started in the background ignores Ctrl-C, and its children would inherit that.
-    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    return psutil.Popen(list(map(str, command)), cwd=cwd, env=environment, preexec_fn=heed_ctrl_c, **pipes)
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | variables
+    return psutil.Popen(list(map(str, command)), env=environment, **pipes | options)
 
 
 def finish(process, timeout=TIMEOUT):
@@ -52,21 +64,86 @@ def finish(process, timeout=TIMEOUT):
     try:
         output, _ = process.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
-        for member in [*process.children(recursive=True), process]:
-            with contextlib.suppress(psutil.Error):
-                member.kill()
+        _kill_tree(process)
         raise AssertionError(f"timed out:\n{process.communicate()[0][-4000:]}") from None
     return process.returncode, output
+
+
+def _kill_tree(process):
+    members = [process]
+    with contextlib.suppress(psutil.Error):
+        members += process.children(recursive=True)
+    for member in members:
+        with contextlib.suppress(psutil.Error):
+            member.kill()
 
 
 def child(module, settings, **overrides):
     return spawn([sys.executable, "-m", module, *flags(settings | overrides)])
 
 
-def launch(processes, script, *arguments, logs):
-    """Run `script` under Paddle's launcher."""
+def launch_with_paddle(processes, script, *arguments, logs, env=None):
+    """Run `script` under Paddle's own launcher."""
     command = [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node", processes]
-    return finish(spawn([*command, "--host", "127.0.0.1", "--log_dir", logs, script, *arguments]))
+    return finish(spawn([*command, "--host", "127.0.0.1", "--log_dir", logs, script, *arguments], env=env))
+
+
+def launch(processes, script, *arguments, logs, env=None, device="cpu"):
+    """Run `script` on ranks, as Paddle's launcher would. Returns the status and the output of rank 0, or of a failure.
+
+    Ranks that are neighbours in a layout of twos come from different fork servers, so their sets differ in order.
+    """
+    Path(logs).mkdir(parents=True, exist_ok=True)
+    outputs = [Path(logs, f"workerlog.{number}") for number in range(processes)]
+    with contextlib.ExitStack() as stack:
+        ranks = []
+        for number, variables in enumerate(rank_variables(processes, device)):
+            with outputs[number].open("w") as log, forks.forking(server_number=number.bit_count() % 2):
+                command = [sys.executable, "-u", script, *arguments]
+                rank = _popen(command, variables | (env or {}), cwd=ROOT, preexec_fn=forks.end_with_parent, stdout=log)
+            stack.callback(rank.wait)
+            stack.callback(_kill_tree, rank)
+            ranks.append(rank)
+        deadline = time.monotonic() + TIMEOUT
+        while True:
+            codes = [rank.poll() for rank in ranks]
+            if any(codes) or None not in codes:
+                break
+            assert time.monotonic() < deadline, f"timed out:\n{outputs[0].read_text()[-4000:]}"
+            time.sleep(0.05)
+    shown = next((number for number, code in enumerate(codes) if code), 0)
+    return codes[shown], outputs[shown].read_text(errors="replace")
+
+
+def rank_variables(processes, device="cpu"):
+    """For each rank, what Paddle's launcher adds to its environment."""
+    master, *endpoints = (f"127.0.0.1:{port}" for port in _free_ports(1 + processes))
+    for number, endpoint in enumerate(endpoints):
+        variables = {"PADDLE_MASTER": master, "PADDLE_NNODES": "1", "PADDLE_CURRENT_ENDPOINT": endpoint}
+        variables["PADDLE_TRAINER_ENDPOINTS"] = ",".join(endpoints)
+        for name in ("PADDLE_TRAINERS_NUM", "PADDLE_GLOBAL_SIZE", "PADDLE_LOCAL_SIZE"):
+            variables[name] = str(processes)
+        for name in ("PADDLE_TRAINER_ID", "PADDLE_GLOBAL_RANK", "PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE"):
+            variables[name] = str(number)
+        if device == "cpu":
+            variables["PADDLE_DISTRI_BACKEND"] = "gloo"
+        else:
+            variables |= {"PADDLE_DISTRI_BACKEND": "xccl", "PADDLE_XCCL_BACKEND": device}
+            variables[f"FLAGS_selected_{device}s"] = str(number)
+        yield variables
+
+
+def _free_ports(count):
+    """Ports of this worker's own range, which nothing else takes before a rank binds them."""
+    first, last = map(int, os.environ["PORT_RANGE"].split(":"))
+    free = []
+    for port in random.SystemRandom().sample(range(first, last), last - first):
+        with socket.socket() as trial, contextlib.suppress(OSError):
+            trial.bind(("127.0.0.1", port))
+            free.append(port)
+        if len(free) == count:
+            return free
+    raise AssertionError(f"fewer than {count} ports from {first} to {last} are free")
 
 
 def on_ranks(processes, jobs, folder):

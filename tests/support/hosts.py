@@ -1,9 +1,13 @@
 """Two hosts on this machine: network namespaces that one virtual cable joins, and nothing else reaches."""
 
+import ctypes
+import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 
+from tests.support import forks
 from tests.support.commands import spawn
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
@@ -11,11 +15,22 @@ _UNSHARE = ["unshare", "--net", "--uts", "--mount"]
 
 
 def why_unavailable():
-    if missing := [tool for tool in ("unshare", "nsenter", "ip") if not shutil.which(tool)]:
+    if missing := [tool for tool in ("unshare", "ip") if not shutil.which(tool)]:
         return f"two hosts need {' and '.join(missing)}"
     trial = [*_UNSHARE, "sh", "-c", "ip link add type veth && mount --bind /etc/hosts /etc/hosts"]
     result = subprocess.run(trial, capture_output=True, text=True, timeout=30)
     return f"two hosts need the privilege to make namespaces: {result.stderr.strip()}" if result.returncode else None
+
+
+def _enter_namespaces_of(pid):
+    """A `preexec_fn` that does what `nsenter` does, and also works for a fork."""
+    forks.end_with_parent()
+    libc, folder = ctypes.CDLL(None, use_errno=True), os.getcwd()
+    for kind in ("net", "uts", "mnt"):
+        with open(f"/proc/{pid}/ns/{kind}") as namespace:
+            if libc.setns(namespace.fileno(), 0):
+                raise OSError(ctypes.get_errno(), f"could not enter the {kind} namespace")
+    os.chdir(folder)
 
 
 class Hosts:
@@ -35,10 +50,10 @@ class Hosts:
                 self.ip(number, words)
 
     def _on(self, number):
-        return ["nsenter", "--target", str(self._keepers[number].pid), "--net", "--uts", "--mount", "--wd=."]
+        return partial(_enter_namespaces_of, self._keepers[number].pid)
 
     def ip(self, number, words):
-        subprocess.run([*self._on(number), "ip", *words.split()], check=True, timeout=30)
+        subprocess.run(["ip", *words.split()], preexec_fn=self._on(number), check=True, timeout=30)
 
     def launch(self, number, script, arguments, variables):
         """The command of docs/distributed.md, with one CPU rank on each host."""
@@ -46,9 +61,8 @@ class Hosts:
         launcher += ["--nnodes", 2, "--rank", number, "--host", ADDRESSES[number], "--nproc_per_node", 1]
         launcher += ["--log_dir", self._folder / f"log-{number}"]
         shutil.rmtree(self._folder / f"log-{number}", ignore_errors=True)
-        return spawn(
-            [*self._on(number), *launcher, script, *arguments], env={"NO_PROXY": "*", "no_proxy": "*"} | variables
-        )
+        no_proxy = {"NO_PROXY": "*", "no_proxy": "*"}
+        return spawn([*launcher, script, *arguments], env=no_proxy | variables, prepare=self._on(number))
 
     def close(self):
         for keeper in self._keepers:
