@@ -1,4 +1,4 @@
-"""The built-in rewards. Evaluation and `loraga.generate` score answers with the same functions.
+"""The built-in rewards. Evaluation and `loraga generate` score answers with the same functions.
 
 Each takes the keywords `prompt`, `completion` and `answer`, and looks only at what follows any reasoning.
 """

@@ -18,9 +18,8 @@ HEAVY = {"paddle", "paddlenlp", "numpy", "pyarrow", "tokenizers", "huggingface_h
 
 
 def imported_by(script):
-    code, output = finish(
-        spawn([sys.executable, "-c", f"import sys\nfrom loraga import cli\n{script}\nprint(*sys.modules)"])
-    )
+    script = f"import sys\nfrom loraga import cli\n{script}\nprint(*sys.modules)"
+    code, output = finish(spawn([sys.executable, "-c", script], fresh=True))
     assert code == 0, output
     return set(output.splitlines()[-1].split())
 

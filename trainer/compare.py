@@ -22,9 +22,8 @@ def _compare(args: argparse.Namespace) -> None:
     if not runs:
         raise InputError("name the runs to compare, each by its output_dir or its config")
     have_rewards = all(curve(lines, "reward") for lines in runs.values())
-    metric = args.metric.removeprefix("eval_") if args.metric else "loss"
-    if have_rewards and not args.metric:
-        metric = "reward"
+    default_metric = "reward" if have_rewards else "loss"
+    metric = (args.metric or default_metric).removeprefix("eval_")
     for name, lines in runs.items():
         if not lines:
             raise InputError(f"{name} has no {METRICS} with a step in it. Name a training run's output_dir.")

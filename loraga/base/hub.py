@@ -57,7 +57,7 @@ def locate(name: str, *, weights: bool = True, key: str = "model_name_or_path", 
             _unchecked.add(cached)
             console.warn(
                 f"the Hugging Face Hub can't be asked whether the cached copy of {name} is complete. It is used as it "
-                "is, and may lack its chat template or its licence. Run python -m loraga.prepare once where the Hub is "
+                "is, and may lack its chat template or its licence. Run `loraga prepare` once where the Hub is "
                 "in reach."
             )
             return cached

@@ -55,7 +55,8 @@ def read_arguments(
         if len(files) != 1:
             raise InputError("a command takes one config. With `defaults: other.yaml`, it inherits from another.")
         values = read_config_file(Path(files[0]).expanduser())
-    for key in set(ignored_in_file).union(*(pair for pair in _PAIRS if pair & flags.keys())):
+    overridden = [key for pair in _PAIRS if pair & flags.keys() for key in pair]
+    for key in [*ignored_in_file, *overridden]:
         values.pop(key, None)
     for key, words in flags.items():
         values[key] = _flag_value(key, words, schema)

@@ -1,5 +1,6 @@
 """Reads the keys and spellings of a config written for PaddleNLP's `llm/run_finetune.py`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 # Keys that choose how PaddleNLP computes, stores or logs a result, where this package has one way of its own,
@@ -22,7 +23,7 @@ NO_EFFECT = frozenset(
     """.split()  # noqa: SIM905
 )
 _DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
-# Whether these ask for anything depends on other keys. `_lost_requests` decides.
+# Whether these ask for anything depends on other keys. `_problems` decides.
 _CONDITIONAL = {*_DROPOUTS, "neftune_noise_alpha", "save_generation_output", "weight_blocksize"}
 
 _OFF = (False, None)
@@ -59,39 +60,27 @@ _REMEDIES = {
 }
 _RENAMED = {"gradient_offload": "loraga_gradient_offload", "sharding_degree": "sharding_parallel_degree"}
 SWITCHES = ("lora", "loraga")
-KNOWN = NO_EFFECT | _CONDITIONAL | set(UNSUPPORTED) | set(_RENAMED) | set(SWITCHES)
+_NOT_SET = -1
+KNOWN = {*NO_EFFECT, *_CONDITIONAL, *UNSUPPORTED, *_RENAMED, *SWITCHES}
 
 
 def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """`given` in this package's own keys, and the problems found on the way."""
     values = {key: value for key, value in given.items() if key not in KNOWN}
-    problems = _lost_requests(given)
     for old, new in _RENAMED.items():
-        if given.get(old, -1) == -1:  # This is PaddleNLP's "not set".
-            continue
-        if given.get(new, -1) not in (-1, given[old]):
-            problems.append(f"{old}: {given[old]!r} contradicts {new}: {given[new]!r}. Keep one.")
-        values[new] = given[old]
-    for key, off in UNSUPPORTED.items():
-        if key in given and given[key] not in off:
-            problems.append(f"{key}: {given[key]!r} is not supported. {_REMEDIES.get(key, 'Remove the key.')}")
-    problems += [f"{key} must be true or false" for key in SWITCHES if not isinstance(given.get(key, True), bool)]
-
-    if given.get("lora") is False:
-        problems.append("lora: false asks for full fine-tuning, which is not supported")
-    elif "lora" in given:  # PaddleNLP's scaling defaults
+        if given.get(old, _NOT_SET) != _NOT_SET:
+            values[new] = given[old]
+    if given.get("lora", False) is not False:  # Such a config expects PaddleNLP's scaling.
         values.setdefault("rslora", False)
         values.setdefault("lora_alpha", 4 if values["rslora"] is True else None)
     if "loraga" in given:
-        method = "lora_ga" if given["loraga"] else "standard"
-        if (values.setdefault("lora_init", method) == "lora_ga") != (method == "lora_ga"):
-            problems.append(f"loraga: {given['loraga']} contradicts lora_init: {values['lora_init']}. Keep one.")
+        values.setdefault("lora_init", "lora_ga" if given["loraga"] else "standard")
     if values.get("loraga_stable_gamma") == -1:
         del values["loraga_stable_gamma"]
         values.setdefault("loraga_scale", "gd")
 
     for key in [key for key in values if key.endswith("_degree")]:
-        if type(values[key]) is int and values[key] == -1:  # PaddleNLP's "not set"
+        if type(values[key]) is int and values[key] == _NOT_SET:
             del values[key]
     if values.get("weight_quantize_algo") is False:
         del values["weight_quantize_algo"]
@@ -105,22 +94,35 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         loggers = [loggers or "none"]
     if isinstance(loggers, list):
         values["report_to"] = ["visualdl" if name == "all" else name for name in loggers if name != "none"]
-    return values, problems
+    return values, list(_problems(given))
 
 
-def _lost_requests(given: dict[str, Any]) -> list[str]:
-    """The conditional keys that ask for something which this run would not do."""
-    reasons = {}
+def _problems(given: dict[str, Any]) -> Iterator[str]:
+    """The keys that contradict others, or ask for something that this run would not do."""
+    for old, new in _RENAMED.items():
+        if given.get(old, _NOT_SET) != _NOT_SET and given.get(new, _NOT_SET) not in (_NOT_SET, given[old]):
+            yield f"{old}: {given[old]!r} contradicts {new}: {given[new]!r}. Keep one."
+    for key in SWITCHES:
+        if not isinstance(given.get(key, True), bool):
+            yield f"{key} must be true or false"
+    if given.get("lora") is False:
+        yield "lora: false asks for full fine-tuning, which is not supported"
+    if "loraga" in given and "lora_init" in given and bool(given["loraga"]) != (given["lora_init"] == "lora_ga"):
+        yield f"loraga: {given['loraga']} contradicts lora_init: {given['lora_init']}. Keep one."
+
+    refused = [key for key, off in UNSUPPORTED.items() if key in given and given[key] not in off]
+    remedies = {key: _REMEDIES.get(key, "Remove the key.") for key in refused}
     # In TRL and LLaMA-Factory this key alone turns the noise on, so it passes only beside PaddleNLP's own switch.
     if given.get("neftune_noise_alpha") and "neftune" not in given:
-        reasons["neftune_noise_alpha"] = "No noise is added to the embeddings. Remove the key."
+        remedies["neftune_noise_alpha"] = "No noise is added to the embeddings. Remove the key."
     for key in _DROPOUTS:
         # A recipe may spell out PaddleNLP's default, which its classes for these families don't use either.
         is_recipes_default = "lora" in given and given.get(key) == 0.1
         if given.get(key) and not is_recipes_default:
-            reasons[key] = "The frozen base has no dropout. Use lora_dropout."
+            remedies[key] = "The frozen base has no dropout. Use lora_dropout."
     if given.get("save_generation_output") and given.get("eval_with_do_generation") and not given.get("do_predict"):
-        reasons["save_generation_output"] = "Use do_predict: true, which writes the answers to predictions.jsonl."
+        remedies["save_generation_output"] = "Use do_predict: true, which writes the answers to predictions.jsonl."
     if given.get("weight_quantize_algo") == "nf4" and given.get("weight_blocksize") not in (None, 64):
-        reasons["weight_blocksize"] = "NF4 has blocks of 64."
-    return [f"{key}: {given[key]!r} is not supported. {reason}" for key, reason in reasons.items()]
+        remedies["weight_blocksize"] = "NF4 has blocks of 64."
+    for key, remedy in remedies.items():
+        yield f"{key}: {given[key]!r} is not supported. {remedy}"

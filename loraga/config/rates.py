@@ -69,7 +69,7 @@ class AutoRate:
 
     def record(self) -> dict[str, Any]:
         """What the manifest and the checkpoints keep."""
-        reasons = {"change": _BEST_CHANGE[self.optim], "trial_rate": self.trial_rate} | asdict(self.effect)
+        reasons = {"change": _BEST_CHANGE[self.optim], "trial_rate": self.trial_rate, **asdict(self.effect)}
         rounded = {key: float(f"{value:.3g}") for key, value in (reasons | self.factors).items()}
-        size = {"rows": round(self.size.rows), "steps": round(self.size.steps)}
-        return {"value": self.value, "optim": self.optim} | size | rounded
+        rows, steps = round(self.size.rows), round(self.size.steps)
+        return {"value": self.value, "optim": self.optim, "rows": rows, "steps": steps, **rounded}

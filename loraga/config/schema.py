@@ -59,12 +59,12 @@ def key(default: Any, meaning: str) -> Any:
     return Field(default, description=meaning)
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
-
-
-class TrainerKeys(_Strict):
+class TrainerKeys(BaseModel):
     """The keys that go to PaddleNLP's `TrainingArguments` as they are."""
+
+    model_config = ConfigDict(
+        strict=True, extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True
+    )
 
     seed: Annotated[int, Field(ge=0, lt=2**31)] = key(42, "decides the sample, the init and the row order")
     per_device_train_batch_size: Count = key(8, "rows in a micro-batch")
@@ -136,7 +136,7 @@ class RunConfig(TrainerKeys):
     overwrite_output_dir: bool = key(False, "replace the results in output_dir, once the new ones are complete")
     resume_from_checkpoint: Text | None = key(None, "checkpoint to resume; the newest in output_dir by default")
 
-    lora_init: Method = key("lora_ga", "how the adapter starts")
+    lora_init: Method = key("lora_ga", "how the adapter starts: lora_ga, lora_one, whitened or standard")
     optim: Optim = key("whitened", "the optimizer; adamw with a numeric learning_rate, unless lora_init is whitened")
     lora_rank: Count = key(8, "the adapter's rank r")
     lora_alpha: Positive | None = key(None, "alpha; 2 x lora_rank by default")
@@ -146,7 +146,7 @@ class RunConfig(TrainerKeys):
     target_modules: Targets = key("all-linear", "all-linear, or module names or patterns")
 
     loraga_init_samples: Count = key(64, "rows in the estimate, over all processes")
-    loraga_init_iters: Count | None = key(None, "the same as iterations x batch size x data replicas")
+    loraga_init_iters: Count | None = key(None, "the sample's size instead, in micro-batches for each data replica")
     loraga_init_path: Text | None = key(None, "an existing init/ folder to start from")
     loraga_stable_gamma: Positive | None = key(None, "gamma; by default it follows lora_init and learning_rate")
     loraga_direction: Direction = key("ArB2r", "which singular vectors go to A and to B")
@@ -180,9 +180,7 @@ class RunConfig(TrainerKeys):
     use_expert_parallel: bool = key(False, "each data replica holds only its share of the experts")
     sharding: Literal["stage1", "stage2", "stage3"] | None = key(None, "optimizer sharding")
     sharding_parallel_degree: Count | None = key(None, "replicas that share one optimizer state")
-    peer_timeout: Annotated[float, Field(ge=1)] = key(
-        120.0, "seconds without a sign of life from a rank that end a job"
-    )
+    peer_timeout: Annotated[float, Field(ge=1)] = key(120.0, "a rank that is silent for so many seconds ends the job")
 
     dry_run: bool = key(False, "only print each stage's modules and each process's memory")
     disable_tqdm: bool = key(False, "hide progress bars")

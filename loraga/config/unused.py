@@ -18,10 +18,10 @@ def unused_keys(config: RunConfig, *, is_sharded: bool, estimator: str) -> list[
     """One sentence for each cause. A key that only repeats its default asks for nothing, and is left out."""
     fields = type(config).model_fields
     changed = {key for key in config.model_fields_set if getattr(config, key) != fields[key].default}
-    has_replicas = (config.data_parallel_degree or 1) > 1
-    unsharded = (has_replicas and not is_sharded, "a run with data_parallel_degree alone", "sharding")
+    has_plain_replicas = (config.data_parallel_degree or 1) > 1 and not is_sharded
+    sharding_rule = (has_plain_replicas, "a run with data_parallel_degree alone", "sharding")
     sentences = []
-    for applies, cause, keys in [*_of_the_init(config, estimator), *_of_training(config), unsharded]:
+    for applies, cause, keys in [*_of_the_init(config, estimator), *_of_training(config), sharding_rule]:
         unused = [key for key in keys.split() if key in changed]
         if applies and unused:
             sentences.append(f"{cause} doesn't use {' or '.join(unused)}.")
@@ -30,7 +30,7 @@ def unused_keys(config: RunConfig, *, is_sharded: bool, estimator: str) -> list[
 
 
 def _of_the_init(config: RunConfig, estimator: str) -> list[_Rule]:
-    method = config.lora_init
+    method, scale = config.lora_init, config.loraga_scale
     continues_adapter = isinstance(config, RLConfig) and config.init_adapter_path
     return [
         (method == "whitened", "lora_init: whitened", "loraga_stable_gamma loraga_direction loraga_scale"),
@@ -38,11 +38,7 @@ def _of_the_init(config: RunConfig, estimator: str) -> list[_Rule]:
         (config.loraga_init_path, "a start from loraga_init_path", _OF_THE_ESTIMATE),
         (method == "standard", "lora_init: standard", _OF_THE_ESTIMATE),
         (method == "lora_one", "lora_init: lora_one", "loraga_direction loraga_scale"),
-        (
-            method == "lora_ga" and config.loraga_scale != "stable",
-            f"loraga_scale: {config.loraga_scale}",
-            "loraga_stable_gamma",
-        ),
+        (method == "lora_ga" and scale != "stable", f"loraga_scale: {scale}", "loraga_stable_gamma"),
         (estimator == "sketch", "loraga_estimator: sketch", "loraga_gradient_offload"),
         (estimator == "exact", "loraga_estimator: exact", "loraga_sketch_width"),
     ]

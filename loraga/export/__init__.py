@@ -1,1 +1,1 @@
-"""`python -m loraga.export`: adapters and models for other tools, in one process and with NumPy alone."""
+"""`loraga export`: adapters and models for other tools, in one process and with NumPy alone."""

@@ -1,1 +1,1 @@
-"""`python -m trainer.check` tries a config's devices and layout before a long job."""
+"""`loraga check` tries a config's devices and layout before a long job."""
