@@ -1,13 +1,13 @@
-"""Makes PaddleNLP's LoRA layers cancel a LoRA-GA start, in either of the two base modes.
+"""Cancels a LoRA-GA start on a layer, and reads its adapter, whether the layer is ours or one of PaddleNLP's.
 
-With the offset, the weight holds `W − s·A₀·B₀`. With the base kept, the weight is never written and the
-layer subtracts `s·x·A₀·B₀` itself. Both work by lending the stock layer other factors for one call, so
+With the offset, the weight holds `W − s·A₀·B₀`. With the base kept, the weight is never written and the layer
+subtracts `s·x·A₀·B₀` itself. Our `Linear` knows both modes. A stock layer is lent other factors for each call, so that
 its communication and dropout stay as they are.
 """
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,14 +17,8 @@ from paddle import nn
 from loraga.adapter.files import Init
 from loraga.compat.layers import full_precision
 from loraga.compat.patching import overridden
+from loraga.model.linear import MAIN, Linear, LoRA, Start
 from loraga.parallel.placement import unwrap
-
-
-@dataclass(frozen=True)
-class _Start:
-    a: paddle.Tensor
-    b: paddle.Tensor
-    keep_base: bool
 
 
 def applied_init(model: nn.Layer) -> Init | None:
@@ -35,18 +29,29 @@ def mark_applied(model: nn.Layer, init: Init) -> None:
     vars(unwrap(model))["_loraga_init"] = init
 
 
+def main_lora(layer: nn.Layer) -> LoRA:
+    if isinstance(layer, Linear):
+        return layer.adapters[MAIN]
+    return LoRA(layer.lora_A, layer.lora_B, layer.scaling, start=vars(layer).get("_loraga_start"))
+
+
 @paddle.no_grad()
 def cancel_start(layer: nn.Layer, *, keep_base: bool) -> None:
     """Take the layer's present factors as A₀ and B₀, so that its output stays the base's."""
-    start = layer._loraga_start = _Start(layer.lora_A.detach().clone(), layer.lora_B.detach().clone(), keep_base)
+    lora = main_lora(layer)
+    start = Start(lora.a.detach().clone(), lora.b.detach().clone(), keep_base)
+    if not keep_base:
+        with full_precision():
+            offset = start.a.astype("float32") @ start.b.astype("float32") * lora.scaling
+            layer.weight.set_value((layer.weight.astype("float32") - offset).astype(layer.weight.dtype))
+    if isinstance(layer, Linear):
+        layer.adapters[MAIN] = replace(lora, start=start)
+        return
+    layer._loraga_start = start
     if keep_base:
         for method in ("forward", "merge", "unmerge"):
-            if hasattr(layer, method):  # Nothing can be merged into a quantized weight.
-                setattr(layer, method, partial(_with_difference, layer, getattr(type(layer), method)))
+            setattr(layer, method, partial(_with_difference, layer, getattr(type(layer), method)))
     else:
-        with full_precision():
-            offset = start.a.astype("float32") @ start.b.astype("float32") * layer.scaling
-            layer.weight.set_value((layer.weight.astype("float32") - offset).astype(layer.weight.dtype))
         layer.forward = partial(_forward_with_offset, layer)
 
 
@@ -55,7 +60,7 @@ def cancelled_start(layer: nn.Layer) -> tuple[paddle.Tensor, paddle.Tensor] | No
 
     A weight that is trained too is saved with its offset, so B₀ is zero there.
     """
-    start = vars(layer).get("_loraga_start")
+    start = main_lora(layer).start
     if start is None:
         return None
     is_offset_saved = not start.keep_base and not layer.weight.stop_gradient
@@ -63,32 +68,16 @@ def cancelled_start(layer: nn.Layer) -> tuple[paddle.Tensor, paddle.Tensor] | No
     return start.a.astype(layer.lora_A.dtype), b.astype(layer.lora_B.dtype)
 
 
-def update_factors(
-    layer: nn.Layer, dtype: paddle.dtype | str, *, to_original: bool = False
-) -> tuple[paddle.Tensor, paddle.Tensor]:
-    """Two matrices whose product, times `s`, is what the adapter adds to the stored weight, or to the original one.
-
-    With the base kept they are [A − A₀, A₀] and [B; B − B₀]. Each half has a zero factor at step 0, so
-    the sum is exactly zero in any dtype, which A·B − A₀·B₀ would not be.
-    """
-    a, b = layer.lora_A.astype(dtype), layer.lora_B.astype(dtype)
-    start = vars(layer).get("_loraga_start")
-    if start is None or not (start.keep_base or to_original):
-        return a, b
-    a0, b0 = start.a.astype(a.dtype), start.b.astype(b.dtype)
-    with full_precision():
-        return paddle.concat([a - a0, a0], axis=1), paddle.concat([b, b - b0], axis=0)
-
-
-def update_added(layer: nn.Layer, left: paddle.Tensor, right: paddle.Tensor) -> AbstractContextManager[None]:
+def update_added(layer: Linear, left: paddle.Tensor, right: paddle.Tensor) -> AbstractContextManager[None]:
     """In this block the layer computes as if `left·right` were added to its A·B."""
-    a, b = update_factors(layer, left.dtype)
-    lent = {"lora_A": paddle.concat([a, left], axis=1), "lora_B": paddle.concat([b, right], axis=0)}
-    return overridden(layer, **lent, _use_quick_lora=False, forward=partial(type(layer).forward, layer))
+    lora = main_lora(layer)
+    a, b = lora.factors(left.dtype)
+    wider = LoRA(paddle.concat([a, left], axis=1), paddle.concat([b, right], axis=0), lora.scaling)
+    return overridden(layer, adapters={MAIN: wider})
 
 
 def _with_difference(layer: nn.Layer, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    a, b = update_factors(layer, layer.lora_A.dtype)
+    a, b = main_lora(layer).factors(layer.lora_A.dtype)
     with overridden(layer, lora_A=a, lora_B=b, _use_quick_lora=False):
         return method(layer, *args, **kwargs)
 

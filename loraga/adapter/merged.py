@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -12,7 +11,7 @@ import paddle.distributed as dist
 from paddle import nn
 from paddlenlp.transformers import PretrainedConfig
 
-from loraga.adapter.layers import update_factors
+from loraga.adapter.layers import main_lora
 from loraga.compat.layers import dtype_name, full_precision
 from loraga.compat.patching import overridden
 from loraga.errors import InputError
@@ -94,12 +93,12 @@ def _all_merged(model: nn.Layer, dtype: str | None) -> Iterator[Part]:
 
 def _update_parts(model: nn.Layer) -> Iterator[Part]:
     for target in find_targets(model):
+        lora = main_lora(target.layer)
         with paddle.no_grad(), full_precision():
-            left, right = update_factors(target.layer, "float32", to_original=True)
-            pair = left * target.layer.scaling, right.detach()
-        (inputs, outputs), lora_rank = target.weight.shape, len(right)
-        for which, shape, factor in zip(FACTORS, [(inputs, lora_rank), (lora_rank, outputs)], pair, strict=True):
-            yield Part(replace(target.factor(which), shape=shape), "float32", factor.detach)
+            left, right = lora.factors("float32", to_original=True)
+            pair = left * lora.scaling, right
+        for which, factor in zip(FACTORS, pair, strict=True):
+            yield Part(target.factor(which, len(right)), "float32", factor.detach)
 
 
 def whole_tensors(parts: Iterable[Part], layout: Layout) -> Iterator[tuple[str, paddle.Tensor]]:
@@ -133,8 +132,9 @@ def _merged(read_weight: Callable[[], paddle.Tensor], layer: nn.Layer | None, dt
     weight = read_weight()
     if layer is None or layer.merged:
         return weight.clone().astype(dtype)
-    left, right = update_factors(layer, "float32")
-    update, weight = left @ right * layer.scaling, weight.astype("float32")
+    lora = main_lora(layer)
+    left, right = lora.factors("float32")
+    update, weight = left @ right * lora.scaling, weight.astype("float32")
     return paddle.where(update == 0, weight, weight + update).astype(dtype)  # −0 + 0 would change a bit
 
 

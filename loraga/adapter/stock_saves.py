@@ -8,7 +8,6 @@ PaddleNLP saves by `LoRAModel.save_pretrained` or as a unified checkpoint. Both 
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -93,10 +92,8 @@ def _joined_state(model: LoRAModel, state: State, layout: Layout, *, keep: bool)
     """The whole tensors, for the processes that `keep` them. A `Trainer` calls this in its first replica alone."""
     placements = [placement for placement, _ in base_tensors(model) if placement.name in state]
     for target in find_targets(model):
-        inputs, outputs = target.weight.shape
         saved_rank = len(state[f"{target.name}.lora_B"])
-        placements.append(replace(target.factor("lora_A"), shape=(inputs, saved_rank)))
-        placements.append(replace(target.factor("lora_B"), shape=(saved_rank, outputs)))
+        placements += [target.factor(which, saved_rank) for which in FACTORS]
     parts = [Part(place, dtype_name(state[place.name]), state[place.name].detach) for place in placements]
     return {name: tensor.numpy() for name, tensor in whole_tensors(parts, layout.own_replica()) if keep}
 

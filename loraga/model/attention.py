@@ -40,7 +40,7 @@ class Heads(NamedTuple):
     dtype: str = "float32"  # The fused kernel computes in this one.
 
 
-class Rows(Protocol):
+class AttentionContext(Protocol):
     """The tokens of one forward pass: what each of them may attend to."""
 
     real: int  # The tokens from here on are padding.
@@ -62,9 +62,9 @@ class PackedRows:
         self._plans: dict[Attention, AttentionPlan] = {}
 
     def plan(self, spec: Attention) -> "AttentionPlan":
-        if (plan := self._plans.get(spec)) is None:
-            plan = self._plans[spec] = AttentionPlan(self._positions, spec)
-        return plan
+        if spec not in self._plans:
+            self._plans[spec] = AttentionPlan(self._positions, spec)
+        return self._plans[spec]
 
     def attend(self, heads: Heads) -> paddle.Tensor:
         plan = self.plan(heads.spec)
@@ -103,7 +103,8 @@ class _Spans:
         grid = np.arange(tokens * heads).reshape(-1, heads)
         order = np.concatenate([grid[span].T.ravel() for span in spans])
         self._order = paddle.to_tensor(order)
-        self._inverse = paddle.to_tensor(np.argsort(order)) if len(order) == grid.size else None  # None overlap.
+        has_overlaps = len(order) != grid.size
+        self._inverse = None if has_overlaps else paddle.to_tensor(np.argsort(order))
         self._bounds = list(pairwise(accumulate((len(span) * heads for span in spans), initial=0)))
 
     def split(self, x: paddle.Tensor) -> list[paddle.Tensor]:
@@ -156,11 +157,8 @@ class AttentionPlan:
         if fused_rotary:
             if self._fused_rotation is None:
                 self._fused_rotation = fused.Rotation(self.spec, self._positions, self._row_lengths, v.dtype)
-            q, k, scale = (
-                self._fused_rotation(q.reshape(shape)),
-                self._fused_rotation(k.reshape(shape)),
-                self.spec.scale,
-            )
+            q, k = (self._fused_rotation(x.reshape(shape)) for x in (q, k))
+            scale = self.spec.scale
         else:  # The plain rotation applies the scale itself.
             q, k, scale = self.rotate.queries(q).reshape(shape), self.rotate.keys(k).reshape(shape), 1.0
         return fused.attend(q, k, v.reshape(shape), self._key_ends, scale, heads.sinks).reshape([shape[1], -1])

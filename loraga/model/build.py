@@ -1,25 +1,24 @@
-"""Builds this process's part of the decoder, adds its adapter and streams its weights in."""
+"""Builds this process's part of the decoder, adds its adapters and streams its weights in."""
 
-import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import paddle
 from paddle import nn
-from paddle.distributed.fleet.utils.sequence_parallel_utils import mark_as_sequence_parallel_parameter
 from paddlenlp.peft import LoRAConfig, LoRAModel
-from paddlenlp.peft.lora import LoRALinear
 from paddlenlp.transformers.model_utils import dtype_guard
 
 from loraga import console
 from loraga.base.checkpoint import Checkpoint
 from loraga.compat.layers import set_parameter
-from loraga.model.adapted import AdaptedLinear
+from loraga.compat.patching import overridden
 from loraga.model.builder import Builder, Options
 from loraga.model.decoder import Decoder, StageDecoder, WholeDecoder
-from loraga.model.quantized import QuantizedLinear
+from loraga.model.linear import MAIN, Linear
+from loraga.model.quantized import QuantizedWeight
 from loraga.parallel.layout import Layout
-from loraga.parallel.placement import Placement, base_tensors, find_targets, quantized_layers
+from loraga.parallel.placement import FACTORS, Placement, base_tensors, find_targets, quantized_layers
 from loraga.spec.architecture import Architecture
 
 
@@ -31,38 +30,42 @@ def build_decoder(architecture: Architecture, layout: Layout, options: Options) 
 
 
 def add_lora(decoder: Decoder, targets: Collection[str], **options: Any) -> LoRAModel:
-    """Wrap `decoder` with float32 factors, still without values, on the modules with these single-model names."""
-    names = {id(tensor): placement.name.removesuffix(".weight") for placement, tensor in base_tensors(decoder)}
-    # LoRAModel matches against names that are local to the stage.
-    local = [
-        name for name, layer in decoder.named_sublayers() if names.get(id(layer._parameters.get("weight"))) in targets
-    ]
-    degree = decoder.config.tensor_parallel_degree
-    pattern = _any_of(local) if local else None
-    config = LoRAConfig(target_modules=pattern, dtype="float32", tensor_parallel_degree=degree, **options)
-    with paddle.LazyGuard():
-        lora_model = LoRAModel(decoder, config)
-        for placement, layer in quantized_layers(decoder):
-            if placement.name.removesuffix(".weight") in targets:
-                layer.add_factors(config)
-    for target in find_targets(lora_model):
-        if type(target.layer) is LoRALinear:
-            target.layer.__class__ = AdaptedLinear
-        for factor in (target.layer.lora_A, target.layer.lora_B):
-            factor.no_sync = target.weight.expert_local
-            if decoder.builder.options.sequence_parallel and target.weight.axis is None:
-                # Each shard's copy of this layer sees other tokens, so fleet has to sum their gradients.
-                mark_as_sequence_parallel_parameter(factor)
+    """Wrap `decoder` with the main adapter on the modules with these single-model names."""
+    config = LoRAConfig(dtype="float32", tensor_parallel_degree=decoder.config.tensor_parallel_degree, **options)
+    lora_model = LoRAModel(decoder, config)
+    sizes = dict.fromkeys(targets, (config.r, config.scaling))
+    add_adapter(decoder, MAIN, sizes, dropout=config.lora_dropout, lora_plus_scale=config.lora_plus_scale)
     return lora_model
 
 
-def _any_of(names: Collection[str]) -> str:
-    """A pattern for exactly these dotted names. It branches at each dot, so thousands of experts match quickly."""
-    branches: dict[str, list[str]] = {}
-    for name in names:
-        head, dot, rest = name.partition(".")
-        branches.setdefault(re.escape(head + dot), []).extend([rest] if dot else [])
-    return "(?:" + "|".join(head + (_any_of(rests) if rests else "") for head, rests in branches.items()) + ")"
+def add_adapter(
+    decoder: Decoder,
+    name: str,
+    modules: Mapping[str, tuple[int, float]],
+    *,
+    dropout: float = 0.0,
+    lora_plus_scale: float = 1.0,
+) -> list[tuple[Placement, paddle.Tensor]]:
+    """Add an adapter with each module's own rank and scale. Returns this process's factors, which are still zeros."""
+    factors: list[tuple[Placement, paddle.Tensor]] = []
+    for target in find_targets(decoder, lambda layer: isinstance(layer, Linear)):
+        if target.name in modules:
+            lora_rank, scaling = modules[target.name]
+            lora = target.layer.add_adapter(name, lora_rank, scaling, dropout)
+            lora.b.optimize_attr["learning_rate"] = lora_plus_scale
+            factors += zip([target.factor(which, lora_rank) for which in FACTORS], (lora.a, lora.b), strict=True)
+    decoder._single_to_pp_mapping = None  # A pipeline then maps its names again, with the new ones.
+    return factors
+
+
+@contextmanager
+def using_adapter(model: nn.Layer, name: str) -> Iterator[None]:
+    """In this block `model` is the original base with the adapter `name` alone. Run the backward pass in it too."""
+    with ExitStack() as stack:
+        for layer in model.sublayers():
+            if isinstance(layer, Linear):
+                stack.enter_context(overridden(layer, active=name))
+        yield
 
 
 def load_weights(model: nn.Layer, checkpoint: Checkpoint, *, hide_progress: bool = False) -> None:
@@ -76,11 +79,11 @@ def load_weights(model: nn.Layer, checkpoint: Checkpoint, *, hide_progress: bool
             bar.update()
         for placement, layer in layers:
             if not layer.quantized_weight.tiles:
-                _load_quantized(layer, placement, checkpoint)
+                _load_quantized(layer.quantized_weight, placement, checkpoint)
             bar.update()
 
 
-def _load_quantized(layer: QuantizedLinear, placement: Placement, checkpoint: Checkpoint) -> None:
+def _load_quantized(weight: QuantizedWeight, placement: Placement, checkpoint: Checkpoint) -> None:
     """The weight is quantized as a whole and then cut, so its values are the same in every layout."""
     checkpoint.verify(placement.name)
     packed = checkpoint.read_packed(placement.name)
@@ -89,7 +92,7 @@ def _load_quantized(layer: QuantizedLinear, placement: Placement, checkpoint: Ch
         packed = packed.take_inputs(int(inputs[0]), len(inputs))
     elif placement.axis == 1:
         packed = packed.take_outputs(placement.held(1))
-    layer.quantized_weight.fill(packed)
+    weight.fill(packed)
 
 
 def share_weights(model: nn.Layer, twin: nn.Layer, except_in: Collection[str] = ()) -> None:

@@ -4,14 +4,10 @@ from dataclasses import dataclass, field
 
 import paddle
 from paddle import nn
-from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear, RowParallelLinear
-from paddle.distributed.fleet.utils.sequence_parallel_utils import (
-    ColumnSequenceParallelLinear,
-    RowSequenceParallelLinear,
-)
 
 from loraga.model.fused import Kernel
-from loraga.model.quantized import QuantizedLinear, QuantizedWeight, Split
+from loraga.model.linear import Linear, Split
+from loraga.model.quantized import QuantizedWeight
 from loraga.parallel.layout import Layout
 from loraga.spec.architecture import Architecture
 from loraga.spec.names import UNFUSED, Fusion, expert_index
@@ -58,28 +54,16 @@ class Builder:
         parameter.is_distributed = self.is_split(name)
         return parameter
 
-    def linear(self, name: str, *, split_tokens: bool) -> nn.Layer:
-        """A plain, column-parallel or row-parallel layer, as the table says, with a float or a quantized weight.
-
-        With `split_tokens`, a column layer gathers the shards' tokens and a row layer scatters them again.
-        """
-        if f"{name}.weight" in self._schemes:
-            return self._quantized_linear(name, split_tokens)
-        weight, has_bias = self.table[f"{name}.weight"], f"{name}.bias" in self.table
-        if not self.is_split(f"{name}.weight"):
-            return nn.Linear(*weight.shape, bias_attr=None if has_bias else False)
-        if weight.axis == 1:
-            column = ColumnSequenceParallelLinear if split_tokens else ColumnParallelLinear
-            return column(*weight.shape, has_bias=has_bias, gather_output=False)
-        row = RowSequenceParallelLinear if split_tokens else RowParallelLinear
-        return row(*weight.shape, has_bias=has_bias, input_is_parallel=True)
-
-    def _quantized_linear(self, module: str, split_tokens: bool) -> QuantizedLinear:
-        name, layout = f"{module}.weight", self.layout
-        entry, expert_local = self.table[name], self.options.spread_experts and expert_index(name) is not None
-        weight = QuantizedWeight(
-            name, self._schemes[name], entry.held_shape(layout.tp_degree), expert_local=expert_local
-        )
+    def linear(self, module: str, *, split_tokens: bool) -> Linear:
+        """A layer that is split as the table says, with a float or a quantized weight."""
+        name, layout, options = f"{module}.weight", self.layout, self.options
+        entry = self.table[name]
+        if name in self._schemes:
+            shape = entry.held_shape(layout.tp_degree)
+            expert_local = options.spread_experts and expert_index(name) is not None
+            weight = QuantizedWeight(name, self._schemes[name], shape, options.product_dtype, expert_local=expert_local)
+        else:
+            weight = self.parameter(name)
         bias = self.parameter(f"{module}.bias") if f"{module}.bias" in self.table else None
         axis = entry.axis if self.is_split(name) else None
-        return QuantizedLinear(weight, bias, self.options.product_dtype, Split(axis, layout.tp_group, split_tokens))
+        return Linear(weight, bias, Split(axis, layout.tp_group, split_tokens))

@@ -21,7 +21,7 @@ from paddlenlp.transformers.model_utils import PipelinePretrainedModel
 from loraga.compat.layers import needing_gradient
 from loraga.data.batches.packing import NO_ROW, PADDING
 from loraga.data.batches.rows import IGNORE
-from loraga.model.attention import PackedRows, Rows
+from loraga.model.attention import AttentionContext, PackedRows
 from loraga.model.builder import Builder
 from loraga.model.head import Head
 from loraga.model.layers import Block, Embedding, FinalNorm
@@ -50,7 +50,7 @@ class Decoder(PretrainedModel):
         index = paddle.to_tensor(labelled)
         return self.head(paddle.gather(hidden, index), paddle.gather(labels, index), temperature)
 
-    def _rows(self, table: np.ndarray) -> PackedRows:
+    def _context(self, table: np.ndarray) -> PackedRows:
         wanted = np.flatnonzero(table[1] != NO_ROW) if len(table) > 1 else None
         return PackedRows(table[0], self.builder.options.kernels, wanted)
 
@@ -97,10 +97,10 @@ class WholeDecoder(Decoder):
     def forward(
         self, input_ids: paddle.Tensor, position_ids: paddle.Tensor, label_rows: paddle.Tensor | None = None
     ) -> paddle.Tensor:
-        return self.run(input_ids, self._rows(_position_table(position_ids, label_rows).numpy()))
+        return self.run(input_ids, self._context(_position_table(position_ids, label_rows).numpy()))
 
-    def run(self, input_ids: paddle.Tensor, rows: Rows) -> paddle.Tensor:
-        """The forward pass, with `rows` deciding what each token attends to."""
+    def run(self, input_ids: paddle.Tensor, context: AttentionContext) -> paddle.Tensor:
+        """The forward pass, with `context` deciding what each token attends to."""
         body, options = getattr(self, self.builder.architecture.prefix), self.builder.options
         recomputed = len(body.layers) if options.recompute else 0
         # Replicas that exchange tokens must recompute the same layers, whatever their batches' sizes.
@@ -109,7 +109,7 @@ class WholeDecoder(Decoder):
             recomputed = max(recomputed, len(body.layers) - kept)
         x = body.embed_tokens(input_ids)
         for index, block in enumerate(body.layers):
-            x = _run_block(block, x, rows, recomputed=index < recomputed)
+            x = _run_block(block, x, context, recomputed=index < recomputed)
         return body.norm(x)
 
 
@@ -145,12 +145,12 @@ class StageDecoder(Decoder, PipelinePretrainedModel, PipelineLayer):
         positions = table[0]
         used = max(1, int((positions != PADDING).sum()))
         used += -used % shards
-        x, rows = x[: used * len(x) // len(positions)], self._rows(table[:, :used])
+        x, context = x[: used * len(x) // len(positions)], self._context(table[:, :used])
         self.update_run_function(chunk_id)
         for part in self.run_function:
             if isinstance(part, Head):
                 return needing_gradient(x)  # The schedule calls backward also on a stage with nothing to train.
-            x = _run_block(part, x, rows, recomputed=options.recompute) if isinstance(part, Block) else part(x)
+            x = _run_block(part, x, context, recomputed=options.recompute) if isinstance(part, Block) else part(x)
         if padding := (len(positions) - used) // shards:
             x = paddle.concat([x, paddle.zeros([padding, x.shape[1]], x.dtype)])
         return needing_gradient(x), sent.clone()  # Fleet frees what it has sent.
@@ -173,10 +173,10 @@ def _parts(builder: Builder) -> list[tuple[type[nn.Layer], str]]:
     return [(Embedding, f"{prefix}.embed_tokens"), *blocks, (FinalNorm, f"{prefix}.norm"), (Head, "lm_head")]
 
 
-def _run_block(block: Block, x: paddle.Tensor, rows: Rows, *, recomputed: bool) -> paddle.Tensor:
+def _run_block(block: Block, x: paddle.Tensor, context: AttentionContext, *, recomputed: bool) -> paddle.Tensor:
     if recomputed and not x.stop_gradient:
-        return recompute(lambda x: block(x, rows), x)
-    return block(x, rows)
+        return recompute(lambda x: block(x, context), x)
+    return block(x, context)
 
 
 def _config(builder: Builder) -> PretrainedConfig:

@@ -10,11 +10,10 @@ from paddle import nn
 from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.utils.sequence_parallel_utils import AllGatherOp, GatherOp, ScatterOp
 
-from loraga.model.attention import Heads, Rows
+from loraga.model.attention import AttentionContext, Heads
 from loraga.model.builder import Builder
-from loraga.model.experts import SparseMLP
+from loraga.model.feed_forward import GatedMLP, SparseMLP
 from loraga.model.kernels import rms_norm
-from loraga.model.mlp import GatedMLP
 from loraga.spec.architecture import Experts
 from loraga.spec.names import PARTS, QKV
 
@@ -86,14 +85,14 @@ class SelfAttention(nn.Layer):
         self._replicates = spec.kv_heads % layout.tp_degree != 0
         self._spec = replace(spec, heads=share, kv_heads=len(kv_heads))
 
-    def forward(self, x: paddle.Tensor, rows: Rows, only: paddle.Tensor | None = None) -> paddle.Tensor:
+    def forward(self, x: paddle.Tensor, context: AttentionContext, only: paddle.Tensor | None = None) -> paddle.Tensor:
         """The output for all tokens, or for `only` these."""
         q, k, v = self._project(x)
         if self._spec.head_norm:
             size = self._spec.head_dim
             q, k = (n(y.reshape([-1, size])).reshape(y.shape) for n, y in ((self.q_norm, q), (self.k_norm, k)))
         sinks = None if self.sinks is None else self.sinks.detach().astype("float32")
-        mixed = rows.attend(Heads(self._index, self._spec, q, k, v, sinks, self._compute_dtype))
+        mixed = context.attend(Heads(self._index, self._spec, q, k, v, sinks, self._compute_dtype))
         return self.o_proj(mixed if only is None else paddle.gather(mixed, only))
 
     def _project(self, x: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
@@ -135,18 +134,19 @@ class Block(nn.Layer):
         for norm in filter(None, spec.norm_names):
             self.add_sublayer(norm, RMSNorm(builder, f"{name}.{norm}"))
 
-    def forward(self, x: paddle.Tensor, rows: Rows) -> paddle.Tensor:
+    def forward(self, x: paddle.Tensor, context: AttentionContext) -> paddle.Tensor:
         before_attention, after_attention, *_ = self._spec.norm_names
         normed = self._norm(before_attention, x)
-        if not self._is_last or rows.wanted is None:
-            return self._feed_forward(x + self._norm(after_attention, self.self_attn(normed, rows)), rows.real)
+        if not self._is_last or context.wanted is None:
+            return self._feed_forward(x + self._norm(after_attention, self.self_attn(normed, context)), context.real)
 
         # No later layer attends to this one's output, so it goes on with the wanted tokens alone. Padding makes
         # their number a multiple of the shards'. In the result, each other token gets a copy of the first.
-        count, sources = len(rows.wanted), np.zeros(len(x) * self._token_shards, np.int64)
-        sources[rows.wanted] = np.arange(count)
-        only = paddle.to_tensor(np.pad(rows.wanted, (0, -count % self._token_shards if count else self._token_shards)))
-        x = self._take(x, only) + self._norm(after_attention, self.self_attn(normed, rows, only))
+        count, sources = len(context.wanted), np.zeros(len(x) * self._token_shards, np.int64)
+        sources[context.wanted] = np.arange(count)
+        padding = -count % self._token_shards if count else self._token_shards
+        only = paddle.to_tensor(np.pad(context.wanted, (0, padding)))
+        x = self._take(x, only) + self._norm(after_attention, self.self_attn(normed, context, only))
         return self._take(self._feed_forward(x, count), paddle.to_tensor(sources))
 
     def _feed_forward(self, x: paddle.Tensor, real: int) -> paddle.Tensor:

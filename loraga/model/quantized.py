@@ -1,4 +1,4 @@
-"""A linear layer whose frozen weight stays quantized, with its own adapter.
+"""A frozen weight that stays quantized.
 
 The weight is turned into floats in the forward pass and again in the backward pass, a tile at a time, with
 operations that every device has. No float copy outlives its product.
@@ -6,24 +6,13 @@ operations that every device has. No float copy outlives its product.
 
 from collections.abc import Iterator
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 import paddle
-from paddle import nn
 from paddle.autograd import PyLayer, PyLayerContext
-from paddle.distributed.communication.group import Group
-from paddle.distributed.fleet.layers.mpu import mp_ops
-from paddle.distributed.fleet.utils.sequence_parallel_utils import (
-    AllGatherOp,
-    ReduceScatterOp,
-    mark_as_sequence_parallel_parameter,
-)
-from paddlenlp.peft import LoRAConfig
 
 from loraga.base.packed import Packed, byte_levels, powers_of_two
 from loraga.compat.layers import full_precision
-from loraga.config.method import lora_scaling
 from loraga.spec.quantization import Scheme
 from loraga.tensor_file import Shape
 
@@ -34,9 +23,9 @@ _CPU_TILE, _DEVICE_TILE = 2**22, 2**26
 class QuantizedWeight:
     """This process's part of a weight. It is no parameter, so fleet, AMP and the optimizer never touch it."""
 
-    def __init__(self, name: str, scheme: Scheme, shape: Shape, *, expert_local: bool) -> None:
-        """`shape` is the [in, out] that is held here."""
-        self.name, self.scheme, self.shape = name, scheme, shape
+    def __init__(self, name: str, scheme: Scheme, shape: Shape, dtype: str, *, expert_local: bool) -> None:
+        """`shape` is the [in, out] that is held here. Products with it are in `dtype`."""
+        self.name, self.scheme, self.shape, self._dtype = name, scheme, shape, dtype
         self.no_sync = expert_local  # This is fleet's mark for what the replicas don't share.
         self.tiles: list[tuple[paddle.Tensor, paddle.Tensor]] = []  # The codes and scales of consecutive outputs.
 
@@ -48,6 +37,9 @@ class QuantizedWeight:
         step = max(1, limit // inputs // 64) * 64
         parts = (packed.take_outputs(slice(start, start + step)) for start in range(0, outputs, step))
         self.tiles = [(_uploaded(part.codes), _uploaded(part.scales)) for part in parts]
+
+    def times(self, x: paddle.Tensor) -> paddle.Tensor:
+        return _Product.apply(x, self, self._dtype)
 
     def float_tiles(self, dtype: str) -> Iterator[paddle.Tensor]:
         """Each tile's values as [outputs, in]. They are formed in float32 and rounded once."""
@@ -107,56 +99,3 @@ class _Product(PyLayer):
         parts = paddle.split(gradient, widths, axis=-1) if len(widths) > 1 else [gradient]
         terms = ((part @ tile).astype("float32") for part, tile in zip(parts, weight.float_tiles(dtype), strict=True))
         return sum(terms, next(terms)).astype(input_dtype)
-
-
-class Split(NamedTuple):
-    """How a layer is split over the tensor shards, which decides what it exchanges around its product."""
-
-    axis: int | None  # This is 1 for the column form, 0 for the row form and None for the plain one.
-    shards: Group | None
-    split_tokens: bool
-
-    def before(self, x: paddle.Tensor) -> paddle.Tensor:
-        if self.axis != 1:
-            return x
-        return AllGatherOp.apply(x) if self.split_tokens else mp_ops._c_identity(x, group=self.shards)
-
-    def after(self, y: paddle.Tensor) -> paddle.Tensor:
-        if self.axis != 0:
-            return y
-        return ReduceScatterOp.apply(y) if self.split_tokens else mp_ops._mp_allreduce(y, group=self.shards)
-
-
-class QuantizedLinear(nn.Layer):
-    """PaddleNLP's `LoRAModel` can't wrap this layer, so it holds its adapter itself, as a stock LoRA layer does."""
-
-    def __init__(self, weight: QuantizedWeight, bias: paddle.Tensor | None, dtype: str, split: Split) -> None:
-        """The product is in `dtype`."""
-        super().__init__()
-        self.quantized_weight, self.bias = weight, bias
-        self._product_dtype, self._split = dtype, split
-        self.scaling, self.disable_lora, self.merged = 1.0, True, False
-        self.lora_dropout = nn.Identity()
-
-    def add_factors(self, config: LoRAConfig) -> None:
-        """Give the layer float32 factors to train. They still need their values."""
-        (inputs, outputs), zeros = self.quantized_weight.shape, nn.initializer.Constant(0)
-        self.r, self.scaling = config.r, lora_scaling(config.lora_alpha, config.r, config.rslora)
-        self.lora_A = self.create_parameter([inputs, self.r], dtype="float32", default_initializer=zeros)
-        faster = paddle.ParamAttr(initializer=zeros, learning_rate=config.lora_plus_scale)
-        self.lora_B = self.create_parameter([self.r, outputs], faster, "float32")
-        for axis, factor in enumerate((self.lora_A, self.lora_B)):
-            factor.is_distributed = axis == self._split.axis
-            if self._split.split_tokens and not factor.is_distributed:
-                mark_as_sequence_parallel_parameter(factor)  # Each shard's copy sees other tokens.
-        if config.lora_dropout:
-            self.lora_dropout = nn.Dropout(config.lora_dropout)
-        self.disable_lora = False
-
-    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        split = self._split
-        y = split.after(_Product.apply(split.before(x), self.quantized_weight, self._product_dtype))
-        if not self.disable_lora:
-            thin = split.after(split.before(self.lora_dropout(x) @ self.lora_A))
-            y = y + thin @ self.lora_B * self.scaling
-        return y if self.bias is None else y + self.bias.astype(y.dtype)

@@ -37,11 +37,11 @@ class Target:
     layer: nn.Layer
     weight: Placement
 
-    def factor(self, which: str) -> Placement:
-        """The placement of `lora_A` or `lora_B`."""
+    def factor(self, which: str, lora_rank: int | None = None) -> Placement:
+        """The placement of `lora_A` or `lora_B`, by default at the layer's own rank."""
         shape = list(self.weight.shape)
-        long_axis = 0 if which == "lora_A" else 1
-        shape[1 - long_axis] = self.layer.r
+        long_axis = FACTORS.index(which)
+        shape[1 - long_axis] = lora_rank or self.layer.r
         axis, indices = (long_axis, self.weight.indices) if self.weight.axis == long_axis else (None, None)
         return Placement(f"{self.name}.{which}", tuple(shape), axis, indices, self.weight.expert_local)
 
@@ -78,7 +78,7 @@ def base_tensors(model: nn.Layer) -> list[tuple[Placement, paddle.Tensor]]:
 def quantized_layers(model: nn.Layer) -> list[tuple[Placement, nn.Layer]]:
     """This process's layers whose weight is quantized, each with that weight's placement."""
     place = _placer(model)
-    layers = [layer for layer in unwrap(model).sublayers() if "quantized_weight" in vars(layer)]
+    layers = [layer for layer in unwrap(model).sublayers() if vars(layer).get("quantized_weight")]
     return [(place(layer.quantized_weight.name, layer.quantized_weight), layer) for layer in layers]
 
 
@@ -102,13 +102,17 @@ def _placer(model: nn.Layer) -> Callable[[str, Any], Placement]:
     return place
 
 
-def find_targets(model: nn.Layer) -> list[Target]:
+def _has_factors(layer: nn.Layer) -> bool:
+    return "lora_A" in layer._parameters
+
+
+def find_targets(model: nn.Layer, is_wanted: Callable[[nn.Layer], bool] = _has_factors) -> list[Target]:
     """This process's LoRA layers, in the model's order. A stage may have none."""
     weights = {id(tensor): placement for placement, tensor in base_tensors(model)}
     quantized = {id(layer): placement for placement, layer in quantized_layers(model)}
     targets = []
     for local_name, layer in unwrap(model).named_sublayers():
-        if "lora_A" in layer._parameters:
+        if is_wanted(layer):
             weight = quantized.get(id(layer)) or weights.get(id(layer._parameters.get("weight")))
             if weight is None or len(weight.shape) != 2:
                 raise InputError(f"{local_name} is a {type(layer).__name__}. Only linear layers are supported.")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import paddle
 
-from loraga.model.attention import Heads, PackedRows, Rows, additive_mask, softmax_with_sinks
+from loraga.model.attention import AttentionContext, Heads, PackedRows, additive_mask, softmax_with_sinks
 from loraga.model.rotation import Rotations
 from loraga.spec.architecture import Attention
 
@@ -46,12 +46,12 @@ class KVCache:
             self._layers[layer] = [x.reshape([slots, heads, room, size]) for x in moved]
         self.room = room
 
-    def prefill(self, positions: np.ndarray, paths: dict[int, np.ndarray]) -> Rows:
+    def prefill(self, positions: np.ndarray, paths: dict[int, np.ndarray]) -> AttentionContext:
         """The attention of a pass that reads whole sequences. `paths` says which tokens of the pass each one has."""
         slots = np.repeat(self._slots(list(paths)), [len(path) for path in paths.values()])
         return _Prefill(self, positions, list(paths.values()), slots)
 
-    def step(self, numbers: Sequence[int], positions: np.ndarray) -> Rows:
+    def step(self, numbers: Sequence[int], positions: np.ndarray) -> AttentionContext:
         """The attention of a pass over one more token of each of these sequences."""
         return _Step(self, self._slots(numbers), positions, len(self._holders))
 
@@ -102,23 +102,21 @@ class _Step:
         self._plans: dict[Attention, tuple[Rotations, paddle.Tensor, paddle.Tensor]] = {}
 
     def _plan(self, spec: Attention) -> tuple[Rotations, paddle.Tensor, paddle.Tensor]:
-        if (plan := self._plans.get(spec)) is None:
+        if spec not in self._plans:
             distance = self._positions[self._askers, None] - np.arange(self._cache.room)
             allowed = (distance >= 0) & (distance < (spec.window or np.inf))
             # Each head gets its own copy, because a sum that broadcasts is slow on CPU.
-            mask = additive_mask(allowed.repeat(spec.heads, 0)).reshape(
-                [len(allowed), spec.kv_heads, -1, self._cache.room]
-            )
+            mask = additive_mask(allowed.repeat(spec.heads, 0))
+            mask = mask.reshape([len(allowed), spec.kv_heads, -1, self._cache.room])
             rows = self._cache.rows(spec, self._slots, self._positions)
-            plan = self._plans[spec] = Rotations(spec, self._positions, self._positions + 1), mask, rows
-        return plan
+            self._plans[spec] = Rotations(spec, self._positions, self._positions + 1), mask, rows
+        return self._plans[spec]
 
     def attend(self, heads: Heads) -> paddle.Tensor:
         spec, (rotate, mask, rows) = heads.spec, self._plan(heads.spec)
         keys, values = self._cache.write(heads, rows, rotate.keys(heads.k), heads.v)
-        q = paddle.gather(rotate.queries(heads.q), self._to_slots).reshape(
-            [len(keys), spec.kv_heads, -1, spec.head_dim]
-        )
+        q = paddle.gather(rotate.queries(heads.q), self._to_slots)
+        q = q.reshape([len(keys), spec.kv_heads, -1, spec.head_dim])
         scores = paddle.matmul(q, keys, transpose_y=True).astype("float32")
         if spec.score_cap:
             scores = paddle.tanh(scores / spec.score_cap) * spec.score_cap

@@ -1,7 +1,6 @@
 """A rollout engine in this process: the whole base model, and the two factors of each module's update."""
 
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
 from typing import Any
 
 import paddle
@@ -12,6 +11,7 @@ from loraga.errors import InputError, LoRAGAError, abbreviate
 from loraga.model.build import build_decoder, load_weights, share_weights
 from loraga.model.builder import Options
 from loraga.model.decoder import WholeDecoder
+from loraga.model.linear import MAIN, LoRA
 from loraga.parallel.layout import Layout
 from loraga.rollout.decoding import Decoding
 from loraga.rollout.interface import Completion, EngineModel, Request, Sampling, Updates
@@ -35,7 +35,6 @@ class LocalEngine:
             share_weights(model, twin, except_in=offset)
         load_weights(model, held.base, hide_progress=True)
         self._shapes = linear_modules(held.base.architecture, held.fusion)
-        self._hooks: list[Any] = []
 
     def refit(self, updates: Updates) -> None:
         unfit = [
@@ -45,13 +44,11 @@ class LocalEngine:
         ]
         if unfit:
             raise LoRAGAError(f"a refit brought factors that fit no module of the engine: {abbreviate(unfit)}")
-        pairs = {module: [to_tensor(factor, self._dtype) for factor in pair] for module, pair in updates.items()}
-        for hook in self._hooks:
-            hook.remove()
+        loras = {module: LoRA(*(to_tensor(factor, self._dtype) for factor in pair)) for module, pair in updates.items()}
         layers = dict(self.model.named_sublayers())
-        self._hooks = [
-            layers[name].register_forward_post_hook(partial(_updated, *pair)) for name, pair in pairs.items()
-        ]
+        # An update is never merged into the weight, where 16 bits would round most of it away.
+        for module in self._shapes:
+            layers[module].adapters = {MAIN: loras[module]} if module in loras else {}
 
     def sample(
         self,
@@ -66,10 +63,3 @@ class LocalEngine:
 
     def close(self) -> None:
         """The weights go with the object."""
-
-
-def _updated(
-    left: paddle.Tensor, right: paddle.Tensor, layer: nn.Layer, inputs: tuple[paddle.Tensor], output: paddle.Tensor
-) -> paddle.Tensor:
-    """The update is never merged into the weight, where 16 bits would round most of it away."""
-    return output + inputs[0] @ left @ right

@@ -13,6 +13,7 @@ from loraga.base import cache, checkpoint
 from loraga.base.packed import quantize
 from loraga.errors import LoRAGAError
 from loraga.model import quantized as layers
+from loraga.model.linear import Linear, Split
 from loraga.parallel.placement import quantized_layers
 from loraga.rollout.engine import LocalEngine
 from loraga.rollout.interface import EngineModel
@@ -62,7 +63,7 @@ def test_every_shard_has_the_values_of_the_whole_tensors_blocks(algorithm, outpu
     packed = quantize(weight.T, scheme)
     np.testing.assert_allclose(packed.values(), expected, rtol=2e-6)  # The levels are derived anew in float64.
     for start in range(0, inputs, share):
-        held = layers.QuantizedWeight("w", scheme, (share, outputs), expert_local=False)
+        held = layers.QuantizedWeight("w", scheme, (share, outputs), "float32", expert_local=False)
         held.fill(packed.take_inputs(start, share))
         np.testing.assert_array_equal(held.values().numpy(), packed.values()[start : start + share])
         size = sum(part.numpy().nbytes for tile in held.tiles for part in tile)
@@ -74,11 +75,11 @@ def test_a_layer_of_several_tiles_has_autograds_gradient_and_dequantizes_twice(a
     monkeypatch.setattr(layers, "_CPU_TILE", 64 * 96)
     rng, made = np.random.default_rng(0), []
     packed = quantize(rng.normal(size=(96, 150)), SCHEMES[algorithm])
-    weight = layers.QuantizedWeight("w", packed.scheme, (96, 150), expert_local=False)
+    weight = layers.QuantizedWeight("w", packed.scheme, (96, 150), "float32", expert_local=False)
     weight.fill(packed)
     dequantize = weight._dequantized
     monkeypatch.setattr(weight, "_dequantized", lambda *args: made.append(len(args[0])) or dequantize(*args))
-    layer, results = layers.QuantizedLinear(weight, None, "float32", layers.Split(None, None, False)), []
+    layer, results = Linear(weight, None, Split()), []
     for function in (layer, lambda x: x @ paddle.to_tensor(np.ascontiguousarray(packed.values()))):
         x = paddle.to_tensor(np.cos(np.arange(7 * 96, dtype="float32")).reshape(7, 96), stop_gradient=False)
         y = function(x)

@@ -28,11 +28,16 @@ def logits(decoder, rows):
     return decoder.head.logits(decoder(paddle.to_tensor(ids), paddle.to_tensor(positions))).numpy()
 
 
-def gradients(decoder, rows, temperature=1.0):
-    """Each linear weight's gradient of the mean loss, from one packed batch."""
+def backward(decoder, rows, temperature=1.0):
+    """The backward pass of the mean loss, from one packed batch."""
     (batch,) = Packer(Layout()).batches(as_rows(rows), 1)
     log_probs, _ = decoder.score(decoder(batch["input_ids"], batch["position_ids"]), batch["labels"], temperature)
     (-log_probs.mean()).backward()
+
+
+def gradients(decoder, rows, temperature=1.0):
+    """Each linear weight's gradient of the mean loss."""
+    backward(decoder, rows, temperature)
     linear = [name for name, entry in decoder.builder.table.items() if entry.role == "linear"]
     return {name.removesuffix(".weight"): decoder.state_dict()[name].grad.numpy() for name in linear}
 

@@ -1,4 +1,4 @@
-"""The feed-forward block of a sparse layer: a router, its experts, and perhaps a shared expert."""
+"""A layer's feed-forward block: a gated MLP, or a router with its experts and perhaps a shared one."""
 
 import paddle
 import paddle.nn.functional as F
@@ -7,9 +7,23 @@ from paddle.distributed.fleet.utils.sequence_parallel_utils import GatherOp, Sca
 
 from loraga.compat.layers import full_precision
 from loraga.model.builder import Builder
-from loraga.model.mlp import GatedMLP
+from loraga.model.kernels import gated
 from loraga.model.routing import mix, route
-from loraga.spec.architecture import Experts
+from loraga.spec.architecture import MLP, Experts
+from loraga.spec.names import GATE_UP
+
+
+class GatedMLP(nn.Layer):
+    def __init__(self, builder: Builder, name: str, spec: MLP, *, split_tokens: bool = False) -> None:
+        super().__init__()
+        self._activation, self._kernels = spec.activation, builder.options.kernels
+        for part in (GATE_UP, spec.names[2]) if builder.options.fusion.ffn else spec.names:
+            self.add_sublayer(part, builder.linear(f"{name}.{part}", split_tokens=split_tokens))
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        *first, down = self.children()
+        gate, up = (layer(x) for layer in first) if len(first) == 2 else paddle.split(first[0](x), 2, axis=-1)
+        return down(gated(gate, up, self._activation, self._kernels))
 
 
 class Router(nn.Layer):
