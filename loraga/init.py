@@ -1,4 +1,4 @@
-"""`python -m loraga.init --config FILE` estimates the gradient and writes `<output_dir>/init/`."""
+"""`loraga init CONFIG` estimates the gradient and writes `<output_dir>/init/`."""
 
 import sys
 from collections.abc import Sequence
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 class _InitCommand(Command):
     module = "loraga.init"
-    summary = "Estimate each target module's gradient and write the adapter's starting point to <output_dir>/init/."
 
     def plan(self, config: RunConfig, share: HostShare | None) -> "Plan | None":
         from loraga.job.plan import Plan
@@ -28,25 +27,22 @@ class _InitCommand(Command):
             return plan
         plan.announce()
         if stored is None:
-            console.say("lora_init is standard, so there is nothing to estimate. Go on with trainer.sft.")
+            console.say("lora_init is standard, so there is nothing to estimate. Go on with `loraga sft`.")
         else:
             console.say(f"Reusing {stored.path}: it already holds this init.")
         return None
 
     def run(self, plan: "Plan") -> None:
         import_frameworks(mute=not plan.config.verbose)
-        from loraga.job.estimate import AnswerObjective, initialize
         from loraga.job.run import started
-        from loraga.job.tuning import tune
-        from loraga.report.summary import describe_init
+        from loraga.job.start import initialize, tune
 
         with started(plan) as run:
             console.warn(*plan.sample_notes)
             afresh = plan.config.overwrite_output_dir and plan.request.sample is not None
-            if (init := initialize(run, AnswerObjective(run), afresh=afresh)).path:
-                console.say(describe_init(init) if "estimate" in run.phases else f"Reusing the init in {init.path}.")
+            initialize(run, plan.output_dir, afresh=afresh)
             if plan.config.learning_rate == "auto":
-                tune(run, plan.sample)
+                tune(run, plan.output_dir, plan.sample)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -38,14 +38,14 @@ def step(args: argparse.Namespace, folder: Path) -> None:
 
     choose_mkl_kernels()
     from trainer import sft
-    from trainer.base import AdapterTrainer
+    from trainer.loop import AdapterTrainer
 
     starts: list[float] = []
-    training_step = AdapterTrainer.training_step
+    backward = AdapterTrainer.backward
 
-    def timed(trainer: AdapterTrainer, model: Any, inputs: Any, step_control: int = 0) -> Any:
+    def timed(trainer: AdapterTrainer, objective: Any, batches: Any) -> Any:
         starts.append(time.perf_counter())
-        return training_step(trainer, model, inputs)
+        return backward(trainer, objective, batches)
 
     def seconds(keys: dict[str, Any]) -> float:
         starts.clear()
@@ -53,7 +53,7 @@ def step(args: argparse.Namespace, folder: Path) -> None:
             sys.exit(status)
         return median(end - start for start, end in pairwise(starts[1:]))  # The first step allocates.
 
-    AdapterTrainer.training_step = timed  # type: ignore[method-assign, assignment]
+    AdapterTrainer.backward = timed  # type: ignore[method-assign, assignment]
     # Only a row's last 32 tokens have a label, since the head's time would hide that of dequantizing.
     rows = [{"input_ids": [*range(n, n + 257)], "labels": [-100] * 225 + [*range(n + 225, n + 257)]} for n in range(20)]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

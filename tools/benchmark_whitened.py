@@ -53,20 +53,20 @@ def step(args: argparse.Namespace, folder: Path) -> None:
 
     from loraga.adapter.optimizer import WhitenedOptimizer
     from trainer import sft
-    from trainer.base import AdapterTrainer
+    from trainer.loop import AdapterTrainer
 
     starts: list[float] = []
     batches: list[Any] = []
-    training_step = AdapterTrainer.training_step
+    backward = AdapterTrainer.backward
     updates = (AdamW._create_optimization_pass, WhitenedOptimizer._create_optimization_pass)
 
-    def in_turn(trainer: AdapterTrainer, model: Any, inputs: Any, step_control: int = 0) -> Any:
+    def in_turn(trainer: AdapterTrainer, *inputs: Any) -> Any:
         WhitenedOptimizer._create_optimization_pass = updates[len(starts) % 2]  # type: ignore[method-assign]
         batches.append(inputs)
         starts.append(time.perf_counter())
-        return training_step(trainer, model, dict(batches[0]))
+        return backward(trainer, *batches[0])
 
-    AdapterTrainer.training_step = in_turn  # type: ignore[method-assign, assignment]
+    AdapterTrainer.backward = in_turn  # type: ignore[method-assign, assignment]
     lines = ["| Step | Tokens | AdamW | `whitened` | Median ratio of a pair |", "| --- | --- | --- | --- | --- |"]
     for task, rows, pairs in (("banking77", 4, 20), ("banking77", 16, 10), ("gsm8k", 4, 5)):
         starts.clear()
@@ -79,7 +79,7 @@ def step(args: argparse.Namespace, folder: Path) -> None:
         plain, whitened = seconds[::2], seconds[1::2]
         ratio = median(second / first for first, second in zip(plain, whitened, strict=True))
         times = f"{median(plain):.2f} s | {median(whitened):.2f} s | {ratio:.2f}"
-        lines.append(f"| {rows} rows of {task} | {int(batches[0]['input_ids'].size)} | {times} |")
+        lines.append(f"| {rows} rows of {task} | {int(batches[0][1][0].labels.size)} | {times} |")
     print(*lines, sep="\n", flush=True)
 
 

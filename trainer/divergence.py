@@ -1,5 +1,6 @@
 """Tells when a run has diverged. docs/method.md states the rules."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from functools import cached_property
@@ -26,7 +27,7 @@ class DivergenceError(LoRAGAError):
 def _probe_rows(steps: Steps) -> list[Row]:
     """The run's first few rows, but enough that no single hard label decides their loss."""
     probe, labels = [], 0
-    for row in chain.from_iterable(steps.epoch(0)):
+    for row in chain.from_iterable(steps.batch(step).rows for step in range(steps.per_epoch)):
         probe.append(row)
         labels += row.label_count
         if labels >= _PROBE_LABELS or len(probe) == _PROBE_ROWS:
@@ -43,7 +44,7 @@ class LossGuard:
 
     def __init__(self, model: nn.Layer, steps: Steps, loss_of: Callable[[list[Row]], float]) -> None:
         self._model, self._loss_of = model, loss_of
-        self._first_rows, self._probe = next(steps.epoch(0)), _probe_rows(steps)
+        self._first_rows, self._probe = steps.batch(0).rows, _probe_rows(steps)
         self._alarm = 0.0
 
     @cached_property
@@ -62,6 +63,8 @@ class LossGuard:
 
         Each false alarm raises the bar for the next, which keeps the probes few.
         """
+        if not math.isfinite(loss):  # Float16 has overflowed, and skips this step.
+            return
         if step == 1:
             self._alarm, init = _spike_above(loss), applied_init(self._model)
             if init and init.spec.method != "lora_one":  # Every other init starts with the base model's function.

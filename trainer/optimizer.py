@@ -1,124 +1,244 @@
-"""What the optimizers need in order to behave the same in every layout."""
+"""One update of the adapter, which comes out the same in every layout, and the state that a checkpoint keeps of it."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import paddle
-from paddle.optimizer import Optimizer
+import paddle.distributed as dist
+from paddle.distributed import fleet
+from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
+from paddle.distributed.fleet.utils.sequence_parallel_utils import is_sequence_parallel_parameter
+from paddle.distributed.sharding import group_sharded_parallel
+from paddle.optimizer import AdamW
+from paddle.optimizer.lr import LRScheduler
+from paddlenlp.trainer import get_scheduler
 
-from loraga.adapter.files import WHITENING_PARTS, Tensors
+from loraga.adapter.files import WHITENING_PARTS
+from loraga.adapter.live import factor_parameters, set_factors
+from loraga.adapter.optimizer import WhitenedOptimizer
+from loraga.compat.layers import set_parameter
+from loraga.errors import LoRAGAError
+from loraga.job.run import Run
+from loraga.job.start import Tuning
+from loraga.objective import Objective
+from loraga.parallel.batches import MicroBatch
 from loraga.parallel.layout import Layout
+from loraga.parallel.passes import Passes
 from loraga.parallel.placement import Placement, is_expert_local
+from trainer.checkpoints import Saved
 from trainer.divergence import DivergenceError
+
+Parameters = Sequence[tuple[Placement, paddle.Tensor]]
+Gradients = list[tuple[paddle.Tensor, paddle.Tensor]]  # Each parameter comes with its gradient.
 
 _MOMENTS = ("moment1", "moment2")
 _POWERS = ("beta1_pow_acc", "beta2_pow_acc")
+_STEPS_TO_DOUBLE = 2000  # Float16's loss scale doubles after so many steps without an overflow, and halves at one.
 
 
-class GlobalNormClip(paddle.nn.clip.ClipGradBase):
-    """Clips by the norm of the whole model's gradient, and keeps that norm, which fleet's own does not."""
+class Optimizer:
+    """AdamW or the whitened optimizer, with its schedule, clipping and loss scale. Call its methods on every rank."""
 
-    def __init__(
-        self, threshold: float, layout: Layout, critic: Iterable[paddle.Tensor], *, may_overflow: bool
-    ) -> None:
-        """The parameters of a `critic` are clipped by a norm of their own, which is not kept.
+    def __init__(self, run: Run, tuning: Tuning, last_step: int, critic: Parameters = ()) -> None:
+        """The parameters of a `critic` are trained beside the adapter's, at a rate of their own."""
+        config, layout = run.plan.config, run.layout
+        self._run, self._layout, self._last_step = run, layout, last_step
+        self.tuning = tuning
+        self._factors, self._critic = factor_parameters(run.model), critic
+        self._trained = [*self._factors, *critic]
+        self._is_float16 = run.plan.model.amp_dtype == "float16"
+        self._loss_scale = config.scale_loss if self._is_float16 else 1.0
+        self._steps_at_loss_scale = 0
+        self._schedule = self._new_schedule()
+        self._clip = _GlobalNormClip(config.max_grad_norm, layout, {parameter.name for _, parameter in critic})
 
-        Each rank of a sharding group is given only the gradients that it owns. With `may_overflow`, a gradient that
-        isn't finite is left to the loss scaler, which skips the step, and the norm is None.
-        """
-        super().__init__()
-        self.norm: float | None = None
-        self._critic = {parameter.name for parameter in critic}
-        self._threshold, self._may_overflow = threshold, may_overflow
-        self._layout = layout
-        self._is_first_copy = layout.dp_rank == 0
+        # Paddle refuses an empty list, so a stage without targets gets a parameter that nothing uses.
+        self._parameters = [parameter for _, parameter in self._trained] or [paddle.create_parameter([1], "float32")]
+        options: dict[str, Any] = {
+            "beta1": config.adam_beta1,
+            "beta2": config.adam_beta2,
+            "epsilon": config.adam_epsilon,
+            "weight_decay": config.weight_decay,
+            "parameters": self._parameters,
+            "grad_clip": self._clip,
+        }
+        if tuning.whitening is None:
+            self._adam = AdamW(self._schedule, **options)
+        else:
+            self._adam = WhitenedOptimizer(run.model, self._schedule, whitening=tuning.whitening, **options)
+
+        self._passes, self._wrapped = run.passes, self._adam
+        if layout.sharding_degree > 1 and config.sharding == "stage2":
+            # This wrapper sends each gradient to its owner during the backward pass, so the passes go through it.
+            groups = {"group": layout.sharding_group, "dp_group": layout.dp_group}
+            model, self._wrapped, _ = group_sharded_parallel(run.model, self._adam, "os_g", **groups)
+            self._passes = Passes(model, layout, run.autocast)
+        elif run.args.use_hybrid_parallel:
+            self._wrapped = fleet.distributed_optimizer(self._adam)
+
+    def _new_schedule(self) -> LRScheduler:
+        config = self._run.plan.config
+        warmup = config.warmup_steps or int(config.warmup_ratio * self._last_step)
+        shape = {"num_cycles": config.num_cycles, "lr_end": config.lr_end, "power": config.power}
+        return get_scheduler(config.lr_scheduler_type, self.tuning.learning_rate, warmup, self._last_step, **shape)
+
+    def backward(self, objective: Objective, batches: list[MicroBatch], passes: Passes | None = None) -> float:
+        """Add the gradient of the objective's mean loss, and return that loss. `passes` are a critic's."""
+        self._run.decoder.train()
+        # The replicas' gradients are averaged later on, and it is their sum that is wanted.
+        return objective.backward(passes or self._passes, batches, self._loss_scale * self._layout.replicas)
+
+    def step(self) -> dict[str, float | None]:
+        """Update the parameters, and return the step's metrics. In float16, a step that overflows is skipped."""
+        metrics: dict[str, float | None] = {"learning_rate": self._adam.get_lr(), "grad_norm": None}
+        if self._is_float16:
+            metrics["loss_scale"] = self._loss_scale
+        self._complete_gradients()
+        self._clip.loss_scale = self._loss_scale
+        try:
+            self._average_and_update()
+        except DivergenceError:
+            if not self._is_float16:
+                raise
+            if self._loss_scale < 2:
+                remedy = "Use bf16, or lower learning_rate."
+                raise LoRAGAError(f"float16 overflows even without loss scaling. {remedy}") from None
+            self._loss_scale, self._steps_at_loss_scale = self._loss_scale / 2, 0
+        else:
+            metrics["grad_norm"] = self._clip.norm
+            self._schedule.step()
+            self._steps_at_loss_scale += 1
+            if self._is_float16 and self._steps_at_loss_scale == _STEPS_TO_DOUBLE:
+                self._loss_scale, self._steps_at_loss_scale = self._loss_scale * 2, 0
+        self._wrapped.clear_grad()
+        return metrics
 
     @paddle.no_grad()
-    def _dygraph_clip(
-        self, params_grads: list[tuple[paddle.Tensor, paddle.Tensor]]
-    ) -> list[tuple[paddle.Tensor, paddle.Tensor]]:
-        present = [(parameter, gradient) for parameter, gradient in params_grads if gradient is not None]
-        squares: tuple[list[paddle.Tensor], ...] = ([], [])
-        for parameter, gradient in present:
-            is_counted = self._is_first_copy or is_expert_local(parameter)
-            if is_counted and (parameter.is_distributed or self._layout.tp_rank == 0):
-                squares[parameter.name in self._critic].append((gradient * gradient).sum())
-        local = [float(paddle.stack(part).astype("float64").sum()) if part else 0.0 for part in squares]
-        norms = [math.sqrt(total) for total in self._layout.sum_over_world(local)]
-        self.norm = norms[0]
-        if not math.isfinite(sum(norms)):
-            if self._may_overflow:
-                self.norm = None
-                return params_grads
-            raise DivergenceError("the gradient is NaN or infinite")
-        if not 0 < self._threshold < max(norms):
-            return params_grads
-        scales = [self._threshold / max(norm, self._threshold) for norm in norms]
-        return [(parameter, gradient * scales[parameter.name in self._critic]) for parameter, gradient in present]
+    def _complete_gradients(self) -> None:
+        """Make each gradient ready for the replicas' average."""
+        has_experts = self._run.plan.model.architecture.experts is not None
+        for placement, parameter in self._trained:
+            if has_experts and parameter._grad_ivar() is None:
+                # No token has reached this expert. AdamW would skip it on some replicas or steps, and not on others.
+                parameter.grad = paddle.zeros_like(parameter)
+            gradient = parameter._grad_ivar()
+            if placement.expert_local:  # It already holds every replica's part, and is left out of the average.
+                gradient.scale_(1 / self._layout.replicas)
+            if gradient is not None and is_sequence_parallel_parameter(parameter):
+                dist.all_reduce(gradient, group=self._layout.tp_group)  # Each shard has seen other tokens.
 
+    def _average_and_update(self) -> None:
+        if self._layout.sharding_degree > 1:  # Fleet averages each gradient on the rank that updates its parameter.
+            self._wrapped.step()
+            return
+        is_hybrid = self._wrapped is not self._adam
+        if self._layout.dp_degree > 1:
+            shared = [parameter for placement, parameter in self._trained if not placement.expert_local]
+            fused_allreduce_gradients(shared, fleet.get_hybrid_communicate_group() if is_hybrid else None)
+        if is_hybrid:
+            self._wrapped._step(self._parameters)  # Its `step` would also average experts that differ by replica.
+        else:
+            self._adam.step()
 
-@paddle.no_grad()
-def settle_expert_gradients(parameters: list[tuple[Placement, paddle.Tensor]], layout: Layout) -> None:
-    """Prepare the gradients for the replicas' average. An expert that no token reached has none."""
-    for placement, parameter in parameters:
-        if parameter._grad_ivar() is None:  # AdamW would skip it on some replicas or steps, and not on others.
-            parameter.grad = paddle.zeros_like(parameter)
-        elif placement.expert_local:  # It already holds every replica's part, and is left out of the average.
-            parameter._grad_ivar().scale_(1 / layout.replicas)
-
-
-def whitening_pieces(
-    whitening: Tensors, factors: list[tuple[Placement, paddle.Tensor]], layout: Layout
-) -> list[tuple[Placement, np.ndarray]]:
-    """This process's part of the whitening, which a checkpoint holds so that it resumes without `init/`."""
-    own = [placement.name for placement, _ in factors if layout.has_first_copy(placement)]
-    names = [f"{name}.{part}" for name in own for part in (*WHITENING_PARTS, "first_step")]
-    return [(Placement(name, whitening[name].shape), whitening[name]) for name in names if name in whitening]
-
-
-class AdamState:
-    """The optimizer's state under the factors' single-model names. Paddle's own names shift with the layout."""
-
-    def __init__(
-        self, adam: Optimizer, wrapped: Optimizer, parameters: list[tuple[Placement, paddle.Tensor]], layout: Layout
-    ) -> None:
-        """`wrapped` is `adam` inside fleet's wrappers, which know each parameter's owner under sharding."""
-        self._adam = adam
-        owners = getattr(wrapped, "_param2rank", None)
-        self._owned = [
-            (placement, parameter)
-            for placement, parameter in parameters
-            if owners is None or owners[parameter.name] == layout.sharding_rank
-        ]
-        self._is_first_copy = layout.dp_rank == 0 and (owners is not None or layout.sharding_rank == 0)
-
-    def _accumulators(self) -> Iterator[tuple[Placement, paddle.Tensor]]:
-        block = paddle.base.framework.default_main_program().global_block()
-        if self._adam.helper is None:  # it is made in the first step
-            self._adam.helper = paddle.base.layer_helper.LayerHelper(type(self._adam).__name__)
-        self._adam._create_accumulators(block, [parameter for _, parameter in self._owned])
-        for placement, parameter in self._owned:
-            for kind in (*_MOMENTS, *_POWERS):
-                split = (placement.shape, placement.axis, placement.indices) if kind in _MOMENTS else ((1,), None, None)
-                yield (
-                    Placement(f"{placement.name}.{kind}", *split, placement.expert_local),
-                    self._adam._get_accumulator(kind, parameter),
-                )
+    def record(self) -> dict[str, Any]:
+        """The numbers that a checkpoint keeps."""
+        record: dict[str, Any] = {"scheduler_step": self._schedule.last_epoch}
+        if self._is_float16:
+            record.update(loss_scale=self._loss_scale, steps_at_loss_scale=self._steps_at_loss_scale)
+        return record
 
     def pieces(self) -> list[tuple[Placement, np.ndarray]]:
-        return [
+        """This process's parts of the tensors that a checkpoint keeps beside the adapter."""
+        layout, whitening = self._layout, self.tuning.whitening or {}
+        pieces = [
             (placement, tensor.numpy())
             for placement, tensor in self._accumulators()
-            if self._is_first_copy or placement.expert_local
+            if layout.dp_rank == 0 or placement.expert_local
         ]
+        pieces += [(placement, p.numpy()) for placement, p in self._critic if layout.has_first_copy(placement)]
+        own = [placement.name for placement, _ in self._factors if layout.has_first_copy(placement)]
+        for name in (f"{factor}.{part}" for factor in own for part in (*WHITENING_PARTS, "first_step")):
+            if name in whitening:  # With these, the checkpoint resumes without init/.
+                pieces.append((Placement(name, whitening[name].shape), whitening[name]))
+        return pieces
 
-    def reset(self) -> None:
-        """Return to the state before the first step."""
+    def restore(self, checkpoint: Saved) -> None:
+        """Take the parameters and the state of a checkpoint."""
+        stored, training = checkpoint.optimizer_state, checkpoint.training
+        set_factors(self._run.model, checkpoint.adapter.factors)
+        for placement, parameter in self._critic:
+            set_parameter(parameter, placement.take(stored[placement.name]))
+        for placement, tensor in self._accumulators():
+            tensor.set_value(np.array(placement.take(stored[placement.name])))
+        self._schedule.step(training["scheduler_step"])
+        if self._is_float16 and "loss_scale" in training:
+            self._loss_scale = training["loss_scale"]
+            self._steps_at_loss_scale = training.get("steps_at_loss_scale", 0)
+
+    def copy_parameters(self) -> list[np.ndarray]:
+        return [parameter.numpy() for _, parameter in self._trained]
+
+    def start_again(self, parameters: list[np.ndarray], learning_rate: float) -> None:
+        """Return to the state before the first step, with what `copy_parameters` gave and another peak rate."""
+        self._wrapped.clear_grad()
+        for (_, parameter), value in zip(self._trained, parameters, strict=True):
+            set_parameter(parameter, value)
         starts = {"beta1_pow_acc": self._adam._beta1, "beta2_pow_acc": self._adam._beta2}
         for placement, tensor in self._accumulators():
             tensor.set_value(np.full(tensor.shape, starts.get(placement.name.rpartition(".")[2], 0), np.float32))
+        for _, parameter in self._critic:  # The critic's rate is a multiple of the policy's, and must stay as it is.
+            parameter.optimize_attr["learning_rate"] *= self.tuning.learning_rate / learning_rate
+        self.tuning = replace(self.tuning, learning_rate=learning_rate)
+        self._schedule = self._new_schedule()
+        self._adam.set_lr_scheduler(self._schedule)
 
-    def restore(self, whole: Tensors) -> None:
-        for placement, tensor in self._accumulators():
-            tensor.set_value(np.array(placement.take(whole[placement.name])))
+    def _accumulators(self) -> Iterator[tuple[Placement, paddle.Tensor]]:
+        """This process's part of Adam's state, under the factors' names. Paddle's own names shift with the layout."""
+        owned = self._trained
+        if self._layout.sharding_degree > 1:
+            owned = [(at, p) for at, p in owned if self._wrapped._param2rank[p.name] == self._layout.sharding_rank]
+        if self._adam.helper is None:  # Paddle makes it in the first step.
+            self._adam.helper = paddle.base.layer_helper.LayerHelper(type(self._adam).__name__)
+        block = paddle.base.framework.default_main_program().global_block()
+        self._adam._create_accumulators(block, [parameter for _, parameter in owned])
+        for placement, parameter in owned:
+            for kind in _MOMENTS:
+                yield replace(placement, name=f"{placement.name}.{kind}"), self._adam._get_accumulator(kind, parameter)
+            for kind in _POWERS:
+                scalar = Placement(f"{placement.name}.{kind}", (1,), None, None, placement.expert_local)
+                yield scalar, self._adam._get_accumulator(kind, parameter)
+
+
+class _GlobalNormClip(paddle.nn.clip.ClipGradBase):
+    """Removes the loss scale, and clips by the norm of the whole model's gradient. Unlike fleet's, it keeps the norm.
+
+    Paddle calls it within the optimizer's step, after the average, with the gradients that this rank updates.
+    """
+
+    def __init__(self, threshold: float, layout: Layout, critic: set[str]) -> None:
+        """The parameters named in `critic` are clipped by a norm of their own."""
+        super().__init__()
+        self.loss_scale, self.norm = 1.0, 0.0
+        self._threshold, self._layout, self._critic = threshold if threshold > 0 else math.inf, layout, critic
+
+    @paddle.no_grad()
+    def _dygraph_clip(self, params_grads: Gradients) -> Gradients:
+        layout = self._layout
+        present = [(parameter, gradient) for parameter, gradient in params_grads if gradient is not None]
+        squares: tuple[list[paddle.Tensor], ...] = ([], [])  # These are the adapter's and the critic's.
+        for parameter, gradient in present:
+            is_first_copy = layout.dp_rank == 0 or is_expert_local(parameter)
+            if is_first_copy and (parameter.is_distributed or layout.tp_rank == 0):
+                squares[parameter.name in self._critic].append((gradient * gradient).sum())
+        own = [float(paddle.stack(part).astype("float64").sum()) if part else 0.0 for part in squares]
+        norms = [math.sqrt(total) / self.loss_scale for total in layout.sum_over_world(own)]
+        if not math.isfinite(sum(norms)):
+            raise DivergenceError("the gradient is NaN or infinite")
+        self.norm = norms[0]
+        scales = [(self._threshold / norm if norm > self._threshold else 1) / self.loss_scale for norm in norms]
+        if scales == [1, 1]:
+            return params_grads
+        return [(parameter, gradient * scales[parameter.name in self._critic]) for parameter, gradient in present]

@@ -1,8 +1,13 @@
-"""Prints and stores what each evaluation finds, and writes the held-out rows, the plot and the predictions."""
+"""What a run tells of itself: its metrics, evaluations, plot, predictions and last lines."""
 
 import json
-from pathlib import Path
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+
+from paddlenlp.trainer import TrainerControl, TrainerState
+from paddlenlp.trainer.integrations import get_reporting_integration_callbacks
 
 from loraga import console
 from loraga.job.data import HELD_OUT
@@ -10,41 +15,77 @@ from loraga.job.run import Run
 from loraga.report.curves import plot_metric
 from loraga.rollout.answers import write_answers
 from loraga.storage import write_lines, writing
+from trainer.checkpoints import Checkpoints
 from trainer.generation import generate
+from trainer.metrics import METRICS, MetricsLog
 from trainer.output_files import PREDICTIONS, new_version
 from trainer.plan import TrainingPlan
 
 
 class Results:
-    """The results of a run's evaluations and predictions. Call its methods on every rank."""
+    """Call its methods on every rank, except for `plot`."""
 
-    def __init__(self, run: Run, folder: Path, evaluated: Path | None) -> None:
-        """`folder` is where the run works. `evaluated` has the weights of a run that doesn't train, or is None."""
+    def __init__(self, run: Run, checkpoints: Checkpoints) -> None:
+        """This is where a run first changes earlier results, so make it once the run is sure to start."""
         assert isinstance(run.plan, TrainingPlan)
-        self._run, self._plan, self._evaluated = run, run.plan, evaluated
-        self._folder, self._overwrite = folder, run.plan.config.overwrite_output_dir
-        if (rows := run.plan.data.split_off) and run.layout.is_first:
-            with new_version(folder / HELD_OUT, overwrite=self._overwrite) as draft:
-                write_lines(draft, rows.lines())
-            console.say(f"{len(rows)} rows are held out. They are in {folder / HELD_OUT}.")
+        self._run, self._plan, self._config = run, run.plan, run.plan.config
+        self._folder, self._overwrite = checkpoints.folder, self._config.overwrite_output_dir
+        self._resumed_folder = checkpoints.resume.folder if checkpoints.resume else None
+        self._loggers: list[Any] = []
+        is_first, trains = run.layout.is_first, self._config.do_train
+        with run.layout.all_or_raise():
+            if is_first and trains:
+                checkpoints.begin()
+            path = self._folder / METRICS
+            self.log = MetricsLog(path, checkpoints.own_step, writes=is_first and (trains or not path.exists()))
+            held_out = run.plan.data.split_off
+            if is_first and held_out:
+                with new_version(self._folder / HELD_OUT, overwrite=self._overwrite) as draft:
+                    write_lines(draft, held_out.lines())
+                console.say(f"{len(held_out)} rows are held out. They are in {self._folder / HELD_OUT}.")
 
-    def plot(self, lines: list[dict[str, Any]], metric: str) -> None:
-        if lines and self._run.layout.is_first:
-            with new_version(self._folder / f"{metric}.png", overwrite=self._overwrite) as draft:
-                plot_metric({"": lines}, draft, metric, "png")
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Within this, metrics also go to PaddleNLP's loggers for `report_to`."""
+        if self._run.layout.is_first:
+            self._loggers = [logger() for logger in get_reporting_integration_callbacks(self._config.report_to)]
+        self._tell_loggers("on_train_begin", 0)
+        try:
+            yield
+        finally:
+            self._tell_loggers("on_train_end", 0)
+            self._loggers = []
 
-    def generated_metrics(self) -> dict[str, float]:
-        """What `eval_with_do_generation` adds."""
-        questions = self._plan.eval_questions
-        return {f"eval_{key}": value for key, value in generate(self._run, questions)[1].items()} if questions else {}
+    def _tell_loggers(self, event: str, step: int, **values: Any) -> None:
+        state = TrainerState(global_step=step, max_steps=self._plan.steps.total)
+        for logger in self._loggers:
+            getattr(logger, event)(self._run.args, state, TrainerControl(), model=self._run.model, **values)
 
-    def report(self, step: int, metrics: dict[str, float]) -> None:
-        """A run that trains keeps its evaluations in metrics.jsonl instead."""
+    def add(self, step: int, metrics: dict[str, Any]) -> None:
+        self.log.record(step, metrics)
+        self._tell_loggers("on_log", step, logs={key: value for key, value in metrics.items() if value is not None})
+
+    def add_evaluation(self, step: int, metrics: dict[str, float]) -> None:
+        """With `eval_with_do_generation`, this also generates and scores answers."""
+        if questions := self._plan.eval_questions:
+            metrics = metrics | {f"eval_{key}": value for key, value in generate(self._run, questions)[1].items()}
+        self.add(step, metrics)
         _say(f"step {step}: held-out", metrics)
-        if not self._plan.config.do_train:
+        if not self._config.do_train:
             self._store(step, self._plan.data.held_out.name, metrics)
 
+    def evaluation(self, step: int) -> dict[str, Any] | None:
+        """The line of the latest step, if that is `step` and has been evaluated."""
+        line = self.log.lines[-1] if self.log.lines and self._config.do_train else {}
+        return line if line.get("step") == step and f"eval_{self._plan.headline}" in line else None
+
+    def plot(self) -> None:
+        if self.log.lines:
+            with new_version(self._folder / f"{self._plan.headline}.png", overwrite=self._overwrite) as draft:
+                plot_metric({"": self.log.lines}, draft, self._plan.headline, "png")
+
     def predict(self, step: int) -> None:
+        """Answer the test rows, if `do_predict` asks for that."""
         if self._plan.test_questions is None:
             return
         answers, scores = generate(self._run, self._plan.test_questions)
@@ -60,13 +101,35 @@ class Results:
 
     def _store(self, step: int, data: str, metrics: dict[str, float]) -> None:
         plan = self._plan
-        weights = plan.output_dir / "adapter" if plan.config.do_train else self._evaluated
+        weights = plan.output_dir / "adapter" if plan.config.do_train else self._resumed_folder
         line = {"weights": str(weights or plan.config.model_name_or_path), "step": step, "data": data} | metrics
         path = plan.output_dir / "evaluations.jsonl"
         with self._run.layout.all_or_raise():
             if self._run.layout.is_first:
                 with writing(path), path.open("a", encoding="utf-8") as file:
                     file.write(json.dumps(line) + "\n")
+
+    def say_last_lines(self, result_step: int, seconds: float) -> None:
+        """The result, where its plot is, and the command that comes next."""
+        plan, headline, last_step = self._plan, self._plan.headline, self._plan.steps.total
+        console.say(f"Adapter in {plan.output_dir / 'adapter'}, after {last_step} steps and {seconds:.0f} s")
+        if result_step != last_step:
+            console.say(f"  it holds step {result_step}, the best one")
+        key = f"eval_{headline}"
+        held_out = {line["step"]: line[key] for line in self.log.lines if key in line}
+        logged = [line[headline] for line in self.log.lines if headline in line]
+        if result_step in held_out:
+            before = f"{held_out[0]:.4f} before, " if 0 in held_out else ""
+            console.say(f"  held-out {headline}  {before}{held_out[result_step]:.4f} after")
+        elif logged:
+            console.say(f"  training {headline}  {logged[0]:.4f} at first, {logged[-1]:.4f} at last")
+        if self.log.lines:
+            console.say(f"  plot  {plan.output_dir / f'{headline}.png'}")
+        adapter = shlex.quote(str(plan.output_dir / "adapter"))
+        if plan.encoder.chat_template:
+            console.say(f"Next: loraga chat --adapter {adapter}")
+        else:
+            console.say(f'Next: loraga generate --adapter {adapter} --prompt "..."')
 
 
 def _say(heading: str, metrics: dict[str, float]) -> None:

@@ -1,6 +1,9 @@
-"""Which rows each step trains on. It depends on the seed and the global batch size, never on the layout."""
+"""Which rows each step trains on, and after which steps a run logs, evaluates and saves.
 
-from collections.abc import Iterator, Sequence
+All of it follows from the config and the global batch size, never from the layout.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -8,9 +11,11 @@ import numpy as np
 
 from loraga import seeding
 from loraga.config.schema import RunConfig
-from loraga.data.batches.rows import Row
+from loraga.data.batches.rows import Sample
 from loraga.data.tokens.stored import StoredRows
 from loraga.errors import InputError
+
+_MOST_EVALUATIONS = 9  # By default, a run has at most so many between its first and its last.
 
 
 @dataclass(frozen=True)
@@ -87,10 +92,41 @@ class Steps:
         units = _shuffled(self.config.seed, epoch, len(self._starts) - 1)[number * size : (number + 1) * size]
         return [index for unit in units for index in range(self._starts[unit], self._starts[unit + 1])]
 
-    def epoch(self, number: int) -> Iterator[list[Row]]:
-        """The global batch of each step."""
-        for step in range(number * self.per_epoch, (number + 1) * self.per_epoch):
-            yield [self.rows[index] for index in self.indices(step)]
+    def batch(self, step: int) -> Sample:
+        indices = self.indices(step)
+        return Sample(indices, [self.rows[index] for index in indices])
+
+    # What follows once `step` updates have been made
+
+    def logs(self, step: int) -> bool:
+        config = self.config
+        is_first = step == 1 and config.logging_first_step
+        return is_first or self._is_due(step, config.logging_strategy, config.logging_steps)
+
+    def saves(self, step: int) -> bool:
+        """The last step is saved too, since only a checkpoint can be trained further."""
+        config = self.config
+        is_last = step == self.total and config.save_strategy != "no"
+        return is_last or self._is_due(step, config.save_strategy, config.save_steps)
+
+    def evaluates(self, step: int, held_out_rows: int) -> bool:
+        """Every run also evaluates at its start and its end.
+
+        With no key set, there are as many evaluations in between as take about a tenth of the training's time.
+        """
+        config = self.config
+        if config.evaluation_strategy or config.eval_steps:
+            return self._is_due(step, config.interval, config.eval_steps or config.logging_steps)
+        # Evaluating a row takes about 0.4 times as long as training on it, and generating its answer far longer.
+        trained_rows = self.total * len(self.rows) * self.copies // self.per_epoch
+        affordable = 0 if config.eval_with_do_generation else trained_rows // (4 * held_out_rows)
+        between = min(max(affordable, 1), _MOST_EVALUATIONS)
+        return step < self.total and step % -(-self.total // (between + 1)) == 0
+
+    def _is_due(self, step: int, strategy: str, interval: int) -> bool:
+        if strategy == "epoch":
+            return step % self.per_epoch == 0 or step == self.total
+        return strategy == "steps" and step % interval == 0
 
 
 @lru_cache(maxsize=1)

@@ -1,49 +1,67 @@
-"""Supervised fine-tuning: the cross-entropy of the answers' tokens."""
+"""Supervised fine-tuning: its loop, and the held-out loss, accuracy and exact match."""
 
-from collections.abc import Iterator
+import numpy as np
 
-import paddle
-
-from loraga.data.batches.rows import Row
+from loraga import console
+from loraga.data.batches.rows import Row, Sample
 from loraga.data.tokens.stored import StoredRows
 from loraga.job.run import Run
-from loraga.job.tuning import Tuning
-from loraga.parallel.passes import Batch
-from trainer.base import AdapterTrainer
+from loraga.job.start import Tuning
+from loraga.objective import CrossEntropy
 from trainer.checkpoints import Checkpoints
 from trainer.divergence import LossGuard
-from trainer.evaluation import answer_metrics
-from trainer.steps import Steps
+from trainer.loop import AdapterTrainer
+from trainer.plan import SFTPlan
+
+_EVAL_MICRO_BATCHES = 16  # So many go through a pipeline's schedule at once.
 
 
 class SFTTrainer(AdapterTrainer):
-    def __init__(
-        self, run: Run, checkpoints: Checkpoints, tuning: Tuning, steps: Steps, eval_rows: StoredRows | None
-    ) -> None:
-        eval_digest = eval_rows.digest if eval_rows else None
-        super().__init__(run, checkpoints, tuning, steps.per_epoch, eval_digest=eval_digest)
-        self._steps = steps
-        self._eval_rows = eval_rows
-        self._guard = LossGuard(self.model, steps, self._loss_of)
+    def __init__(self, run: Run, plan: SFTPlan, checkpoints: Checkpoints, tuning: Tuning) -> None:
+        super().__init__(run, checkpoints, tuning, plan.eval_rows.digest if plan.eval_rows else None)
+        self._guard = LossGuard(run.model, plan.steps, self._loss_of)
+
+    def train(self) -> None:
+        while self.step < self.last_step:
+            sample = self.plan.steps.batch(self.step)
+            batches = self.run.packer.batches(sample.rows, self.run.args.gradient_accumulation_steps)
+            loss = self.backward(CrossEntropy(self.run.decoder, sample), batches)
+            self._guard.check_step(loss, self.step + 1)
+            self.update({"loss": loss})
+
+    def check_weights(self, *, is_result: bool) -> bool:
+        return self._guard.check_weights(self.step, is_result=is_result)
 
     def _loss_of(self, rows: list[Row]) -> float:
-        self.model.eval()
-        return answer_metrics(self, rows, width=self.config.per_device_train_batch_size, quiet=True)["eval_loss"]
-
-    def check_step(self, loss: float) -> None:
-        self._guard.check_step(loss, self.state.global_step + 1)
-
-    def check_weights(self, step: int, *, is_result: bool) -> bool:
-        return self._guard.check_weights(step, is_result=is_result)
-
-    def epoch_batches(self, epoch: int) -> Iterator[tuple[list[Batch], int]]:
-        for rows in self._steps.epoch(epoch):
-            batches = self.run.packer.batches(rows, self.args.gradient_accumulation_steps)
-            yield batches, sum(row.label_count for row in rows)
-
-    def summed_loss(self, output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
-        return -self.run.decoder.score(output, labels)[0].sum()
+        return answer_metrics(self.run, rows, self.config.per_device_train_batch_size, hide_progress=True)["eval_loss"]
 
     def measure(self) -> dict[str, float]:
-        assert self._eval_rows is not None
-        return answer_metrics(self, self._eval_rows)
+        config = self.config
+        assert self.plan.eval_rows is not None
+        return answer_metrics(
+            self.run, self.plan.eval_rows, config.per_device_eval_batch_size, hide_progress=config.disable_tqdm
+        )
+
+
+def answer_metrics(run: Run, data: StoredRows | list[Row], batch_size: int, *, hide_progress: bool) -> dict[str, float]:
+    """How well the present weights predict the answers in `data`, in micro-batches of `batch_size` rows."""
+    summed_loss, labels, right_labels, right_rows = 0.0, 0, 0.0, 0
+    width = batch_size * run.layout.replicas
+    with console.progress("Evaluating", len(data), "row", hidden=hide_progress) as bar:
+        for start in range(0, len(data), width * _EVAL_MICRO_BATCHES):
+            indices = list(range(start, min(start + width * _EVAL_MICRO_BATCHES, len(data))))
+            sample = Sample(indices, [data[index] for index in indices])
+            objective = CrossEntropy(run.decoder, sample)
+            batches = run.packer.batches(sample.rows, -(-len(indices) // width))
+            loss = objective.evaluate(run.passes, batches, lambda: bar.update(min(width, len(data) - bar.n)))
+            is_right = objective.is_likeliest.gather(run.layout)
+            summed_loss += loss * len(is_right)
+            labels += len(is_right)
+            right_labels += float(is_right.sum())
+            row_ends = np.cumsum([row.label_count for row in sample.rows])
+            right_rows += sum(bool(own.all()) for own in np.split(is_right, row_ends[:-1]))
+    return {
+        "eval_loss": summed_loss / labels,
+        "eval_accuracy": right_labels / labels,
+        "eval_exact_match": right_rows / len(data),
+    }

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle import nn
 from paddle.autograd import PyLayerContext
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
@@ -72,17 +71,6 @@ def frozen_pipeline_overrides(pipe: PipelineLayer) -> dict[str, Any]:
 
     # For tied embeddings, each step would allocate a gradient of zeros and all-reduce it.
     return {"forward": forward_with_graph, "allreduce_shared_weight_gradients": do_nothing}
-
-
-class KeepsFloat32:
-    """For a `Trainer` whose model already has its dtypes. O2 would cast the factors and routers to 16 bits."""
-
-    def _decorate_exclude_layers(self, model: nn.Layer) -> list[nn.Layer]:
-        return [
-            layer
-            for layer in model.sublayers()
-            if any(parameter.dtype == paddle.float32 for parameter in layer.parameters(include_sublayers=False))
-        ]
 
 
 def pop_saved(ctx: PyLayerContext) -> Any:

@@ -1,19 +1,17 @@
-"""Runs a sample through the frozen base, with a tap on each target that feeds its collector."""
+"""Runs an objective's sample through the frozen base, with a tap on each target that feeds its collector."""
 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-import paddle
-
 from loraga import console
-from loraga.data.batches.rows import Sample
 from loraga.errors import InputError, LoRAGAError, abbreviate
-from loraga.estimate.objective import Objective
 from loraga.estimate.setup import Setup
 from loraga.estimate.taps import Collector, Tap, tapped
+from loraga.objective import Objective
 from loraga.parallel.layout import Layout
+from loraga.parallel.passes import Pause
 from loraga.parallel.placement import Target, find_targets
 from loraga.spec.names import expert_index
 
@@ -28,7 +26,6 @@ class Collected(Generic[C]):
 
 def accumulate(
     setup: Setup,
-    sample: Sample,
     objective: Objective,
     start: Callable[[Target], C],
     *,
@@ -41,56 +38,48 @@ def accumulate(
     A token that rows share brings the sum of their gradients. A collector that is not linear in the gradient needs
     the rows to be `separate`.
     """
-    passes, layout, loss_scale = setup.passes(objective), setup.layout, setup.loss_scale
-    middle, label_count = len(sample.rows) // 2 if halfway else 0, sample.label_count
+    sample, layout, is_padded = objective.sample, setup.layout, setup.batcher.is_padded
     with layout.all_or_raise():
-        first, second = objective.batches(sample, [slice(middle), slice(middle, None)], separate=separate)
+        first, second = setup.batcher.halves(sample, len(sample.rows) // 2 if halfway else 0, separate=separate)
+    targets, loss_scale = find_targets(setup.model), setup.loss_scale
+    collectors: list[C] = []
 
-    def attempt() -> Collected[C] | None:
-        """One pass over the sample. It gives None after an overflow that a lower loss scale may avoid."""
-        targets, losses = find_targets(setup.model), []
-        collectors = [start(target) for target in targets]
-        taps = [
-            Tap(t, collector, loss_scale, padded=objective.is_padded and expert_index(t.name) is not None)
-            for t, collector in zip(targets, collectors, strict=True)
-        ]
-
-        def loss(output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
-            share = objective.summed_loss(output, labels) / label_count
-            losses.append(share.detach())
-            return share * loss_scale
-
-        def note_half() -> None:
+    def note_first_half() -> None:
+        if halfway:
             for collector in collectors:
-                if halfway:
-                    halfway(collector)
+                halfway(collector)
 
+    while True:
+        collectors[:] = [start(target) for target in targets]
+        taps = [
+            Tap(target, collector, loss_scale, padded=is_padded and expert_index(target.name) is not None)
+            for target, collector in zip(targets, collectors, strict=True)
+        ]
         hidden = hide_progress or setup.hide_progress
         bar = console.progress("Estimating gradients", len(first + second), "batch", hidden=hidden)
         with bar, tapped(setup.model, taps):
-            passes.run_around(first, note_half, second, loss, bar.update)
-
+            pause = Pause(len(first), note_first_half)
+            loss = objective.backward(setup.passes, first + second, loss_scale, bar.update, pause)
         tokens, broken = _tally(taps, layout)
         if idle := [name for name, count in tokens.items() if not count and expert_index(name) is None]:
             raise InputError(
                 f"no gradient reached {abbreviate(idle)}: the loss never calls them. Leave them out of target_modules."
             )
-        if broken and loss_scale > 1:
-            return None
-        if broken:
+        if not broken:
+            break
+        if loss_scale <= 1:
             raise LoRAGAError(
                 f"the gradient is NaN or infinite in {abbreviate(broken)}. Check the weights and the data."
             )
-        if not objective.is_padded:  # A token that was shared or skipped counts as seen.
-            total = sum(row.size for row in sample.rows)
-            tokens = Counter({name: total if expert_index(name) is None else count for name, count in tokens.items()})
-        (mean,) = layout.sum_over_world([float(sum(losses)) if layout.tp_rank == 0 else 0.0])
-        return Collected([(t, c, tokens[t.name]) for t, c in zip(targets, collectors, strict=True)], mean)
-
-    while (result := attempt()) is None:
         loss_scale = max(1.0, loss_scale / 16)
         console.say(f"The gradient overflowed. Estimating again with loss scale {loss_scale:g}.")
-    return result
+        taps.clear()  # The next attempt needs their memory.
+        collectors.clear()
+
+    if not is_padded:  # A token that was shared or skipped counts as seen.
+        total = sum(row.size for row in sample.rows)
+        tokens = Counter({name: total if expert_index(name) is None else count for name, count in tokens.items()})
+    return Collected([(t, c, tokens[t.name]) for t, c in zip(targets, collectors, strict=True)], loss)
 
 
 def _tally(taps: list[Tap], layout: Layout) -> tuple[Counter[str], list[str]]:

@@ -8,8 +8,8 @@ from loraga.adapter.request import InitRequest
 from loraga.estimate.accumulate import accumulate
 from loraga.estimate.curvature import SecondMoments
 from loraga.estimate.gradients import ExactGradient, Gradient, SketchedGradient, TestMatrices, ThinSums
-from loraga.estimate.objective import Objective
 from loraga.estimate.setup import Setup
+from loraga.objective import Objective
 from loraga.parallel.placement import Target
 
 
@@ -49,7 +49,6 @@ def collect(setup: Setup, request: InitRequest, objective: Objective) -> tuple[M
     """Each of this process's targets, with its sums and the number of tokens that reached it."""
     config, matrices = request.config, TestMatrices(request.seed)
     whitens = config.method == "whitened" or request.measures_curvature
-    assert request.sample is not None
 
     def start(target: Target) -> ModuleSums:
         sums = ThinSums.of(target, setup)
@@ -60,7 +59,5 @@ def collect(setup: Setup, request: InitRequest, objective: Objective) -> tuple[M
         return ModuleSums(ExactGradient(sums, matrices, setup.product_dtype, offload=config.gradient_offload), moments)
 
     with setup.phases.measure("estimate"):
-        found = accumulate(
-            setup, request.sample, objective, start, halfway=ModuleSums.note_first_half, separate=whitens
-        )
+        found = accumulate(setup, objective, start, halfway=ModuleSums.note_first_half, separate=whitens)
     return found.modules, Totals(found.loss, matrices.byte_count + sum(sums.byte_count for _, sums, _ in found.modules))

@@ -1,12 +1,12 @@
 """The objective of a user's script: the Trainer's data set and collator, and the loss that it would train on."""
 
 import inspect
-from collections.abc import Sequence
 from functools import cached_property
 
 import paddle
 import paddle.distributed as dist
 import paddle.nn.functional as F
+from paddle import nn
 from paddle.distributed import fleet
 from paddlenlp.trainer import Trainer
 
@@ -15,8 +15,10 @@ from loraga.data.batches.rows import IGNORE, Sample
 from loraga.errors import InputError
 from loraga.estimate.code import digest_of_callables
 from loraga.estimate.stock_batches import StockBatches, label_count
+from loraga.objective import Objective
+from loraga.parallel.batches import MicroBatch
 from loraga.parallel.layout import Layout
-from loraga.parallel.passes import Batch, call_without_labels, is_pipeline
+from loraga.parallel.passes import is_pipeline, model_output
 from loraga.parallel.placement import is_expert_local, unwrap
 
 
@@ -25,14 +27,12 @@ def _is_stock(value: object, *endings: str) -> bool:
     return type(value).__module__.startswith("paddlenlp.") and type(value).__name__.endswith(endings)
 
 
-class ScriptObjective:
+class ScriptObjective(Objective):
     """Where the model or the Trainer has a loss of its own, that is taken to be a mean over a batch's labels.
 
     PaddleNLP's language models and token classifiers, and models that take no labels, get the cross-entropy of
     their logits. The stock token classifiers' own mean also counts padding, so it would depend on the batch size.
     """
-
-    is_padded = True
 
     def __init__(self, trainer: Trainer, layout: Layout) -> None:
         self._trainer, self._layout = trainer, layout
@@ -63,8 +63,9 @@ class ScriptObjective:
                 "a pipeline never calls a criterion or compute_loss. Give the loss to the model as its loss_fn."
             )
         is_seq2seq = getattr(self._model.config, "is_encoder_decoder", False)
-        per_token = not self._has_own_loss or (self._data.has_token_labels() and not is_seq2seq)
-        return self._data.sample(size, seed, per_token=per_token)
+        per_token = not self._has_own_loss or (self.data.has_token_labels() and not is_seq2seq)
+        self.sample = self.data.sample(size, seed, per_token=per_token)
+        return self.sample
 
     def code_digest(self) -> str:
         """A digest of all that the user wrote on the way from a batch to its loss, which is alike in every layout."""
@@ -72,24 +73,19 @@ class ScriptObjective:
         criteria = [criterion for criterion in (trainer.criterion, self._own_criterion) if criterion is not None]
         return digest_of_callables([trainer.compute_loss, self._model.forward, *criteria])
 
-    def sample(self, planned: Sample) -> Sample:
-        return planned
-
-    def batches(self, sample: Sample, parts: Sequence[slice], *, separate: bool = False) -> list[list[Batch]]:
-        return [self._data.batches(part) for part in parts]
-
-    def forward(self, batch: Batch) -> paddle.Tensor:
+    def call(self, model: nn.Layer, batch: MicroBatch) -> paddle.Tensor:
         """The logits or, where the loss is not ours, that loss summed over the batch's labels."""
         if not self._has_own_loss:
-            return call_without_labels(self._model, batch)
-        loss = self._trainer.compute_loss(self._trainer.model, dict(batch))  # It pops the labels.
+            return model_output(model, batch)
+        loss = self._trainer.compute_loss(self._trainer.model, batch.as_keywords())
         if isinstance(loss, paddle.Tensor) and loss.size == 1:
-            return loss.astype("float32").reshape([]) * label_count(batch)
-        if isinstance(loss, paddle.Tensor) and "labels" in batch and loss.shape[:-1] == batch["labels"].shape:
+            return loss.astype("float32").reshape([]) * label_count(batch.as_keywords())
+        if isinstance(loss, paddle.Tensor) and batch.labels is not None and loss.shape[:-1] == batch.labels.shape:
             return loss  # These are logits, from a model that takes labels and ignores them.
         raise InputError("the model returned no scalar loss. Put its labels in the batch, or pass a criterion.")
 
-    def summed_loss(self, output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
+    def summed_loss(self, output: paddle.Tensor, batch: MicroBatch) -> paddle.Tensor:
+        labels = batch.labels
         if self._stage_loss is not None:
             if count := label_count({"labels": labels}):
                 return self._stage_loss(output, labels).astype("float32") * count
@@ -111,10 +107,10 @@ class ScriptObjective:
             return self._trainer_has_loss
         parameters = inspect.signature(self._model.forward).parameters.values()
         takes_labels = any(p.name == "labels" or p.kind is p.VAR_KEYWORD for p in parameters)
-        return takes_labels or "labels" not in self._data.first_batch
+        return takes_labels or "labels" not in self.data.first_batch
 
     @cached_property
-    def _data(self) -> StockBatches:
+    def data(self) -> StockBatches:
         trainer, dataset = self._trainer, self._trainer.train_dataset
         if hasattr(dataset, "remove_columns") and hasattr(dataset, "__len__"):  # It is from the `datasets` library.
             dataset = trainer._remove_unused_columns(dataset)

@@ -1,31 +1,61 @@
-"""What the steps of the init take from the Trainer that runs them."""
+"""What the steps of the init work with: the model, its passes and its micro-batches."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol
 
+import paddle
 from paddlenlp.peft import LoRAModel
 
-from loraga.estimate.measure import Phases
-from loraga.estimate.objective import Objective
+from loraga.data.batches.rows import Sample
+from loraga.parallel.batches import MicroBatch
 from loraga.parallel.layout import Layout
 from loraga.parallel.passes import Passes
-from loraga.parallel.placement import unwrap
+
+
+class Batcher(Protocol):
+    """Makes a sample's micro-batches. The commands pack rows, and a user's script brings a collator."""
+
+    is_padded: bool  # In padded batches, an expert's token count has to leave the padding out.
+
+    def halves(self, sample: Sample, middle: int, *, separate: bool) -> tuple[list[MicroBatch], list[MicroBatch]]:
+        """This replica's micro-batches for the rows before `middle`, and for the rest.
+
+        With `separate`, no rows share a prefix.
+        """
 
 
 @dataclass(frozen=True)
 class Setup:
     model: LoRAModel
-    layout: Layout
-    autocast: Callable[[], AbstractContextManager[object]]
+    passes: Passes
+    batcher: Batcher
     product_dtype: str  # It is that of mixed precision, or else float32.
     loss_scale: float  # Float16 gradients underflow without one. It is lowered if they overflow.
-    phases: Phases
+    phases: "Phases"
     hide_progress: bool
-    _passes: dict[Objective, Passes] = field(default_factory=dict)
 
-    def passes(self, objective: Objective) -> Passes:
-        """They are made once, since fleet broadcasts a pipeline's weights each time that it wraps it."""
-        if objective not in self._passes:
-            self._passes[objective] = Passes(unwrap(self.model), self.autocast, forward=objective.forward)
-        return self._passes[objective]
+    @property
+    def layout(self) -> Layout:
+        return self.passes.layout
+
+
+class Phases(dict[str, dict[str, float]]):
+    """For each phase, its seconds and this process's peak memory up to its end."""
+
+    @contextmanager
+    def measure(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self[name] = {"seconds": round(time.perf_counter() - start, 2), "peak_bytes": peak_memory()}
+
+
+def peak_memory() -> int:
+    """On an accelerator it is that of the device, and otherwise that of the process."""
+    if (device := paddle.get_device()) != "cpu":
+        return paddle.base.core.device_memory_stat_peak_value("Allocated", int(device.partition(":")[2]))
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -12,9 +12,10 @@ import paddle
 
 from loraga.data.batches.rows import IGNORE, Row, Sample, draw_order
 from loraga.errors import InputError
+from loraga.parallel.batches import MicroBatch
 from loraga.parallel.layout import Layout
-from loraga.parallel.passes import Batch
 
+Batch = dict[str, Any]  # A collator gives the model's keyword arguments, and "labels".
 Item = Any  # One entry of the user's data set, which only their collator understands.
 
 
@@ -41,6 +42,8 @@ class _ItemSample(Sample):
 
 
 class StockBatches:
+    is_padded = True
+
     def __init__(
         self,
         dataset: Sequence[Item] | paddle.io.Dataset | None,
@@ -93,11 +96,17 @@ class StockBatches:
             return enumerate(self._stream)
         return ((index, self._dataset[index]) for index in map(int, draw_order(len(self._dataset), seed)))
 
-    def batches(self, part: slice) -> list[Batch]:
-        """This replica's share of `part` of the sample."""
-        items = self._items[part][self._layout.replica :: self._layout.replicas]
-        size = self._batch_size
-        return [self._full_batch(items[start : start + size]) for start in range(0, len(items), size)]
+    def halves(self, sample: Sample, middle: int, *, separate: bool) -> tuple[list[MicroBatch], list[MicroBatch]]:
+        return self._batches(self._items[:middle]), self._batches(self._items[middle:])
+
+    def _batches(self, items: list[Item]) -> list[MicroBatch]:
+        """This replica's share of `items`."""
+        own, batches = items[self._layout.replica :: self._layout.replicas], []
+        for start in range(0, len(own), self._batch_size):
+            inputs = self._full_batch(own[start : start + self._batch_size])
+            labels = inputs.pop("labels", None)
+            batches.append(MicroBatch(inputs, labels))
+        return batches
 
     def _full_batch(self, items: Sequence[Item]) -> Batch:
         """Pipelines overlap only batches of one shape, so a short one is filled with rows that have no label."""

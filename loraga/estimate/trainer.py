@@ -1,5 +1,7 @@
 """The Trainer that estimates gradients and has no optimizer."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,14 +14,17 @@ from loraga.adapter.live import apply, keep_base_under, keeps_base
 from loraga.adapter.request import InitRequest
 from loraga.adapter.stock_repairs import repair_stock_routing
 from loraga.config.method import LoRAGAConfig
+from loraga.data.batches.rows import Sample
 from loraga.errors import LoRAGAError
-from loraga.estimate.measure import Phases
-from loraga.estimate.objective import Objective
 from loraga.estimate.script_objective import ScriptObjective
-from loraga.estimate.setup import Setup
+from loraga.estimate.setup import Phases, Setup
 from loraga.estimate.steps import create_init
 from loraga.estimate.taps import random_state_kept
+from loraga.factors.methods import standard_factors
+from loraga.objective import Objective
 from loraga.parallel.layout import Layout
+from loraga.parallel.passes import Passes
+from loraga.parallel.placement import unwrap
 
 
 class LoRAGATrainer(Trainer):
@@ -54,14 +59,20 @@ class LoRAGATrainer(Trainer):
             with layout.all_or_raise():
                 request = InitRequest(spec, modules, config, args.seed, sample, code=code)
             repair_stock_routing(self.model)
-            return self.initialize_from(request, objective, Phases())
+            return self.initialize_from(request, partial(self._setup, objective), lambda sample: objective)
 
     def initialize_from(
-        self, request: InitRequest, objective: Objective, phases: Phases, *, afresh: bool = False
+        self,
+        request: InitRequest,
+        setup: Callable[[], Setup],
+        objective_on: Callable[[Sample], Objective],
+        *,
+        afresh: bool = False,
     ) -> Init:
-        """`initialize` for the commands, which bring their own objective. This is no part of the public API.
+        """`initialize` for the commands, which bring their own batches and objective. It is no public API.
 
-        With `afresh`, a stored init is replaced even if it is the one that `request` asks for.
+        `objective_on` gives the loss on the rows that were drawn, or on rollouts of them. It and `setup` are called
+        only if there is a gradient to estimate. With `afresh`, a stored init is replaced even if it would fit.
         """
         args, layout, folder = self.args, self._layout, Path(self.args.output_dir) / "init"
         keep_base = keep_base_under(args, request.config.keep_base)
@@ -69,17 +80,20 @@ class LoRAGATrainer(Trainer):
         with layout.all_or_raise():
             init = None if afresh else request.find_stored(folder, overwrite=args.overwrite_output_dir)
             keeps_base(self.model, (init or request).spec.method, keep_base)  # A bad setting fails before the work.
-        with random_state_kept():
-            init = init or create_init(self._setup(phases), request, objective, folder)
+        if init is None and request.sample is not None:
+            with random_state_kept():
+                init = create_init(setup(), request, objective_on(request.sample), folder)
+        elif init is None:  # The standard init follows from the seed alone.
+            init = Init(request.spec, standard_factors(request.modules, request.spec.lora_rank, request.seed))
         apply(self.model, init, keep_base, layout)
         return init
 
-    def _setup(self, phases: Phases) -> Setup:
-        args, autocast = self.args, self.autocast_smart_context_manager
-        loss_scale = float(args.scale_loss) if self.do_grad_scaling else 1.0
+    def _setup(self, objective: ScriptObjective) -> Setup:
+        passes = Passes(unwrap(self.model), self._layout, self.autocast_smart_context_manager, objective.call)
+        loss_scale = float(self.args.scale_loss) if self.do_grad_scaling else 1.0
         is_mixed = self.enable_autocast_context_manager and paddle.get_device() != "cpu"
         product_dtype = self.amp_dtype if is_mixed else "float32"
-        return Setup(self.model, self._layout, autocast, product_dtype, loss_scale, phases, args.disable_tqdm)
+        return Setup(self.model, passes, objective.data, product_dtype, loss_scale, Phases(), self.args.disable_tqdm)
 
     def train(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise LoRAGAError("LoRAGATrainer has no optimizer. Call initialize(), then train with a Trainer.")

@@ -1,7 +1,7 @@
 """Brings a plan to life in one process: fleet, the model and the init."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from loraga.compat.stores import visit_job_store
 from loraga.config.schema import TrainerKeys
 from loraga.data.batches.prefixes import NO_SHARING
 from loraga.errors import InputError
-from loraga.estimate.measure import Phases
+from loraga.estimate.setup import Phases
 from loraga.job.model_plan import ModelPlan
 from loraga.job.plan import Plan
 from loraga.model.attention import exact_sharing
@@ -30,21 +30,20 @@ from loraga.model.fused import Kernel
 from loraga.model.fused_check import SHORT_ROWS, Verdict, check_kernels
 from loraga.parallel.batches import Packer
 from loraga.parallel.layout import Layout
+from loraga.parallel.passes import Passes
 from loraga.storage import clear_leftovers, writing
 
-# On CPU, larger micro-batches are a few percent quicker, but their peak memory grows more with the rows.
-_CPU_BATCH_TOKENS = 256
 _RESULTS = r"init|adapter|shared-\w+|checkpoint-\d+|replacement-\d+|(metrics|held_out|predictions)\.jsonl|\w+\.png"
 
 
 @contextmanager
-def started(plan: Plan, **training_arguments: Any) -> Iterator["Run"]:
+def started(plan: Plan) -> Iterator["Run"]:
     """Start fleet, claim `output_dir` and load the model."""
     plan.announce()
     setup_distributed()
     paddle.set_device(plan.model.device)
     with muted(not plan.config.verbose):
-        args = _training_arguments(plan, training_arguments)
+        args = _training_arguments(plan)
     layout = Layout.current()
     if layout.is_first and layout.world_size > 1:
         visit_job_store()
@@ -56,7 +55,7 @@ def started(plan: Plan, **training_arguments: Any) -> Iterator["Run"]:
             plan.share.clear()  # Every rank has opened its data by now.
         layout.require_shared(plan.output_dir)
         yield Run(plan, args, layout)
-        layout.gather(None)  # rank 0 hosts the store, so it leaves last
+        layout.gather(None)  # Rank 0 hosts the store, so it leaves last.
 
 
 @contextmanager
@@ -75,13 +74,14 @@ def _claimed(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _training_arguments(plan: Plan, extra: dict[str, Any]) -> TrainingArguments:
+def _training_arguments(plan: Plan) -> TrainingArguments:
+    """Making them starts fleet. `LoRAGATrainer` and the loggers of `report_to` read them too."""
     config, degrees = plan.config, plan.model.degrees
     micro_batches = config.gradient_accumulation_steps
-    if degrees.virtual > 1:  # the interleaved schedule needs a multiple of the stages; a step's rows stay the same
+    if degrees.virtual > 1:  # The interleaved schedule needs a multiple of the stages. A step's rows stay the same.
         micro_batches += -micro_batches % degrees.pp
     values = {key: getattr(config, key) for key in TrainerKeys.model_fields}
-    if config.learning_rate == "auto":  # The trainer sets it once it has been measured.
+    if config.learning_rate == "auto":  # It has not been measured yet.
         del values["learning_rate"]
     values |= {
         "output_dir": str(plan.output_dir),
@@ -103,7 +103,7 @@ def _training_arguments(plan: Plan, extra: dict[str, Any]) -> TrainingArguments:
         # Positions travel between stages with the activations, and their count need not divide by TP.
         "pipeline_parallel_config": "disable_partial_send_recv",
     }
-    return TrainingArguments(**values | extra)
+    return TrainingArguments(**values)
 
 
 def kernel_verdicts(plan: ModelPlan, rows: Sequence[int] = SHORT_ROWS) -> dict[Kernel, Verdict]:
@@ -133,6 +133,17 @@ class Run:
             self.model, self.decoder = self.load(
                 plan.model.targets, config.lora_rank, config.alpha, lora_dropout=config.lora_dropout
             )
+        self.passes = Passes(self.decoder, layout, self.autocast)
+
+    def autocast(self) -> AbstractContextManager[object]:
+        """The run's mixed precision, with the operators in 16 bits that PaddleNLP's `Trainer` would choose."""
+        config, dtype = self.plan.config, self.plan.model.amp_dtype
+        if dtype is None:
+            return nullcontext()
+        in_16_bits = {"lookup_table", "lookup_table_v2"} if config.fp16_opt_level == "O2" else set()
+        in_16_bits.update(config.amp_custom_white_list or ())
+        in_32_bits = {"reduce_sum", "c_softmax_with_cross_entropy", *(config.amp_custom_black_list or ())}
+        return paddle.amp.auto_cast(True, in_16_bits, in_32_bits, config.fp16_opt_level, dtype)
 
     def load(
         self,
@@ -174,8 +185,3 @@ class Run:
         """Apply an init that is known to fit."""
         init = self.plan.request.with_base_digest(init)
         apply(self.model, init, keep_base_under(self.args, self.plan.request.config.keep_base), self.layout)
-
-    @property
-    def batch_tokens(self) -> int:
-        """The size of the estimate's micro-batches. An accelerator must have room for a row of `max_length`."""
-        return _CPU_BATCH_TOKENS if self.plan.model.device == "cpu" else self.plan.config.max_length

@@ -50,7 +50,7 @@ class Layout:
             return cls()
         rank, size = dist.get_rank(), dist.get_world_size()
         hcg = getattr(fleet.fleet, "_hcg", None)
-        if hcg is None:  # data parallelism alone doesn't start fleet
+        if hcg is None:  # Data parallelism alone doesn't start fleet.
             return cls(rank, size, dp_rank=rank, dp_degree=size, dp_group=dist.get_group())
         if hcg.get_sep_parallel_world_size() > 1:
             raise InputError("sep_parallel_degree and context_parallel_degree are not supported")
@@ -108,6 +108,10 @@ class Layout:
         dist.all_reduce(tensor)
         return tensor.tolist()
 
+    def sum_over_replicas(self, values: list[float]) -> list[float]:
+        """Sum what the last stages have computed. Tensor shards hold equal values, and other stages give zeros."""
+        return self.sum_over_world(values if self.tp_rank == 0 else [0.0] * len(values))
+
     def gather(self, value: T, *classes: type) -> list[T]:
         """Every process's small `value`, in rank order. `classes` are the dataclasses and named tuples inside it."""
         if self.world_size == 1:
@@ -131,12 +135,12 @@ class Layout:
             yield
         except Exception as error:
             failure = error
-        origin = (
-            ""
-            if isinstance(failure, LoRAGAError)
-            else f"rank {self.process_rank} failed with {type(failure).__name__}: "
-        )
-        reports = self.gather(None if failure is None else (isinstance(failure, InputError), f"{origin}{failure}"))
+        report = None
+        if isinstance(failure, LoRAGAError):
+            report = (isinstance(failure, InputError), str(failure))
+        elif failure is not None:
+            report = (False, f"rank {self.process_rank} failed with {type(failure).__name__}: {failure}")
+        reports = self.gather(report)
         if failure is not None:
             raise failure
         for is_mistake, message in filter(None, reports):

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from dataclasses import replace
+from functools import cached_property
 from itertools import count, groupby
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import nn
@@ -12,132 +13,155 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import PipelineLayer, PipelineParallel
 
 from loraga.compat.layers import frozen_pipeline_overrides, full_precision, needing_gradient
-from loraga.compat.patching import overridden
-from loraga.data.batches.packing import NO_ROW, PADDING
-from loraga.data.batches.rows import IGNORE
+from loraga.compat.patching import do_nothing, overridden
+from loraga.parallel.batches import MicroBatch
+from loraga.parallel.layout import Layout
 
-Batch = dict[str, Any]  # It holds the model's keyword arguments, and "labels".
-Loss = Callable[[paddle.Tensor, paddle.Tensor], paddle.Tensor]  # It maps the output and the labels to a scalar.
-T = TypeVar("T")
+Loss = Callable[[paddle.Tensor, MicroBatch], paddle.Tensor]  # It maps the model's output to a scalar.
+Tick = Callable[[], object]  # It is called for each micro-batch, to advance a progress bar.
+
+
+class Pause(NamedTuple):
+    """Something to do once the first `after` micro-batches have had their backward pass, and no others."""
+
+    after: int
+    action: Callable[[], None]
 
 
 def is_pipeline(model: nn.Layer) -> bool:
     return isinstance(model, PipelineLayer)
 
 
-def call_without_labels(model: nn.Layer, batch: Batch) -> paddle.Tensor:
-    output = model(**{key: value for key, value in batch.items() if key != "labels"})
+def model_output(model: nn.Layer, batch: MicroBatch) -> paddle.Tensor:
+    output = model(**batch.inputs)
     return output if isinstance(output, paddle.Tensor) else output[0]
 
 
 class Passes:
-    """Forward or forward-and-backward passes that need no optimizer.
+    """Forward and backward passes in any layout, without an optimizer. Data replicas exchange nothing.
 
-    Gradients accumulate as the sum over the micro-batches. Replicas exchange nothing.
+    Call its methods on every rank. Only the last stage of a pipeline calls the function that is given.
     """
 
     def __init__(
         self,
         model: nn.Layer,
+        layout: Layout,
         autocast: Callable[[], AbstractContextManager[object]],
-        schedule: PipelineParallel | None = None,
-        *,
-        forward: Callable[[Batch], paddle.Tensor] | None = None,
+        call: Callable[[nn.Layer, MicroBatch], paddle.Tensor] = model_output,
     ) -> None:
-        """`schedule` is fleet's wrapper of a pipeline `model`, if one exists already. `forward` runs any other."""
-        self._forward = forward or partial(call_without_labels, model)
-        self._model = model
-        self._autocast = autocast
-        if is_pipeline(model):
-            self._schedule: PipelineParallel = fleet.distributed_model(model) if schedule is None else schedule
+        """`call` runs a model that is no pipeline."""
+        self.layout = layout
+        self._model, self._autocast, self._call = model, autocast, call
 
-    def run(
-        self, batches: Sequence[Batch], loss: Loss, *, backward: bool, tick: Callable[[], Any] = lambda: None
+    def forward(
+        self,
+        batches: Sequence[MicroBatch],
+        read: Callable[[paddle.Tensor, MicroBatch], object],
+        tick: Tick = do_nothing,
     ) -> None:
-        """`loss` is called on the last stage. `tick` is called for each batch on the first."""
-        with paddle.set_grad_enabled(backward):
-            if is_pipeline(self._model):
-                # The stages agree on shapes once for each run of the schedule.
-                for _, alike in groupby(sorted(batches, key=_shapes), key=_shapes):
-                    self._run_schedule(list(alike), loss, backward, tick)
-                return
-            for batch in batches:
-                with self._autocast():
-                    value = loss(self._forward(batch), batch.get("labels"))
-                if backward:
-                    needing_gradient(value).backward()
-                tick()
+        """Give each output to `read`. There is no dropout and no gradient."""
 
-    def run_around(
-        self, first: list[Batch], between: Callable[[], T], second: list[Batch], loss: Loss, tick: Callable[[], Any]
-    ) -> T:
-        """The backward passes of `first`, then `between`, then those of `second`. Returns what `between` gave.
+        def no_loss(output: paddle.Tensor, batch: MicroBatch) -> paddle.Tensor:
+            read(output, batch)
+            return paddle.zeros([])
 
-        Where it can, a pipeline keeps running meanwhile, and each stage calls `between` when it gets there.
-        """
-        batches = first + second
-        in_order = is_pipeline(self._model) and self._model.get_num_virtual_stages() == 1
-        if not (in_order and first and all(_shapes(batch) == _shapes(first[0]) for batch in batches)):
-            self.run(first, loss, backward=True, tick=tick)
-            result = between()
-            self.run(second, loss, backward=True, tick=tick)
-            return result
+        self._model.eval()
+        with paddle.no_grad():
+            self._run(batches, no_loss, tick)
 
-        backward_step, done, results = self._schedule._backward_step, count(1), []
+    def backward(
+        self, batches: Sequence[MicroBatch], loss: Loss, tick: Tick = do_nothing, pause: Pause | None = None
+    ) -> None:
+        """Add the gradient of each micro-batch's loss."""
+        with paddle.enable_grad():
+            if pause is None:
+                self._run(batches, loss, tick)
+            elif pause.after and self._is_one_schedule(batches):
+                with self._pausing(pause):
+                    self._run(batches, loss, tick)
+            else:
+                self._run(batches[: pause.after], loss, tick)
+                pause.action()
+                self._run(batches[pause.after :], loss, tick)
 
-        def counted_step(*args: Any, **kwargs: Any) -> Any:
-            gradient = backward_step(*args, **kwargs)
-            if next(done) == len(first):
-                with full_precision():
-                    results.append(between())
-            return gradient
+    def _run(self, batches: Sequence[MicroBatch], loss: Loss, tick: Tick) -> None:
+        if is_pipeline(self._model):
+            # The stages agree on shapes once for each run of the schedule.
+            for _, alike in groupby(sorted(batches, key=_shapes), key=_shapes):
+                self._run_schedule(list(alike), loss, tick)
+            return
+        for batch in batches:
+            with self._autocast():
+                value = loss(self._call(self._model, batch), batch)
+            if paddle.is_grad_enabled():
+                needing_gradient(value).backward()
+            tick()
 
-        with overridden(self._schedule, _backward_step=counted_step):
-            self.run(batches, loss, backward=True, tick=tick)
-        return results[0]
+    @cached_property
+    def _schedule(self) -> PipelineParallel:
+        return fleet.distributed_model(self._model)
 
-    def _run_schedule(self, batches: list[Batch], loss: Loss, backward: bool, tick: Callable[[], Any]) -> None:
+    def _run_schedule(self, batches: list[MicroBatch], loss: Loss, tick: Tick) -> None:
         schedule, real = self._schedule, len(batches)
         if self._model.get_num_virtual_stages() > 1:
-            # Interleaved schedules take a multiple of the stage count, and the main one at least two.
+            # Interleaved schedules take a multiple of the stage count, and the main one at least twice that count.
             stages = schedule.num_stages
             least = stages if schedule.accumulate_steps < 2 * stages else 2 * stages
-            blank = batches[0] | {"labels": paddle.full_like(batches[0]["labels"], IGNORE)}
-            # If the rows are packed, padding costs nothing and reaches no expert.
-            if "position_ids" in blank and blank["position_ids"].ndim == 1:
-                fills = {"position_ids": PADDING, "label_rows": NO_ROW}
-                blank |= {key: paddle.full_like(blank[key], fill) for key, fill in fills.items() if key in blank}
-            batches = batches + [blank] * (max(least, real + -real % stages) - real)
+            batches = batches + [batches[0].as_filler()] * (max(least, real + -real % stages) - real)
 
         def feed() -> Iterator[Any]:
             for index, batch in enumerate(batches):
                 if index < real:
                     tick()
-                yield stage_inputs(self._model, batch)
+                yield _stage_inputs(self._model, batch)
 
-        def summed(output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
-            return loss(output, labels) * len(batches)  # the schedule averages
+        arriving = iter(batches)  # Every schedule finishes its micro-batches in order.
 
-        with _scheduled(schedule, len(batches), summed), self._autocast():
-            if backward:
+        def last_stage_loss(output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
+            return loss(output, replace(next(arriving), labels=labels)) * len(batches)  # The schedule averages.
+
+        with _set_up(schedule, len(batches), last_stage_loss), self._autocast():
+            if paddle.is_grad_enabled():
                 schedule.forward_backward_pipeline(feed(), None)
             else:
                 schedule.eval_batch(feed(), compute_loss=True)
 
+    def _is_one_schedule(self, batches: Sequence[MicroBatch]) -> bool:
+        """Whether a pipeline takes all `batches` in one run, in which each stage's backward passes come in order."""
+        if not is_pipeline(self._model) or self._model.get_num_virtual_stages() > 1:
+            return False
+        return all(_shapes(batch) == _shapes(batches[0]) for batch in batches)
 
-def stage_inputs(pipe: PipelineLayer, batch: Batch) -> Sequence[Any]:
+    def _pausing(self, pause: Pause) -> AbstractContextManager[None]:
+        """Each stage pauses when it gets there, so the pipeline need not run empty."""
+        backward_step, done = self._schedule._backward_step, count(1)
+
+        def counted_step(*args: Any, **kwargs: Any) -> Any:
+            gradient = backward_step(*args, **kwargs)
+            if next(done) == pause.after:
+                with full_precision():
+                    pause.action()
+            return gradient
+
+        return overridden(self._schedule, _backward_step=counted_step)
+
+
+def _stage_inputs(pipe: PipelineLayer, batch: MicroBatch) -> Sequence[Any]:
     """What the first stage and the last stage each take from `batch`."""
     if hasattr(pipe, "_prepare_pipeline_inputs_func"):
-        return pipe._prepare_pipeline_inputs_func(dict(batch))  # it pops the keys
-    return tuple(batch.get(key) for key in ("input_ids", "attention_mask", "position_ids", "alibi")), batch["labels"]
+        return pipe._prepare_pipeline_inputs_func(batch.as_keywords())
+    keys = ("input_ids", "attention_mask", "position_ids", "alibi")
+    return tuple(batch.inputs.get(key) for key in keys), batch.labels
 
 
-def _shapes(batch: Batch) -> list[tuple[str, list[int]]]:
-    return [(key, list(value.shape)) for key, value in sorted(batch.items()) if isinstance(value, paddle.Tensor)]
+def _shapes(batch: MicroBatch) -> list[tuple[str, list[int]]]:
+    values = sorted(batch.as_keywords().items())
+    return [(key, list(value.shape)) for key, value in values if isinstance(value, paddle.Tensor)]
 
 
 @contextmanager
-def _scheduled(schedule: PipelineParallel, steps: int, loss: Loss) -> Iterator[None]:
+def _set_up(schedule: PipelineParallel, steps: int, loss: Callable[..., paddle.Tensor]) -> Iterator[None]:
     """Set fleet's wrapper up for `steps` micro-batches of a new shape, and restore it afterwards."""
     pipe = schedule._layers
     schedule._p2p_helper.clear_meta_cache()
@@ -146,7 +170,7 @@ def _scheduled(schedule: PipelineParallel, steps: int, loss: Loss) -> Iterator[N
         overridden(schedule, accumulate_steps=steps, _delay_scale_loss=False),
         overridden(pipe, _loss_fn=[loss], **frozen_pipeline_overrides(pipe)),
     ):
-        schedule._init_user_hooks()  # it counts the steps that it expects
+        schedule._init_user_hooks()  # It counts the steps that it expects.
         yield
     schedule._init_user_hooks()
     schedule._p2p_helper.clear_meta_cache()

@@ -34,8 +34,11 @@ class CountsSecondStep(TrainerCallback):
         self._stack, self.counts = ExitStack(), None
 
     def on_step_end(self, args, state, control, **kwargs):
+        self.after(state.global_step)
+
+    def after(self, step):
         self._stack.close()
-        if state.global_step == 1:
+        if step == 1:
             self.counts = self._stack.enter_context(meter.counting())
 
 
@@ -50,8 +53,10 @@ def count(**settings):
     step, phases, before = CountsSecondStep(), {}, meter.plugin().bytes_broadcast()
 
     class Counted(SFTCommand):
-        def observe(self, trainer):
-            trainer.add_callback(step)
+        def make_trainer(self, *args):
+            trainer = super().make_trainer(*args)
+            trainer.after_step.append(lambda: step.after(trainer.step))
+            return trainer
 
     def counted(name, function):
         def call(*args, **options):
@@ -64,7 +69,7 @@ def count(**settings):
         patch.object(collect, "accumulate", counted("estimate", collect.accumulate)),
         patch.object(spectra, "_solve", counted("svd", spectra._solve)),
     ):
-        assert Counted().main(flags(settings | {"max_steps": 2})) == 0
+        assert Counted().main(flags(settings | {"max_steps": 2, "evaluation_strategy": "no"})) == 0
     broadcast = meter.plugin().bytes_broadcast() - before
     write_counts(settings["output_dir"], {"step": step.counts, "bytes broadcast": broadcast} | phases)
 
@@ -84,10 +89,12 @@ def described(variables=(), **settings):
     """`trainer.sft` on a device that `variables` describe. It notes which dtypes the run had."""
 
     class Described(SFTCommand):
-        def observe(self, trainer):
-            weight = trainer.run.decoder.state_dict()["llama.layers.0.mlp.up_proj.weight"]
-            dtypes = {"weights": weight.dtype.name, "bf16": trainer.args.bf16}
-            write_counts(settings["output_dir"], dtypes | {"kernels": sorted(trainer.run._kernels)})
+        def make_trainer(self, run, *args):
+            trainer = super().make_trainer(run, *args)
+            weight = run.decoder.state_dict()["llama.layers.0.mlp.up_proj.weight"]
+            dtypes = {"weights": weight.dtype.name, "bf16": run.args.bf16}
+            write_counts(settings["output_dir"], dtypes | {"kernels": sorted(run._kernels)})
+            return trainer
 
     with patch.dict(os.environ, variables), mishaps.planned_for(settings["output_dir"]):
         assert Described().main(flags(settings)) == 0

@@ -7,7 +7,7 @@ from loraga.job.engines import local_engine, refit
 from loraga.parallel.placement import base_tensors
 from tests.support import ours, tiny
 from tests.support.commands import GRPO, INIT, metrics, run
-from trainer.base import AdapterTrainer
+from trainer.loop import AdapterTrainer
 
 ROW = tiny.token_rows(1, seed=3)
 
@@ -27,7 +27,7 @@ def test_an_engine_shares_every_weight_that_is_not_offset(settings, tmp_path, mo
     if stored:
         settings["loraga_init_path"] = run(INIT, settings, lora_init=stored, output_dir=tmp_path / "stored") / "init"
     runs, fit = [], AdapterTrainer.fit
-    monkeypatch.setattr(AdapterTrainer, "fit", lambda self, step: (runs.append(self.run), fit(self, step)))
+    monkeypatch.setattr(AdapterTrainer, "fit", lambda self: (runs.append(self.run), fit(self)))
     output = run(GRPO, settings | tiny.ROLLOUTS | keys, max_steps=2, learning_rate=1e-2)
     assert max(metrics(output, "gen_kl_error").values()) < 1e-8
 

@@ -15,7 +15,7 @@ PLACES = {
     "estimate": ("loraga.estimate.taps", "Tap._add", 20),
     "init-save": ("loraga.adapter.files", "write_json", 1),
     "checkpoint-save": ("trainer.checkpoints", "write_json", 2),
-    "step": ("trainer.supervised", "SFTTrainer.epoch_batches", 2),
+    "step": ("trainer.loop", "AdapterTrainer.backward", 4),
 }
 
 
@@ -38,8 +38,8 @@ def act(action):
 
 
 def plant(place, action, process_rank):
-    if place.isdecimal():  # That step of this process, of four micro-batches.
-        module, path, count = "trainer.base", "AdapterTrainer.training_step", 4 * int(place) - 2
+    if place.isdecimal():  # That step of this process.
+        module, path, count = "trainer.loop", "AdapterTrainer.backward", int(place)
     else:
         module, path, count = PLACES[place]
     if os.environ.get("PADDLE_TRAINER_ID", "0") == process_rank:

@@ -5,21 +5,23 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
-from trainer.base import AdapterTrainer
+from trainer.loop import AdapterTrainer
 
 
 @contextmanager
 def nan_once(*steps):
     """A run's loss and gradient are NaN at the first of `steps` and, each time that it goes back, at the next one."""
-    share = AdapterTrainer._share
+    backward = AdapterTrainer.backward
 
-    def spoiled(self, output, labels, count):
-        first_rate = self.__dict__.setdefault("first_rate", self.args.learning_rate)
-        attempt = round(math.log2(first_rate / self.args.learning_rate))
-        is_hit = self.state.global_step + 1 in steps[attempt : attempt + 1]
-        return share(self, output, labels, math.nan if is_hit else count)
+    def spoiled(self, objective, batches):
+        rate = self.optimizer.tuning.learning_rate
+        attempt = round(math.log2(self.__dict__.setdefault("first_rate", rate) / rate))
+        if self.step + 1 in steps[attempt : attempt + 1]:
+            summed_loss = objective.summed_loss
+            objective.summed_loss = lambda output, batch: summed_loss(output, batch) * math.nan
+        return backward(self, objective, batches)
 
-    with patch.object(AdapterTrainer, "_share", spoiled):
+    with patch.object(AdapterTrainer, "backward", spoiled):
         yield
 
 
@@ -31,12 +33,12 @@ def planned_for(output_dir):
 @contextmanager
 def interrupted_at(step):
     """The process is stopped, as by Ctrl-C, when it comes to `step`."""
-    training_step = AdapterTrainer.training_step
+    backward = AdapterTrainer.backward
 
-    def stopping(self, *args, step_control=0):
-        if self.state.global_step + 1 == step:
+    def stopping(self, *args):
+        if self.step + 1 == step:
             raise KeyboardInterrupt
-        return training_step(self, *args, step_control)
+        return backward(self, *args)
 
-    with patch.object(AdapterTrainer, "training_step", stopping):
+    with patch.object(AdapterTrainer, "backward", stopping):
         yield

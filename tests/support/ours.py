@@ -31,7 +31,8 @@ def logits(decoder, rows):
 def backward(decoder, rows, temperature=1.0):
     """The backward pass of the mean loss, from one packed batch."""
     (batch,) = Packer(Layout()).batches(as_rows(rows), 1)
-    log_probs, _ = decoder.score(decoder(batch["input_ids"], batch["position_ids"]), batch["labels"], temperature)
+    hidden = decoder(batch.inputs["input_ids"], batch.inputs["position_ids"])
+    log_probs, _ = decoder.score(hidden, batch.labels, temperature)
     (-log_probs.mean()).backward()
 
 

@@ -9,7 +9,7 @@ import pytest
 from loraga.model.attention import exact_sharing
 from loraga.parallel.batches import Packer
 from loraga.parallel.layout import Layout
-from loraga.parallel.passes import call_without_labels
+from loraga.parallel.passes import model_output
 from tests.support import ours, tiny
 from tests.support.commands import worst_error
 
@@ -58,9 +58,9 @@ def shared_pass(decoder, rows):
     """The mean loss and its gradients, from one micro-batch as the commands pack it."""
     sharing = exact_sharing(decoder.builder.architecture, decoder.builder.options.kernels)
     (batch,) = Packer(Layout(), sharing=sharing).batches(ours.as_rows(rows), 1)
-    loss = -decoder.score(call_without_labels(decoder, batch), batch["labels"])[0].mean()
+    loss = -decoder.score(model_output(decoder, batch), batch.labels)[0].mean()
     loss.backward()
-    return Pass(len(batch["input_ids"]), float(loss), _gradients(decoder))
+    return Pass(len(batch.labels), float(loss), _gradients(decoder))
 
 
 def assert_as_if_alone(found, decoder, rows):

@@ -18,7 +18,7 @@ import paddle  # noqa: E402
 
 from loraga.parallel.placement import quantized_layers  # noqa: E402
 from tests.support import mishaps, ours  # noqa: E402
-from trainer.base import AdapterTrainer  # noqa: E402
+from trainer.loop import AdapterTrainer  # noqa: E402
 
 PROBE = {"input_ids": list(range(20, 36)), "labels": list(range(20, 36))}
 
@@ -34,7 +34,7 @@ def note_what_is_held(trainer, output):
     }
     (output / f"held-{trainer.layout.process_rank}.json").write_text(json.dumps(held))
     size = sum(p.numpy().nbytes for p in trainer.run.decoder.parameters() if p.stop_gradient)
-    tiles = [tile for _, layer in quantized_layers(trainer.model) for tile in layer.quantized_weight.tiles]
+    tiles = [tile for _, layer in quantized_layers(trainer.run.model) for tile in layer.quantized_weight.tiles]
     size += sum(part.numpy().nbytes for tile in tiles for part in tile)
     weights = {"bytes": size, "replica": trainer.layout.replica}
     (output / f"weights-{trainer.layout.process_rank}.json").write_text(json.dumps(weights))
@@ -44,29 +44,29 @@ def note_logits(trainer, path):
     """The ranks' own forward pass on PROBE, times the checkpoint's head."""
     layout, plan, model = trainer.layout, trainer.run.plan, trainer.run.plan.model.architecture
 
-    def keep(hidden, labels):
-        if layout.tp_rank == layout.replica == 0 and int(labels.max()) >= 0:
+    def keep(hidden, batch):
+        if layout.tp_rank == layout.replica == 0 and len(batch.label_places):
             head = plan.checkpoint.read("lm_head.weight").astype("float32")
             logits, cap = hidden.numpy()[:16] @ (head.T if model.tied else head), model.logit_cap
             np.save(path, cap * np.tanh(logits / cap) if cap else logits)
-        return paddle.zeros([])
 
-    trainer.model.eval()
     row = {key: [*values, 2] for key, values in PROBE.items()}  # a row's last token is never an input
-    trainer.passes.run(trainer.run.packer.batches(ours.as_rows([row]), 1), keep, backward=False)
+    trainer.run.passes.forward(trainer.run.packer.batches(ours.as_rows([row]), 1), keep)
 
 
 def note_stream(trainer, output):
-    if trainer.model.config.hidden_size == 64:  # only of tiny models
-        stream = {name: tensor.numpy() for name, tensor in loraga.merged_weights(trainer.model, naming="huggingface")}
+    if trainer.run.model.config.hidden_size == 64:  # only of tiny models
+        stream = {
+            name: tensor.numpy() for name, tensor in loraga.merged_weights(trainer.run.model, naming="huggingface")
+        }
         if trainer.layout.process_rank == trainer.layout.world_size - 1:
             save_file(stream, output / "stream.safetensors")
 
 
-def fit_and_note(trainer, *args, fit=AdapterTrainer.fit):
-    output = Path(trainer.args.output_dir)
+def fit_and_note(trainer, fit=AdapterTrainer.fit):
+    output = trainer.checkpoints.folder
     with mishaps.planned_for(output):
-        fit(trainer, *args)
+        fit(trainer)
     note_what_is_held(trainer, output)
     note_stream(trainer, output)
     note_logits(trainer, output / "logits.npy")
@@ -75,7 +75,7 @@ def fit_and_note(trainer, *args, fit=AdapterTrainer.fit):
             output / f"engine-logits-{trainer.layout.replica}.npy",
             ours.logits(trainer.rollouts.engine.model, [PROBE]),
         )
-    with loraga.adapter_disabled(trainer.model):
+    with loraga.adapter_disabled(trainer.run.model):
         note_logits(trainer, output / "reference-logits.npy")
 
 

@@ -3,14 +3,17 @@
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from loraga.storage import write_json
 from trainer.sft import SFTCommand
 
 if TYPE_CHECKING:
-    from trainer.base import AdapterTrainer
+    from loraga.job.run import Run
+    from trainer.checkpoints import Checkpoints
+    from trainer.loop import AdapterTrainer
 
 MEASURED = "measured.json"
 
@@ -18,35 +21,35 @@ MEASURED = "measured.json"
 class _TimedCommand(SFTCommand):
     module = "trainer.check.timed"
 
-    def observe(self, trainer: "AdapterTrainer") -> None:
+    def make_trainer(self, run: "Run", checkpoints: "Checkpoints", cleanup: ExitStack) -> "AdapterTrainer":
         import paddle
-        from paddlenlp.trainer import TrainerCallback
 
-        from loraga.estimate.measure import peak_memory
+        from loraga.estimate.setup import peak_memory
         from loraga.job.run import kernel_verdicts
         from loraga.model.fused_check import LONG_ROWS
 
+        trainer = super().make_trainer(run, checkpoints, cleanup)
         ends: list[float] = []
 
-        class Timer(TrainerCallback):
-            def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-                if paddle.get_device() != "cpu":
-                    paddle.device.synchronize()
-                ends.append(time.perf_counter())
+        def note_time() -> None:
+            if paddle.get_device() != "cpu":
+                paddle.device.synchronize()
+            ends.append(time.perf_counter())
+            if trainer.step < trainer.last_step:
+                return
+            measured = {
+                "step_seconds": (ends[-1] - ends[0]) / (len(ends) - 1),  # The first step also allocates.
+                "peak_bytes": run.layout.gather(peak_memory()),
+                "kernels": {
+                    kernel: asdict(verdict) | {"is_usable": verdict.is_usable, "text": str(verdict)}
+                    for kernel, verdict in kernel_verdicts(run.plan.model, LONG_ROWS).items()
+                },
+            }
+            if run.layout.is_first:
+                write_json(run.plan.output_dir / MEASURED, measured)
 
-            def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-                measured = {
-                    "step_seconds": (ends[-1] - ends[0]) / (len(ends) - 1),  # The first step also allocates.
-                    "peak_bytes": trainer.layout.gather(peak_memory()),
-                    "kernels": {
-                        kernel: asdict(verdict) | {"is_usable": verdict.is_usable, "text": str(verdict)}
-                        for kernel, verdict in kernel_verdicts(trainer.run.plan.model, LONG_ROWS).items()
-                    },
-                }
-                if trainer.layout.is_first:
-                    write_json(trainer.run.plan.output_dir / MEASURED, measured)
-
-        trainer.add_callback(Timer())
+        trainer.after_step.append(note_time)
+        return trainer
 
 
 def main(argv: Sequence[str] | None = None) -> int:

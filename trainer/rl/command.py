@@ -1,23 +1,23 @@
 """The outline of `trainer.grpo` and `trainer.ppo`."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
 from loraga.config.rl import RLConfig
 from loraga.config.schema import RunConfig
-from loraga.job.command import Command
 from loraga.launch.degrees import Degrees
 from loraga.launch.sharing import HostShare
-from trainer.command import start_adapter, train, tune_optimizer
+from trainer.command import TrainingCommand, start_adapter, tune_optimizer
 
 if TYPE_CHECKING:
     from loraga.job.plan import Plan
     from loraga.job.run import Run
-    from trainer.base import AdapterTrainer
+    from trainer.checkpoints import Checkpoints
+    from trainer.loop import AdapterTrainer
 
 
-class RLCommand(Command):
+class RLCommand(TrainingCommand):
     def busy_processes(self, config: RunConfig, degrees: Degrees) -> int:
         assert isinstance(config, RLConfig)
         return degrees.processes + degrees.replicas * (config.rollout_ahead and config.rollout_engine == "process")
@@ -28,31 +28,27 @@ class RLCommand(Command):
         assert isinstance(config, RLConfig)
         return RLPlan(config, share)
 
-    def run(self, plan: "Plan") -> None:
-        from trainer.checkpoints import Checkpoints
-        from trainer.rl.plan import ADJUSTABLE, RLPlan
+    def adjustable_keys(self) -> Sequence[str]:
+        from trainer.rl.plan import ADJUSTABLE
 
+        return ADJUSTABLE
+
+    def make_trainer(self, run: "Run", checkpoints: "Checkpoints", cleanup: ExitStack) -> "AdapterTrainer":
+        from loraga.adapter.live import set_factors
+        from trainer.rl.loop import RLTrainer
+        from trainer.rl.plan import RLPlan
+        from trainer.rl.rollouts import Rollouts
+
+        plan = run.plan
         assert isinstance(plan, RLPlan)
-        checkpoints = Checkpoints(plan, plan.order(), plan.steps.total, ADJUSTABLE)
-
-        @contextmanager
-        def prepared(run: "Run") -> Iterator["AdapterTrainer"]:
-            from loraga.job.estimate import AnswerObjective
-            from trainer.rl.loop import RLTrainer
-            from trainer.rl.rollouts import Rollouts
-            from trainer.rl.start import PolicyGradientObjective, continue_adapter, policy_sample
-
-            with closing(Rollouts(run, plan)) as rollouts:
-                if plan.adapter and not checkpoints.resume:
-                    continue_adapter(run, plan.adapter)
-                elif plan.config.init_from == "rollouts":
-                    # A reward may also depend on files or servers, so starting afresh takes new rollouts.
-                    afresh = plan.config.overwrite_output_dir and plan.config.estimates
-                    start_adapter(run, checkpoints, PolicyGradientObjective(run, plan, rollouts), afresh=afresh)
-                else:
-                    start_adapter(run, checkpoints, AnswerObjective(run))
-                tuning = tune_optimizer(run, checkpoints, lambda: policy_sample(plan, rollouts))
-                yield RLTrainer(run, checkpoints, tuning, plan, rollouts)
-
-        arguments = {"metric_for_best_model": "reward"} if plan.config.load_best_model_at_end else {}
-        train(plan, checkpoints, plan.steps.total, prepared, **arguments)
+        rollouts = cleanup.enter_context(closing(Rollouts(run, plan)))
+        if plan.adapter and not checkpoints.resume:
+            run.start_from(plan.adapter.as_init({}))
+            set_factors(run.model, plan.adapter.factors)
+        elif plan.config.init_from == "rollouts":
+            # A reward may also depend on files or servers, so starting afresh takes new rollouts.
+            afresh = plan.config.overwrite_output_dir and plan.config.estimates
+            start_adapter(run, checkpoints, rollouts.policy_gradient, afresh=afresh)
+        else:
+            start_adapter(run, checkpoints)
+        return RLTrainer(run, plan, checkpoints, tune_optimizer(run, checkpoints, rollouts.for_tuning), rollouts)

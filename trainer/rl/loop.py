@@ -3,96 +3,99 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
-import paddle
 
 from loraga import console
 from loraga.adapter.merged import adapter_disabled
 from loraga.config.rl import PPOConfig, RLConfig
 from loraga.errors import JobFailedError, LoRAGAError, PeerLostError
 from loraga.job.run import Run
-from loraga.job.tuning import Tuning
-from loraga.parallel.passes import Batch
-from trainer.base import AdapterTrainer
+from loraga.job.start import Tuning
+from loraga.objective import measure_labels
+from loraga.parallel.batches import MicroBatch
 from trainer.checkpoints import Checkpoints
-from trainer.divergence import PolicyGuard
-from trainer.evaluation import answer_metrics
+from trainer.divergence import DivergenceError, PolicyGuard
+from trainer.loop import AdapterTrainer
 from trainer.rl.critic import Critic
-from trainer.rl.experience import TokenValues, take, token_places
-from trainer.rl.objectives import group_advantages, kl_estimate, mean_kl, policy_loss
+from trainer.rl.objectives import Experience, PolicyLoss, group_advantages, mean_kl
 from trainer.rl.plan import RLPlan
 from trainer.rl.rollouts import Rollouts
+from trainer.supervised import answer_metrics
 
-_MISMATCH = 1e-3  # the gen_kl_error that is worth a warning
-_EVAL_PROMPTS = 1024  # in one order to the engines
+_MISMATCH = 1e-3  # A larger gen_kl_error is worth a warning.
+_EVAL_PROMPTS = 1024  # The engines get so many at once.
 
 
 class RLTrainer(AdapterTrainer):
     config: RLConfig
+    plan: RLPlan
 
-    def __init__(self, run: Run, checkpoints: Checkpoints, tuning: Tuning, plan: RLPlan, rollouts: Rollouts) -> None:
-        eval_digest = plan.eval_prompts.rows.digest if plan.eval_prompts else None
-        super().__init__(run, checkpoints, tuning, plan.steps.per_epoch, eval_digest=eval_digest)
-        self._plan, self.rollouts, self.steps_per_batch = plan, rollouts, plan.config.updates_per_rollout
-        self.critic = None
+    def __init__(self, run: Run, plan: RLPlan, checkpoints: Checkpoints, tuning: Tuning, rollouts: Rollouts) -> None:
+        self.rollouts, self.critic = rollouts, None
         if isinstance(plan.config, PPOConfig) and plan.config.do_train:
-            self.critic = Critic(run, plan.config, plan.critic_targets, self.autocast_smart_context_manager)
-            self.critic_parameters = self.critic.parameters
+            self.critic = Critic(run, plan.config, plan.critic_targets, tuning.learning_rate)
+        eval_digest = plan.eval_prompts.rows.digest if plan.eval_prompts else None
+        super().__init__(run, checkpoints, tuning, eval_digest, self.critic.parameters if self.critic else ())
         self._warned_of = _MISMATCH / 10
-        self._batches: list[Batch] = []
-        self._old: np.ndarray | None = None  # the log-probabilities before the batch's first update
-        self._guard = PolicyGuard(next((line for line in self.metrics.lines if "kl" in line), None))
+        self._guard = PolicyGuard(next((line for line in self.results.log.lines if "kl" in line), None))
 
-    def go_back(self, start: list[tuple[paddle.Tensor, np.ndarray]], rate: float) -> int:
-        self.rollouts.forget()
-        self._batches = []
-        return super().go_back(start, rate)
+    def train(self) -> None:
+        try:
+            while self.step < self.last_step:
+                self._train_on_one_batch()
+        except DivergenceError:
+            self.rollouts.forget()  # The run may go back to an earlier step.
+            raise
 
-    def epoch_batches(self, epoch: int) -> Iterator[tuple[list[Batch], int]]:
-        """Only placeholders: the stock loop also draws the batches that a resumed run skips."""
-        for _ in range(self._plan.steps.per_epoch):
-            yield [{}] * self.args.gradient_accumulation_steps, 0
-
-    def training_step(self, model: Any, inputs: Batch, step_control: int = 0) -> paddle.Tensor:
-        if step_control == 0:
-            self._step_start = time.perf_counter()
-            # A run that is extended may resume in the middle of a batch's updates.
-            if self.state.global_step % self.config.updates_per_rollout == 0 or not self._batches:
-                self._take_rollouts()
-            if self.critic:
-                self.step_metrics["value_loss"] = self.critic.backward(self._batches, self.scaled)
-            self._log_probs = TokenValues(len(self._experience), self.layout)
-        loss = super().training_step(model, self._batches[step_control] | {"count": len(self._experience)})
-        if step_control == len(self._batches) - 1:
-            log_probs = self._log_probs.whole()
-            self._old = log_probs if self._old is None else self._old
-            self.step_metrics["kl"] = mean_kl(self._reference - log_probs)
-            self._check_engine(mean_kl(self._old - self._experience.engine_log_probs))
-            step, reward = self.state.global_step + 1, self.step_metrics["reward"]
-            kl = float(np.mean(log_probs - self._reference))  # One rare token can blow up the logged estimate.
-            self._guard.check_step(reward, kl, step, is_last=step == self.state.max_steps)
-        return loss
-
-    def _take_rollouts(self) -> None:
+    def _train_on_one_batch(self) -> None:
+        """Sample and score rollouts, and take `updates_per_rollout` steps on them."""
+        config, run, started = self.config, self.run, time.perf_counter()
         with self._saving_on_failure():
-            experience = self._experience = self.rollouts.for_step(self.state.global_step)
-        self.step_metrics |= self._plan.reward.metrics(experience.scores.mean(0))
-        self.step_metrics |= {
-            "completion_length": float(np.mean(experience.lengths)),
-            "refit_seconds": round(self.rollouts.refit_seconds, 3),
-        }
-        self._batches = self.run.packer.batches(experience.rows, self.args.gradient_accumulation_steps)
-        with adapter_disabled(self.model):
-            self._reference = self._measure_log_probs()
-        # Without dropout, the first update's own forward pass gives them.
-        self._old = self._measure_log_probs() if self.config.lora_dropout else None
+            experience = self.rollouts.for_step(self.step)
+        metrics: dict[str, Any] = self.plan.reward.metrics(experience.scores.mean(0))
+        metrics["completion_length"] = float(np.mean(experience.lengths))
+        metrics["refit_seconds"] = round(self.rollouts.refit_seconds, 3)
+
+        batches = run.packer.batches(experience.rows, run.args.gradient_accumulation_steps)
+        with adapter_disabled(run.model):
+            reference = self._log_probs(experience, batches)
+        # Without dropout, the first update's own forward pass gives these.
+        old = self._log_probs(experience, batches) if config.lora_dropout else None
+        engine = experience.engine_log_probs if self.plan.weighs_rollouts else None
         if self.critic:
-            self._advantages = self.critic.advantages(experience, self._batches)
+            advantages, value_loss = self.critic.judge(experience, batches)
         else:
-            self._advantages = group_advantages(experience.rewards, experience.lengths, self.config.num_generations)
+            advantages = group_advantages(experience.rewards, experience.lengths, config.num_generations)
+
+        # A run that is extended may resume in the middle of a batch's updates.
+        updates = config.updates_per_rollout - self.step % config.updates_per_rollout
+        for _ in range(min(updates, self.last_step - self.step)):
+            if self.critic:
+                metrics["value_loss"] = self.optimizer.backward(value_loss, batches, self.critic.passes)
+            objective = PolicyLoss(run.decoder, config, experience.sample, advantages, engine, reference, old)
+            metrics["loss"] = self.backward(objective, batches)
+            log_probs = objective.log_probs.gather(self.layout)
+            old = log_probs if old is None else old
+            metrics["kl"] = mean_kl(reference - log_probs)
+            metrics["gen_kl_error"] = mean_kl(old - experience.engine_log_probs)
+            self._check_engine(metrics["gen_kl_error"])
+            distance = float(np.mean(log_probs - reference))  # One rare token can blow up the logged estimate.
+            step = self.step + 1
+            self._guard.check_step(metrics["reward"], distance, step, is_last=step == self.last_step)
+            self.update(metrics, started)
+            started = time.perf_counter()
+
+    def _log_probs(self, experience: Experience, batches: list[MicroBatch]) -> np.ndarray:
+        """Of the sampled tokens, at the sampling temperature."""
+        run, temperature = self.run, self.config.temperature
+        return measure_labels(
+            run.passes,
+            experience.sample,
+            batches,
+            lambda hidden, batch: run.decoder.score(hidden, batch.labels, temperature)[0],
+        )
 
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
@@ -102,56 +105,36 @@ class RLTrainer(AdapterTrainer):
         except (JobFailedError, PeerLostError):
             raise
         except LoRAGAError:
-            step = self.state.global_step
-            if self.config.save_strategy != "no" and step not in (self.saved_step, self.held_step):
-                self.write_checkpoint(is_sound=True)
-                console.say(f"Step {step} is saved, and the same command resumes from it.")
+            if self.config.save_strategy != "no" and self.save_checkpoint(is_sound=True):
+                console.say(f"Step {self.step} is saved, and the same command resumes from it.")
                 if self.config.overwrite_output_dir:
-                    saved = self._checkpoints.folder / f"checkpoint-{step}"
+                    saved = self.checkpoints.folder / f"checkpoint-{self.step}"
                     console.say(f"If you edit the reward first, add resume_from_checkpoint: {saved}")
             raise
 
-    def _measure_log_probs(self) -> np.ndarray:
-        self.model.eval()
-        measure = partial(self._experience.log_probs, self.run.decoder)
-        return TokenValues(len(self._experience), self.layout).measured(self.passes, self._batches, measure)
-
-    def summed_loss(self, output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
-        config, experience, places = self.config, self._experience, token_places(labels)
-        log_probs = self._log_probs.note(labels, experience.log_probs(self.run.decoder, output, labels))
-        old = log_probs.detach() if self._old is None else take(self._old, places)
-        loss = policy_loss(log_probs, old, take(self._advantages, places), config.clip_range_ratio)
-        if self._plan.weighs_rollouts:
-            loss = loss * experience.importance(old, places, config.importance_cap)
-        return (loss + config.kl_coeff * kl_estimate(take(self._reference, places) - log_probs)).sum()
-
     def _check_engine(self, error: float) -> None:
-        self.step_metrics["gen_kl_error"] = error
         if error > 10 * self._warned_of:
             self._warned_of = error
             console.warn(
-                f"gen_kl_error is {error:.3g} at step {self.state.global_step + 1}, above {_MISMATCH:g}, so the "
+                f"gen_kl_error is {error:.3g} at step {self.step + 1}, above {_MISMATCH:g}, so the "
                 f"rollouts don't come from the policy being trained: {_mismatch_cause(self.config)}."
             )
 
-    def log(self, logs: dict[str, Any], **kwargs: Any) -> None:
-        if "loss" in logs:
-            self.step_metrics["step_seconds"] = round(time.perf_counter() - self._step_start, 3)
-        super().log(logs, **kwargs)
-
     def measure(self) -> dict[str, float]:
-        prompts = self._plan.eval_prompts
+        config, prompts = self.config, self.plan.eval_prompts
         assert prompts is not None
-        total = np.zeros(len(self._plan.reward.weights))
-        with console.progress("Evaluating", len(prompts), "row", hidden=self.config.disable_tqdm) as bar:
+        total = np.zeros(len(self.plan.reward.weights))
+        with console.progress("Evaluating", len(prompts), "row", hidden=config.disable_tqdm) as bar:
             for start in range(0, len(prompts), _EVAL_PROMPTS):
                 part = [prompts[index] for index in range(start, min(start + _EVAL_PROMPTS, len(prompts)))]
                 with self._saving_on_failure():
-                    total += self.rollouts.greedy(part, self.state.global_step).scores.sum(0)
+                    total += self.rollouts.greedy(part, self.step).scores.sum(0)
                 bar.update(len(part))
-        answers = self._plan.eval_rows
-        rewards = {f"eval_{key}": mean for key, mean in self._plan.reward.metrics(total / len(prompts)).items()}
-        return rewards | (answer_metrics(self, answers) if answers else {})
+        metrics = {f"eval_{key}": mean for key, mean in self.plan.reward.metrics(total / len(prompts)).items()}
+        if self.plan.eval_rows:
+            size = config.per_device_eval_batch_size
+            metrics |= answer_metrics(self.run, self.plan.eval_rows, size, hide_progress=config.disable_tqdm)
+        return metrics
 
 
 def _mismatch_cause(config: RLConfig) -> str:

@@ -1,9 +1,84 @@
-"""Advantages and per-token losses. Arrays hold the completions' tokens end to end."""
+"""A batch of scored rollouts, its advantages, and the losses of the policy and the critic.
 
-from collections.abc import Sequence
+Every array with a value for each token holds the completions' tokens end to end, as the labels of the rows do.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import paddle
+
+from loraga.config.rl import RLConfig
+from loraga.data.batches.rows import IGNORE, Row, Sample
+from loraga.model.decoder import Decoder
+from loraga.objective import Objective, PerLabel
+from loraga.parallel.batches import MicroBatch
+from loraga.rollout.interface import Completion
+
+
+class Experience:
+    """A global batch of scored rollouts, which is the same on every process."""
+
+    def __init__(
+        self,
+        prompts: Sequence[Sequence[int]],
+        completions: Sequence[Completion],
+        scores: Sequence[Sequence[float]],
+        weights: Sequence[float] = (1.0,),
+    ) -> None:
+        self.scores = np.array(scores, np.float64).reshape(len(completions), -1)  # [rollouts, rewards]
+        self.rewards = self.scores @ np.array(weights)
+        self.lengths = [len(completion.tokens) for completion in completions]
+        self.engine_log_probs = np.concatenate([completion.log_probs for completion in completions])
+        self.rows = [
+            Row.from_aligned([*prompt, *completion.tokens], [IGNORE] * len(prompt) + list(completion.tokens))
+            for prompt, completion in zip(prompts, completions, strict=True)
+        ]
+        self.sample = Sample(list(range(len(self.rows))), self.rows)
+
+
+@dataclass
+class PolicyLoss(Objective):
+    """PPO's clipped loss, which GRPO shares. Before the first update, its gradient is the policy gradient."""
+
+    decoder: Decoder
+    config: RLConfig
+    sample: Sample
+    advantages: np.ndarray
+    # These are log-probabilities. The engine's are given where they can differ from the trainer's.
+    engine: np.ndarray | None = None
+    reference: np.ndarray | None = None  # The KL term pulls towards these.
+    old: np.ndarray | None = None  # These are the policy's before its first update on the batch, or None until then.
+
+    def __post_init__(self) -> None:
+        self.log_probs = PerLabel(self.sample)
+
+    def summed_loss(self, output: paddle.Tensor, batch: MicroBatch) -> paddle.Tensor:
+        config = self.config
+        log_probs, _ = self.decoder.score(output, batch.labels, config.temperature)
+        self.log_probs.note(batch, log_probs)
+        old = log_probs.detach() if self.old is None else batch.take(self.old)
+        loss = policy_loss(log_probs, old, batch.take(self.advantages), config.clip_range_ratio)
+        if self.engine is not None:  # An importance weight is the trainer's probability over the engine's.
+            loss = loss * (old - batch.take(self.engine)).exp().clip(max=config.importance_cap)
+        if self.reference is not None:
+            loss = loss + config.kl_coeff * kl_estimate(batch.take(self.reference) - log_probs)
+        return loss.sum()
+
+
+@dataclass
+class ValueLoss(Objective):
+    """The critic's clipped squared error."""
+
+    values: Callable[[paddle.Tensor, MicroBatch], paddle.Tensor]  # It maps final states to a value for each label.
+    sample: Sample
+    old: np.ndarray  # These are the values before the first update on the batch.
+    returns: np.ndarray
+    clip: float
+
+    def summed_loss(self, output: paddle.Tensor, batch: MicroBatch) -> paddle.Tensor:
+        return value_loss(self.values(output, batch), batch.take(self.old), batch.take(self.returns), self.clip).sum()
 
 
 def standardized(values: np.ndarray) -> np.ndarray:

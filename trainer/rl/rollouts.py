@@ -4,29 +4,42 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import paddle
 
 from loraga import seeding
+from loraga.data.batches.rows import Sample, draw_order
 from loraga.data.tokens.stored import Prompt
+from loraga.errors import InputError
 from loraga.job.engines import holds_engine, local_engine, refit
 from loraga.job.run import Run
 from loraga.rollout.interface import Completion, Engine, RefittedEngine, Request, Sampling
 from loraga.rollout.process import ProcessEngine
-from trainer.rl.experience import Experience
+from trainer.rl.objectives import Experience, PolicyLoss, group_advantages
 from trainer.rl.plan import RLPlan
 from trainer.rl.server import SharedServer
 from trainer.rl.server_check import check_server
 
 
 @dataclass(frozen=True)
-class _Order:
-    """A prompt for each rollout, this replica's part of them, and that part's completions."""
+class _Pending:
+    """Rollouts that the engines have been asked for."""
 
-    prompts: list[Prompt]
-    own: list[Prompt]
+    prompts: list[Prompt]  # There is one for each rollout, over all replicas.
+    own: list[Prompt]  # This process's engine answers these.
     completions: Future[list[Completion]]
+
+
+@dataclass(frozen=True)
+class _RolloutSample(Sample):
+    """Its record has the digest of the prompts, so that a later run can match a stored init without new rollouts."""
+
+    prompts: Sample
+
+    def record(self) -> dict[str, Any]:
+        return super().record() | {"digest": self.prompts.record()["digest"]}
 
 
 class Rollouts:
@@ -37,7 +50,7 @@ class Rollouts:
         self.engine: Engine | None = None
         self.refit_seconds = 0.0
         self._fitted_step: int | None = None
-        self._ahead: _Order | None = None
+        self._ahead: _Pending | None = None
         self._waiter = ThreadPoolExecutor(1)
         self._refitted: RefittedEngine | None = None
         self._server = SharedServer(run, plan) if self._config.rollout_engine == "vllm" else None
@@ -71,20 +84,42 @@ class Rollouts:
 
     def for_init(self, prompts: Sequence[Prompt]) -> Experience:
         """From the base model, which is what the engines hold before their first refit."""
-        return self._collect(self._order(prompts, self._config.num_generations, self._plan.sampling, "init"))
+        return self._collect(self._request(prompts, self._config.num_generations, self._plan.sampling, "init"))
 
-    def for_tuning(self, prompts: Sequence[Prompt]) -> Experience:
-        """One for each prompt, from the policy as it starts."""
+    def policy_gradient(self, drawn: Sample) -> PolicyLoss:
+        """The init's objective: the policy's loss on rollouts of the prompts that were drawn. No critic exists yet."""
+        config, copies = self._config, self._config.num_generations
+        with self._run.phases.measure("rollouts"):
+            experience = self.for_init([self._plan.prompts[index] for index in drawn.indices])
+        rewards = experience.rewards
+        advantages = group_advantages(rewards, experience.lengths, copies if copies > 1 else len(rewards))
+        if not advantages.any():
+            alike = f"all {len(rewards)} rollouts have the reward {rewards[0]:g}"
+            raise InputError(
+                f"{'the rollouts of each prompt have equal rewards' if np.ptp(rewards) else alike}, so there is no "
+                "policy gradient to start from. Raise loraga_init_samples or temperature, give partial rewards, "
+                "or set init_from: answers."
+            )
+        sample = _RolloutSample(np.repeat(drawn.indices, copies).tolist(), experience.rows, drawn)
+        engine = experience.engine_log_probs if self._plan.weighs_rollouts else None
+        return PolicyLoss(self._run.decoder, config, sample, advantages, engine)
+
+    def for_tuning(self) -> Sample:
+        """The starting policy's own completions, on which the learning rate and the whitening are measured."""
+        plan = self._plan
+        indices = draw_order(len(plan.prompts), self._config.seed)[: plan.sample_size].tolist()
         self._refit(step=0)
-        return self._collect(self._order(prompts, 1, self._plan.sampling, "tuning"))
+        prompts = [plan.prompts[index] for index in indices]
+        return Sample(indices, self._collect(self._request(prompts, 1, plan.sampling, "tuning")).rows)
 
     def for_step(self, step: int) -> Experience:
         """From the policy after `step` updates or, under `rollout_ahead`, from that of the batch before."""
-        order, self._ahead = self._ahead or self._order_for(step, weights_of=step), None
-        experience = self._collect(order)
+        pending = self._ahead or self._request_for_step(step, weights_of=step)
+        self._ahead = None
+        experience = self._collect(pending)
         following = step + self._config.updates_per_rollout
         if self._config.rollout_ahead and following < self._plan.steps.total:
-            self._ahead = self._order_for(following, weights_of=step)
+            self._ahead = self._request_for_step(following, weights_of=step)
         return experience
 
     def forget(self) -> None:
@@ -95,12 +130,12 @@ class Rollouts:
 
     def greedy(self, prompts: Sequence[Prompt], step: int) -> Experience:
         self._refit(step)
-        return self._collect(self._order(prompts, 1, replace(self._plan.sampling, temperature=0.0), "greedy"))
+        return self._collect(self._request(prompts, 1, replace(self._plan.sampling, temperature=0.0), "greedy"))
 
-    def _order_for(self, step: int, *, weights_of: int) -> _Order:
+    def _request_for_step(self, step: int, *, weights_of: int) -> _Pending:
         self._refit(weights_of)
         prompts = [self._plan.prompts[index] for index in self._plan.steps.indices(step)]
-        return self._order(prompts, self._config.num_generations, self._plan.sampling, step)
+        return self._request(prompts, self._config.num_generations, self._plan.sampling, step)
 
     def _refit(self, step: int) -> None:
         """Give the engines the present weights, which are those of `step`, unless they have them."""
@@ -117,7 +152,7 @@ class Rollouts:
             refit(self._run, self._refitted)
         self._fitted_step, self.refit_seconds = step, time.perf_counter() - start
 
-    def _order(self, prompts: Sequence[Prompt], copies: int, sampling: Sampling, purpose: object) -> _Order:
+    def _request(self, prompts: Sequence[Prompt], copies: int, sampling: Sampling, purpose: object) -> _Pending:
         repeated = [prompt for prompt in prompts for _ in range(copies)]
         seeds = seeding.generator(self._config.seed, "rollouts", purpose).integers(2**63, size=len(repeated))
         own = np.array_split(np.arange(len(repeated)), self._layout.replicas)[self._layout.replica]
@@ -128,15 +163,15 @@ class Rollouts:
                 completions = self._waiter.submit(self.engine.sample, requests, sampling)
             else:
                 completions.set_result(self.engine.sample(requests, sampling) if self.engine else [])
-        return _Order(repeated, [repeated[index] for index in own] if self.engine else [], completions)
+        return _Pending(repeated, [repeated[index] for index in own] if self.engine else [], completions)
 
-    def _collect(self, order: _Order) -> Experience:
+    def _collect(self, pending: _Pending) -> Experience:
         plan, scored = self._plan, []
         with self._layout.all_or_raise():
-            for prompt, completion in zip(order.own, order.completions.result(), strict=True):
+            for prompt, completion in zip(pending.own, pending.completions.result(), strict=True):
                 text = plan.encoder.tokenizer.decode_answer(completion.tokens, plan.sampling.stop_ids)
                 scored.append((completion, plan.reward(prompt, text)))
         parts = sorted(self._layout.gather((self._layout.replica, scored), Completion), key=lambda part: part[0])
         completions, scores = zip(*(pair for _, part in parts for pair in part), strict=True)
-        prompts = [prompt.tokens for prompt in order.prompts]
-        return Experience(prompts, completions, scores, self._config.temperature, plan.reward.weights)
+        prompts = [prompt.tokens for prompt in pending.prompts]
+        return Experience(prompts, completions, scores, plan.reward.weights)

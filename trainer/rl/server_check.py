@@ -1,16 +1,14 @@
 """Checks that a vLLM server computes what the trainer does, before any rollout is trained on."""
 
-from functools import partial
-
 import numpy as np
 
 from loraga.adapter.merged import adapter_disabled
 from loraga.errors import InputError
-from loraga.job.estimate import AnswerObjective, measuring
 from loraga.job.run import Run
+from loraga.objective import measure_labels
 from loraga.rollout.interface import Completion, Request, Sampling
 from loraga.rollout.vllm import VLLMEngine
-from trainer.rl.experience import Experience, TokenValues
+from trainer.rl.objectives import Experience
 from trainer.rl.plan import RLPlan
 
 _PROBE_TOKENS, _MOST_NEW_TOKENS = 96, 24
@@ -30,12 +28,13 @@ def check_server(run: Run, plan: RLPlan, client: VLLMEngine | None) -> None:
             _check_temperature(client, prompts[0], plan.config.temperature)
             requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts)]
             completions = client.sample(requests, Sampling(new_tokens, 1.0, frozenset(), plan.sampling.batch_size))
-    probe = Experience(prompts, layout.gather(completions, Completion)[0], [[0.0]] * len(prompts), temperature=1.0)
+    probe = Experience(prompts, layout.gather(completions, Completion)[0], [[0.0]] * len(prompts))
 
     batches = run.packer.batches(probe.rows, -(-len(prompts) // plan.config.per_device_train_batch_size))
-    with measuring(run) as setup, adapter_disabled(run.model):
-        measure = partial(probe.log_probs, run.decoder)
-        own = TokenValues(len(probe), layout).measured(setup.passes(AnswerObjective(run)), batches, measure)
+    with adapter_disabled(run.model):
+        own = measure_labels(
+            run.passes, probe.sample, batches, lambda hidden, batch: run.decoder.score(hidden, batch.labels)[0]
+        )
     difference = float(np.abs(own - probe.engine_log_probs).mean())
     if not difference <= _SAME_MODEL:
         wanted = f"`vllm serve {plan.config.model_name_or_path}`, unquantized"
@@ -43,7 +42,7 @@ def check_server(run: Run, plan: RLPlan, client: VLLMEngine | None) -> None:
             wanted = "a model that has the same quantized values, such as the merged export of this run's init"
         raise InputError(
             f"the vLLM server at {plan.config.rollout_url} doesn't hold this run's base model: the log-probabilities "
-            f"of {len(probe)} tokens differ by {difference:.2f} on average. Start it with {wanted}."
+            f"of {len(own)} tokens differ by {difference:.2f} on average. Start it with {wanted}."
         )
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from loraga.data.batches.prefixes import Sharing
 from loraga.data.batches.rows import IGNORE, Row
 
-PADDING = -1  # the position of a token that belongs to no row
-NO_ROW = -1  # in `label_rows`, a token without a label
+PADDING = -1  # This is the position of a token that belongs to no row.
+NO_ROW = -1  # In `label_rows`, this marks a token without a label.
 
 Group = Sequence[Row]
 

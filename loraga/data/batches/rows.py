@@ -1,4 +1,4 @@
-"""A row of tokens, and the sample of rows that the init and the learning rate are measured on."""
+"""A row of tokens, and a sample of rows, such as those of the init or of one step."""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -43,7 +43,7 @@ def draw_order(row_count: int, seed: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Sample:
-    indices: list[int]  # positions in the data set
+    indices: list[int]  # These are the rows' positions in the data set.
     rows: list[Row]
     # A chat may give several rows, and an example without a label gives none.
     rows_per_example: float = field(default=1.0, kw_only=True)

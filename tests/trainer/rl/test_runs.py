@@ -54,14 +54,15 @@ def batches(monkeypatch):
 @pytest.fixture
 def trainers(monkeypatch):
     seen = []
-    monkeypatch.setattr(RLTrainer, "fit", lambda self, last, fit=RLTrainer.fit: (seen.append(self), fit(self, last)))
+    monkeypatch.setattr(RLTrainer, "fit", lambda self, fit=RLTrainer.fit: (seen.append(self), fit(self)))
     return seen
 
 
 def stock_log_probs(model, batch):
     """Of the sampled tokens, from stock PaddleNLP, a row at a time."""
     parts = []
-    for row, tokens in zip(batch.rows, np.split(batch.tokens, np.cumsum(batch.lengths)[:-1]), strict=True):
+    for row, length in zip(batch.rows, batch.lengths, strict=True):
+        tokens = row.labels[-length:].astype("int64")
         logits = stock.row_logits(model, {"input_ids": row.input_ids.tolist()})[-len(tokens) :] / 0.8
         parts.append(-paddle.nn.functional.cross_entropy(logits, paddle.to_tensor(tokens), reduction="none").flatten())
     return paddle.concat(parts)
@@ -241,9 +242,10 @@ def test_a_stored_init_is_reused_only_for_the_same_rollouts(settings, tmp_path, 
 
 
 def test_a_failure_in_the_last_evaluation_loses_no_step(settings, tmp_path, batches, monkeypatch, capsys):
+    settings |= {"evaluation_strategy": "no"}
     measure = RLTrainer.measure
     with monkeypatch.context() as patch:
-        patch.setattr(RLTrainer, "measure", lambda self: 1 / 0 if self.state.global_step else measure(self))
+        patch.setattr(RLTrainer, "measure", lambda self: 1 / 0 if self.step else measure(self))
         assert status(GRPO, settings, max_steps=3, save_steps=100) == 1
     count = len(batches)
     assert list(metrics(run(GRPO, settings, max_steps=3), "eval_reward")) == [0, 3] and len(batches) == count
@@ -354,10 +356,12 @@ def test_mistakes_are_refused_before_the_run_starts(settings, monkeypatch, capsy
 
 
 def test_sigterm_waits_for_the_last_update_on_a_batch_of_rollouts(settings, tmp_path, monkeypatch, capsys):
-    take_rollouts = RLTrainer._take_rollouts
+    train_on_one_batch = RLTrainer._train_on_one_batch
     with monkeypatch.context() as patches:
         patches.setattr(
-            RLTrainer, "_take_rollouts", lambda self: (signal.raise_signal(signal.SIGTERM), take_rollouts(self))
+            RLTrainer,
+            "_train_on_one_batch",
+            lambda self: (signal.raise_signal(signal.SIGTERM), train_on_one_batch(self)),
         )
         assert status(GRPO, settings, save_strategy="no") == 143 and "Step 2 is saved" in capsys.readouterr().err
     assert_same_run(run(GRPO, settings), run(GRPO, settings, output_dir=tmp_path / "whole"))

@@ -17,9 +17,9 @@ from loraga.errors import InputError
 from loraga.estimate.accumulate import accumulate
 from loraga.estimate.gradients import FactorGradient, ThinSums
 from loraga.estimate.setup import Setup
-from loraga.estimate.taps import tapped
 from loraga.factors.whitening import Whitening, equalized
-from loraga.job.estimate import AnswerObjective
+from loraga.objective import Objective
+from loraga.parallel.batches import MicroBatch
 from loraga.parallel.placement import FACTORS, Target, find_targets
 
 # The step comes from the sample's first rows, and is measured on its last ones. A few labels react several times
@@ -34,17 +34,25 @@ _ATTEMPTS = 8
 ByModule = dict[str, paddle.Tensor]  # Each is this process's part of a factor, as [n, r] for both A and B.
 
 
-def measure_step(setup: Setup, objective: AnswerObjective, sample: Sample, whitening: Tensors | None) -> Effect:
-    """The step is the whitened optimizer's if there is a `whitening`, and otherwise AdamW's. Call it on every rank."""
+def measure_step(
+    setup: Setup,
+    sample: Sample,
+    objective_on: Callable[[Sample], Objective],
+    whitening: Tensors | None,
+    lora_plus_scale: float,
+) -> Effect:
+    """The step is the whitened optimizer's if there is a `whitening`, and otherwise AdamW's. Call it on every rank.
+
+    A step of size η changes A·B by η·(A·ΔB + ΔA·B) + η²·ΔA·ΔB. The two terms are measured one after the other.
+    """
     targets = find_targets(setup.model)
     a = {target.name: target.layer.lora_A.detach().astype("float32") for target in targets}
     b = {target.name: target.layer.lora_B.detach().astype("float32").T.contiguous() for target in targets}
-    step = partial(_step, setup, objective, _first_rows(sample, _STEP_LABELS), whitening)
-    lora_plus = objective.run.plan.config.lora_plus_scale
-    step_b = {name: lora_plus * direction for name, direction in step(1, a).items()}
+    step = partial(_step, setup, objective_on(_first_rows(sample, _STEP_LABELS)), whitening)
+    step_b = {name: lora_plus_scale * direction for name, direction in step(1, a).items()}
     step_a = step(0, {name: b[name] + 1e-6 * step_b[name] for name in b})  # A has no gradient while B is zero.
 
-    outputs = _Outputs(setup, objective, _first_rows(sample.part(slice(None, None, -1)), _PROBE_LABELS), targets)
+    outputs = _Outputs(setup, _first_rows(sample.part(slice(None, None, -1)), _PROBE_LABELS), targets)
     left = {name: paddle.concat([a[name], step_a[name]], axis=1) for name in a}
     right = {name: paddle.concat([step_b[name], b[name]], axis=1) for name in a}
     linear = _change_per_unit(partial(outputs.change, left, right), _FIRST_RATE)
@@ -60,16 +68,14 @@ def _first_rows(sample: Sample, labels: int) -> Sample:
     return sample.part(slice(min(max(int(np.searchsorted(counts, labels)) + 1, _FEWEST_ROWS), _MOST_ROWS)))
 
 
-def _step(
-    setup: Setup, objective: AnswerObjective, rows: Sample, whitening: Tensors | None, axis: int, other: ByModule
-) -> ByModule:
+def _step(setup: Setup, objective: Objective, whitening: Tensors | None, axis: int, other: ByModule) -> ByModule:
     """The first step at rate 1 of the factor that lies along the weight's `axis`, given the `other` factor."""
 
     def start(target: Target) -> FactorGradient:
         return FactorGradient(ThinSums.of(target, setup), axis, other[target.name])
 
     steps = {}
-    for target, collector, _ in accumulate(setup, rows, objective, start, hide_progress=True).modules:
+    for target, collector, _ in accumulate(setup, objective, start, hide_progress=True).modules:
         gradient = collector.whole()
         gradient = gradient / (float(gradient.abs().mean()) or 1.0)
         if whitening is None:
@@ -96,9 +102,9 @@ def _change_per_unit(change_at: Callable[[float], float], size: float) -> float:
 class _Outputs:
     """The final hidden states of some rows, at the positions that have a label."""
 
-    def __init__(self, setup: Setup, objective: AnswerObjective, rows: Sample, targets: list[Target]) -> None:
+    def __init__(self, setup: Setup, rows: Sample, targets: list[Target]) -> None:
         self._setup, self._targets, self._count = setup, targets, rows.label_count
-        self._passes, (self._batches,) = setup.passes(objective), objective.batches(rows, [slice(None)])
+        _, self._batches = setup.batcher.halves(rows, 0, separate=False)
         self._before = self._states()
 
     def change(self, left: ByModule, right: ByModule, size: float) -> float:
@@ -111,17 +117,14 @@ class _Outputs:
             float(np.sum(np.linalg.norm(new - old, axis=1) / np.linalg.norm(old, axis=1)))
             for new, old in zip(after, self._before, strict=True)
         )
-        layout = self._setup.layout
-        return layout.sum_over_world([total if layout.tp_rank == 0 else 0.0])[0] / self._count
+        return self._setup.layout.sum_over_replicas([total])[0] / self._count
 
     def _states(self) -> list[np.ndarray]:
         states = []
 
-        def keep(hidden: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
+        def keep(hidden: paddle.Tensor, batch: MicroBatch) -> None:
             with full_precision():
-                states.append(hidden.astype("float32").numpy()[np.flatnonzero(labels.numpy() != IGNORE)])
-            return paddle.zeros([])
+                states.append(hidden.astype("float32").numpy()[np.flatnonzero(batch.labels.numpy() != IGNORE)])
 
-        with tapped(self._setup.model, []):  # This turns dropout off.
-            self._passes.run(self._batches, keep, backward=False)
+        self._setup.passes.forward(self._batches, keep)
         return states

@@ -1,0 +1,116 @@
+"""What a run measures before its first step: the init, and then the optimizer's whitening and learning rate."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from loraga import console
+from loraga.adapter.files import Tensors
+from loraga.adapter.layers import applied_init
+from loraga.compat.patching import overridden
+from loraga.config.rates import AutoRate
+from loraga.data.batches.prefixes import NO_SHARING
+from loraga.data.batches.rows import Sample
+from loraga.estimate.record import store_rate
+from loraga.estimate.setup import Setup
+from loraga.estimate.steps import measure_whitening
+from loraga.estimate.trainer import LoRAGATrainer
+from loraga.estimate.trial import measure_step
+from loraga.job.run import Run
+from loraga.objective import CrossEntropy, Objective
+from loraga.parallel.batches import MicroBatch
+from loraga.report.summary import describe_init, describe_rate
+from loraga.spec.names import expert_index
+
+# On CPU, larger micro-batches are a few percent quicker, but their peak memory grows more with the rows.
+_CPU_BATCH_TOKENS = 256
+
+
+def initialize(
+    run: Run, folder: Path, objective_on: Callable[[Sample], Objective] | None = None, *, afresh: bool = False
+) -> None:
+    """Apply the plan's init, making it first unless `folder` holds it. With `afresh`, a stored one is replaced.
+
+    The gradient is that of the sample's cross-entropy, unless `objective_on` gives another loss.
+    """
+    args = copy.copy(run.args)
+    args.output_dir = str(folder)
+    args.fp16_opt_level = "O1"  # Each tensor has its dtype already, and under O2 a Trainer would cast the factors.
+    trainer = LoRAGATrainer(model=run.model, args=args)
+    objective_on = objective_on or partial(CrossEntropy, run.decoder)
+    with _measuring(run) as setup:
+        init = trainer.initialize_from(run.plan.request, lambda: setup, objective_on, afresh=afresh)
+    if init.path:
+        console.say(describe_init(init) if "estimate" in run.phases else f"Reusing the init in {init.path}.")
+
+
+@dataclass(frozen=True)
+class Tuning:
+    learning_rate: float
+    auto_rate: dict[str, Any] | None = None  # If the rate was measured, this is the record of how.
+    whitening: Tensors | None = None  # Only the whitened optimizer has one. It covers this process's modules.
+
+
+def tune(run: Run, folder: Path, draw: Callable[[], Sample]) -> Tuning:
+    """Measure what the config leaves open, and note the rate in the init of `folder`. Call it on every rank.
+
+    `draw` gives the rows to measure on, and is called only if they are needed.
+    """
+    config, init = run.plan.config, applied_init(run.model)
+    assert init is not None
+    whitening = init.whitening if config.optim == "whitened" else None
+    lacks_whitening = config.optim == "whitened" and whitening is None
+    if config.learning_rate != "auto" and not lacks_whitening:
+        return Tuning(config.learning_rate, None, whitening)
+
+    sample, objective_on = draw(), partial(CrossEntropy, run.decoder)
+    with _measuring(run) as setup:
+        if lacks_whitening:
+            whitening = measure_whitening(setup, objective_on(sample), config.seed)
+        if config.learning_rate != "auto":
+            return Tuning(config.learning_rate, None, whitening)
+        effect = measure_step(setup, sample, objective_on, whitening, config.lora_plus_scale)
+    rate = AutoRate(config.optim, effect, run.plan.run_size, init.spec.method)
+    console.say(describe_rate(rate.record(), init))
+    with run.layout.all_or_raise():
+        if run.layout.is_first and init.path == folder / "init":
+            store_rate(init, rate.record())
+    return Tuning(rate.value, rate.record(), whitening)
+
+
+@contextmanager
+def _measuring(run: Run) -> Iterator[Setup]:
+    config, amp_dtype = run.plan.config, run.plan.model.amp_dtype
+    # An accelerator must have room for a row of max_length anyway.
+    tokens = _CPU_BATCH_TOKENS if run.plan.model.device == "cpu" else config.max_length
+    loss_scale = config.scale_loss if amp_dtype == "float16" else 1.0
+    batcher = _PackedBatches(run, tokens)
+    with overridden(run.decoder, activation_tokens=tokens):
+        yield Setup(run.model, run.passes, batcher, amp_dtype or "float32", loss_scale, run.phases, config.disable_tqdm)
+
+
+@dataclass(frozen=True)
+class _PackedBatches:
+    """Packs a sample into micro-batches of about `tokens` each."""
+
+    run: Run
+    tokens: int
+    is_padded = False
+
+    def halves(self, sample: Sample, middle: int, *, separate: bool) -> tuple[list[MicroBatch], list[MicroBatch]]:
+        run = self.run
+        # The init records how many tokens each expert saw, so those must all be computed, and one by one.
+        counts_tokens = any(expert_index(name) is not None for name in run.plan.model.targets)
+        sharing = NO_SHARING if separate or counts_tokens else run.sharing
+        halves, budget = (slice(middle), slice(middle, None)), self.tokens * run.layout.replicas
+        counts = [-(-sharing.size(sample.rows[half]) // budget) for half in halves]
+        packer = replace(run.packer, sharing=sharing)
+        batches = packer.batches_by_part(sample.rows, list(zip(halves, counts, strict=True)))
+        if counts_tokens:
+            for batch in batches:
+                del batch.inputs["label_rows"]  # Without it, the last layer computes the unlabelled tokens too.
+        return batches[: counts[0]], batches[counts[0] :]

@@ -1,0 +1,94 @@
+"""What is minimized. One objective serves the init, the learning rate's trial, training and evaluation.
+
+An objective is a loss on one global batch, which every process knows whole. It never sees the layout: it sums its loss
+over one micro-batch, and the methods of the base class make that a mean over all micro-batches of all replicas.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import paddle
+
+from loraga.compat.patching import do_nothing
+from loraga.data.batches.rows import Sample
+from loraga.model.decoder import Decoder
+from loraga.parallel.batches import MicroBatch
+from loraga.parallel.layout import Layout
+from loraga.parallel.passes import Passes, Pause, Tick
+
+
+class Objective(ABC):
+    sample: Sample  # These are the rows of the global batch.
+
+    @abstractmethod
+    def summed_loss(self, output: paddle.Tensor, batch: MicroBatch) -> paddle.Tensor:
+        """The loss, summed over a micro-batch's labels. It is called on the last stage."""
+
+    def backward(
+        self,
+        passes: Passes,
+        batches: Sequence[MicroBatch],
+        scale: float = 1.0,
+        tick: Tick = do_nothing,
+        pause: Pause | None = None,
+    ) -> float:
+        """Add this replica's part of the mean loss's gradient, times `scale`. Returns the mean loss."""
+        shares, label_count = [], self.sample.label_count
+
+        def scaled_share(output: paddle.Tensor, batch: MicroBatch) -> paddle.Tensor:
+            share = self.summed_loss(output, batch) / label_count
+            shares.append(share.detach())
+            return share * scale
+
+        passes.backward(batches, scaled_share, tick, pause)
+        return passes.layout.sum_over_replicas([float(sum(shares))])[0]
+
+    def evaluate(self, passes: Passes, batches: Sequence[MicroBatch], tick: Tick = do_nothing) -> float:
+        """The mean loss, without dropout."""
+        sums: list[float] = []
+        passes.forward(batches, lambda output, batch: sums.append(float(self.summed_loss(output, batch))), tick)
+        return passes.layout.sum_over_replicas([sum(sums)])[0] / self.sample.label_count
+
+
+class PerLabel:
+    """A value for each label of a global batch. The last stage of each replica notes those of its micro-batches."""
+
+    def __init__(self, sample: Sample) -> None:
+        self._sample = sample
+        self._noted: list[tuple[np.ndarray, paddle.Tensor]] = []
+
+    def note(self, batch: MicroBatch, values: paddle.Tensor) -> None:
+        self._noted.append((batch.label_places, values.detach()))
+
+    def gather(self, layout: Layout) -> np.ndarray:
+        """All values, with the rows end to end. Call it on every rank."""
+        own = np.zeros(self._sample.label_count)
+        for places, values in self._noted:
+            own[places] = values.numpy()[: len(places)]
+        return np.array(layout.sum_over_replicas(own.tolist()))
+
+
+def measure_labels(
+    passes: Passes,
+    sample: Sample,
+    batches: Sequence[MicroBatch],
+    measure: Callable[[paddle.Tensor, MicroBatch], paddle.Tensor],
+) -> np.ndarray:
+    """The value that `measure` gives each label of `sample`, from one forward pass."""
+    values = PerLabel(sample)
+    passes.forward(batches, lambda output, batch: values.note(batch, measure(output, batch)))
+    return values.gather(passes.layout)
+
+
+class CrossEntropy(Objective):
+    """The negative log-probability of each label. This is supervised fine-tuning."""
+
+    def __init__(self, decoder: Decoder, sample: Sample) -> None:
+        self._decoder, self.sample = decoder, sample
+        self.is_likeliest = PerLabel(sample)  # It is 1 for a label that greedy decoding would give, and else 0.
+
+    def summed_loss(self, output: paddle.Tensor, batch: MicroBatch) -> paddle.Tensor:
+        log_probs, is_likeliest = self._decoder.score(output, batch.labels)
+        self.is_likeliest.note(batch, is_likeliest)
+        return -log_probs.sum()

@@ -1,0 +1,281 @@
+"""The course of a training run, whatever it trains on: steps, evaluations, checkpoints and the result.
+
+A subclass has the loop over its batches, in `train`. For each step it calls `backward` and then `update`.
+"""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+
+from loraga import console, seeding
+from loraga.adapter.layers import applied_init
+from loraga.adapter.live import set_factors
+from loraga.errors import JobFailedError, LoRAGAError
+from loraga.job.run import Run
+from loraga.job.start import Tuning
+from loraga.launch.launcher import TERMINATED
+from loraga.launch.preemption import DeferredSigterm
+from loraga.objective import Objective
+from loraga.parallel.batches import MicroBatch
+from loraga.report.summary import keys_of_rate
+from trainer.checkpoints import Checkpoints
+from trainer.divergence import DivergenceError
+from trainer.optimizer import Optimizer, Parameters
+from trainer.plan import TrainingPlan
+from trainer.results import Results
+
+_MOST_HALVINGS = 4  # An automatic rate that diverges at a sixteenth of its size is not the cause.
+
+
+class AdapterTrainer(ABC):
+    """Call its methods on every rank."""
+
+    def __init__(
+        self, run: Run, checkpoints: Checkpoints, tuning: Tuning, eval_digest: str | None, critic: Parameters = ()
+    ) -> None:
+        """The model has its init. `eval_digest` identifies the held-out data, if there is any."""
+        assert isinstance(run.plan, TrainingPlan)
+        self.run, self.plan, self.config, self.layout = run, run.plan, run.plan.config, run.layout
+        self.checkpoints = checkpoints
+        self.last_step = run.plan.steps.total
+        self.step = checkpoints.resume.step if checkpoints.resume else 0  # The model has had so many updates.
+        self.after_step: list[Callable[[], None]] = []  # A benchmark can watch the run through these.
+        self._evaluates = eval_digest is not None
+        self._sigterm = DeferredSigterm()
+        self._saved_step = self.step  # The weights of this step are on disk, so they need no checkpoint.
+        self._checked_step: int | None = None  # The weights of this step have been found fit to be the result.
+        self._best = _BestStep(run.plan, checkpoints, eval_digest)
+        # A run that diverges goes back to this step, at which the best step was this one.
+        self._sound_step, self._best_when_sound = self.step, self._best.record
+        self.results = Results(run, checkpoints)
+        if self.config.do_train:
+            self.optimizer = Optimizer(run, tuning, self.last_step, critic)
+
+    @abstractmethod
+    def train(self) -> None:
+        """Train from `step` up to `last_step`."""
+
+    @abstractmethod
+    def measure(self) -> dict[str, float]:
+        """The `eval_*` metrics of the present weights."""
+
+    def check_weights(self, *, is_result: bool) -> bool:
+        """Whether the present weights are sound enough to be the result.
+
+        It raises `DivergenceError` if they are to be the result and are not, or are unfit even for a checkpoint.
+        """
+        return True
+
+    # The run
+
+    def fit(self) -> None:
+        """Train, evaluate, and write `adapter/`. Afterwards the model holds that result, and `step` is its step."""
+        resume = self.checkpoints.resume
+        if not self.config.do_train:
+            if resume:
+                set_factors(self.run.model, resume.adapter.factors)
+            self._evaluate_once()
+            return
+        if resume:
+            self.optimizer.restore(resume)
+        try:
+            if self.step < self.last_step:
+                self._evaluate_start()
+                with self.results.reporting():
+                    self._train_with_retries()
+            self._evaluate_once()
+            if self.config.load_best_model_at_end:
+                self._take_best()
+            self._check_result()
+        except DivergenceError as error:
+            raise LoRAGAError(f"the run has diverged, so no adapter was saved: {error}. {self._remedy()}") from None
+        self.checkpoints.save(self.run, self.step, self._record())
+        with self.layout.all_or_raise():
+            if self.layout.is_first:
+                self.results.plot()
+                self.checkpoints.finish()
+
+    def _train_with_retries(self) -> None:
+        """If an automatic rate diverges, go back to the last sound checkpoint, or to the start, and halve it."""
+        halvings_left = _MOST_HALVINGS if self.config.learning_rate == "auto" else 0
+        first_step, start = self.step, self.optimizer.copy_parameters() if halvings_left else []
+        self._sigterm.begin()
+        try:
+            while True:
+                self._bar = console.progress(
+                    "Training", self.last_step, "step", hidden=self.config.disable_tqdm, done=self.step
+                )
+                try:
+                    with self._bar:
+                        return self.train()
+                except DivergenceError as error:
+                    rate = self.optimizer.tuning.learning_rate / 2
+                    is_too_low = self.config.lr_scheduler_type == "polynomial" and rate <= self.config.lr_end
+                    if not halvings_left or is_too_low:
+                        raise
+                    halvings_left -= 1
+                    self.optimizer.start_again(start, rate)
+                    self._go_back(first_step)
+                    console.say(
+                        f"The run has diverged: {error}. It goes back to step {self.step}, at the rate {rate:g}."
+                    )
+        except Exception:
+            self._sigterm.has_arrived = False  # The run ends anyway, and should get to say why.
+            raise
+        finally:
+            self._sigterm.end()
+
+    def _go_back(self, first_step: int) -> None:
+        self.step = self._saved_step = self._sound_step
+        self._best.record = self._best_when_sound
+        with self.layout.all_or_raise():
+            if self.layout.is_first:
+                self.checkpoints.remove_after(self.step)
+            checkpoint = self.checkpoints.open_step(self.step) if self.step > first_step else self.checkpoints.resume
+            if checkpoint:
+                self.optimizer.restore(checkpoint)
+            self.results.log.forget_after(self.step)
+
+    def _remedy(self) -> str:
+        if self.config.learning_rate != "auto":
+            return "Lower learning_rate. Or remove it, to have one measured in a new output_dir."
+        keys = keys_of_rate(self.config.optim, applied_init(self.run.model))
+        return f"Lower learning_rate to a number below {self.optimizer.tuning.learning_rate:g}, with {keys}."
+
+    # One step
+
+    def backward(self, objective: Objective, batches: list[MicroBatch]) -> float:
+        """Take the gradient of this step's loss, and return that loss."""
+        # A resumed run must draw the same dropout masks, and so must tensor shards, which share their input.
+        generator = seeding.generator(self.config.seed, self.step, self.layout.replica, self.layout.stage)
+        paddle.seed(int(generator.integers(2**31)))
+        loss = self.optimizer.backward(objective, batches)
+        if not math.isfinite(loss) and self.plan.model.amp_dtype != "float16":  # Float16 skips such a step.
+            raise DivergenceError(f"the loss is {loss} at step {self.step + 1}")
+        return loss
+
+    def update(self, metrics: dict[str, Any], started: float | None = None) -> None:
+        """Take the optimizer's step, and then log, evaluate and save where that is due.
+
+        `metrics` are the step's own. Given the time at which it `started`, its duration is logged too.
+        """
+        metrics = metrics | self.optimizer.step()
+        if started is not None:
+            metrics["step_seconds"] = round(time.perf_counter() - started, 3)
+        self.step += 1
+        for observer in self.after_step:
+            observer()
+        self._bar.set_postfix({self.plan.headline: f"{metrics[self.plan.headline]:.4f}"}, refresh=False)
+        self._bar.update()
+
+        steps = self.plan.steps
+        if steps.logs(self.step):
+            self.results.add(self.step, metrics)
+        if self._evaluates and steps.evaluates(self.step, len(self.plan.data.held_out)):
+            self._evaluate()
+        if steps.saves(self.step):
+            self._check_and_save()
+        elif self.step == self.last_step:
+            self._check_result()
+        if self.step % steps.repeats == 0 or self.step == self.last_step:  # Amid a batch, it could not be resumed.
+            self._stop_if_preempted()
+
+    def _stop_if_preempted(self) -> None:
+        """If any rank has been sent SIGTERM, all save the steps so far and end."""
+        if self.layout.sum_over_world([float(self._sigterm.has_arrived)])[0]:
+            self.save_checkpoint(is_sound=False)  # There may be no time to check the weights.
+            message = f"terminated by SIGTERM. Step {self.step} is saved, and the same command resumes from it."
+            raise JobFailedError(TERMINATED, message)
+
+    # Evaluations
+
+    def _evaluate(self) -> None:
+        self.results.add_evaluation(self.step, self.measure())
+
+    def _evaluate_once(self) -> None:
+        if self._evaluates and self.results.evaluation(self.step) is None:
+            self._evaluate()
+
+    def _evaluate_start(self) -> None:
+        """Evaluate the weights that the run starts from, if they are the init or may be the best so far."""
+        if self.step == 0:
+            self._evaluate_once()
+        elif self._evaluates and self._best.may_be_resumed_step:
+            self._evaluate()
+            self._best.consider(self.results.evaluation(self.step))
+            self._best_when_sound = self._best.record
+
+    def _take_best(self) -> None:
+        self._best.consider(self.results.evaluation(self.step))
+        if self._best.record and self._best.record["step"] != self.step:
+            self.step = self._best.record["step"]
+            with self.layout.all_or_raise():
+                set_factors(self.run.model, self.checkpoints.open_step(self.step).adapter.factors)
+
+    # Checkpoints
+
+    def _check_result(self) -> None:
+        if self._checked_step != self.step:
+            self.check_weights(is_result=True)
+            self._checked_step = self.step
+
+    def _check_and_save(self) -> None:
+        """Weights that have diverged raise `DivergenceError` here, before they reach a checkpoint."""
+        may_take_earlier = self.config.load_best_model_at_end and self._sound_step > 0
+        is_result = self.step == self.last_step and not may_take_earlier
+        self.save_checkpoint(is_sound=self.check_weights(is_result=is_result))
+        if is_result:
+            self._checked_step = self.step
+
+    def save_checkpoint(self, *, is_sound: bool) -> bool:
+        """Returns False if this step is on disk already. A run that diverges goes back only to a sound checkpoint."""
+        if self.step == self._saved_step:
+            return False
+        self._best.consider(self.results.evaluation(self.step))
+        if is_sound:
+            self._sound_step, self._best_when_sound = self.step, self._best.record
+        kept = {self._sound_step, *(best["step"] for best in (self._best.record, self._best_when_sound) if best)}
+        state = {"global_step": self.step, "max_steps": self.last_step}
+        record = self._record() | self.optimizer.record()
+        self.checkpoints.save(self.run, self.step, record, self.optimizer.pieces(), state, kept)
+        self._saved_step = self.step
+        return True
+
+    def _record(self) -> dict[str, Any]:
+        """What this trainer adds to the record of a checkpoint or the final adapter."""
+        tuning = self.optimizer.tuning
+        return {"best": self._best.record, "learning_rate": tuning.learning_rate, "auto_rate": tuning.auto_rate}
+
+
+class _BestStep:
+    """Follows the checkpoint that is best by `metric_for_best_model`, also across restarts."""
+
+    def __init__(self, plan: TrainingPlan, checkpoints: Checkpoints, eval_digest: str | None) -> None:
+        config, resume = plan.config, checkpoints.resume
+        self._metric = config.metric_for_best_model or (plan.headline if config.load_best_model_at_end else None)
+        self._greater_is_better = config.greater_is_better
+        if self._metric and self._greater_is_better is None:
+            self._greater_is_better = not self._metric.endswith("loss")
+        # A best step counts only against steps with the same metric and held-out data.
+        self._key = [self._metric, self._greater_is_better, eval_digest]
+        self.record: dict[str, Any] | None = resume.training.get("best") if resume else None
+        # A run writes its last checkpoint before its last evaluation, so that record can't say if it is the best.
+        self.may_be_resumed_step = bool(self._metric and resume and resume.step == resume.training["last_step"])
+        if self.record and not self._is_comparable(self.record["metric_key"]) and config.do_train:
+            console.warn("the metric or the evaluation data changed, so only later steps can be the best one")
+            self.record, self.may_be_resumed_step = None, False
+
+    def _is_comparable(self, key: list[Any]) -> bool:
+        return key[1:] == self._key[1:] and key[0].removeprefix("eval_") == str(self._metric).removeprefix("eval_")
+
+    def consider(self, evaluation: dict[str, Any] | None) -> None:
+        if not self._metric or not evaluation:
+            return
+        value = evaluation["eval_" + self._metric.removeprefix("eval_")]
+        sign = 1 if self._greater_is_better else -1
+        if self.record is None or sign * value > sign * self.record["value"]:
+            self.record = {"step": evaluation["step"], "value": value, "metric_key": self._key}
