@@ -17,7 +17,7 @@ from loraga.errors import InputError
 EXAMPLE_COLUMNS = {"example": "binary", "hash": "uint64", "prompt_hash": "uint64"}
 
 _MOST_REMARKS = 20  # Further remarks about the same data set are dropped.
-_sorted_json = json.JSONEncoder(sort_keys=True).encode
+_sorted_json = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,11 @@ def load_examples(
             alike = {key: value for key, value in example.items() if key != "for_reward"}
             if "input_ids" not in example:
                 alike = map_texts(alike, lambda text: " ".join(text.casefold().split()))
-            append(json.dumps([place, example, number]).encode(), _hashed(alike), _hashed(prompt_of(alike)))
+            append(
+                json.dumps([place, example, number]).encode(),
+                _hashed(_sorted_json(alike)),
+                _hashed(ascii(prompt_of(alike))),
+            )
     return {
         "warnings": [f"{source}: {text}" for (text, is_warning), source in remarks.items() if is_warning],
         "hints": [f"{source}: {text}" for (text, is_warning), source in remarks.items() if not is_warning],
@@ -88,8 +92,8 @@ def load_examples(
     }
 
 
-def _hashed(value: object) -> int:
-    return int.from_bytes(hashlib.blake2b(_sorted_json(value).encode(), digest_size=8).digest(), "little")
+def _hashed(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def _is_blank(record: Record, fields: Fields) -> bool:

@@ -157,11 +157,10 @@ def _message(raw: dict[str, Any], column: str) -> Message:
     for key in [key for key in _MARKS if key in entry]:
         if role == "assistant" or not truth_of(entry[key]) or key == "weight":  # What is left is reported as unread.
             del entry[key]
+    if not isinstance(entry.get("pieces", []), list) or not all(map(_is_piece, entry.get("pieces", []))):
+        raise InputError("a message's pieces must be a list of [text, true or false]")
     if role == "assistant":
-        if "pieces" in entry:  # A run's own held_out.jsonl has them.
-            pieces = entry.pop("pieces")
-            if not isinstance(pieces, list) or not all(map(_is_piece, pieces)):
-                raise InputError("a message's pieces must be a list of [text, true or false]")
+        pieces = entry.pop("pieces", pieces)  # A run's own held_out.jsonl has them.
         details = [entry.pop(key, None) for key in _DETAILS]
         if any(details):
             pieces = _detailed_pieces(text, structure_of(details[0] or details[1], "train_detail"))

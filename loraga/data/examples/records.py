@@ -38,10 +38,11 @@ def _example(values: dict[str, Any], columns: dict[str, str], needs_answer: bool
     """Here and below, both `values` and `columns` are keyed by role."""
     if not needs_answer and values.get("tgt", "") is None:
         del values["tgt"]
-    truth = mapping_in(values.get("truth")).get("ground_truth")
-    truth = truth[0] if isinstance(truth, list) and len(truth) == 1 else truth
-    if isinstance(truth, str | int | float):
-        values["tgt"] = truth
+    if "truth" in values:
+        truth = mapping_in(values["truth"]).get("ground_truth")
+        truth = truth[0] if isinstance(truth, list) and len(truth) == 1 else truth
+        if isinstance(truth, str | int | float):
+            values["tgt"] = truth
     if "input_ids" in values:
         return _tokens({role: structure_of(value, role) for role, value in values.items()}, vocab_size)
     if "text" in values:
@@ -50,8 +51,9 @@ def _example(values: dict[str, Any], columns: dict[str, str], needs_answer: bool
     if "messages" in values:
         messages = parse_messages(structure_of(values["messages"], columns["messages"]), columns["messages"])
     else:
-        messages = _history(structure_of(values.get("history"), "history"))
-        messages += _rounds(_with_parsed_cells(values, columns), columns, _turn_marks(values))
+        messages = _history(structure_of(values["history"], "history")) if "history" in values else []
+        marks = _turn_marks(values) if "marks" in values else None
+        messages += _rounds(_with_parsed_cells(values, columns), columns, marks)
     messages = joined_turns(messages)
     context = values.get("context")  # PaddleNLP's rows keep a system prompt there.
     system = values.get("system") or (context.get("system") if isinstance(context, dict) else None)
@@ -61,11 +63,13 @@ def _example(values: dict[str, Any], columns: dict[str, str], needs_answer: bool
     for message in messages:
         if "tool_calls" in message:
             message["tool_calls"] = [without_padding(call, tools) for call in message["tool_calls"]]
-    options = data_of(structure_of(values.get("options"), "chat_template_kwargs", "a mapping"), "chat_template_kwargs")
-    if not isinstance(options or {}, dict):
-        raise InputError("chat_template_kwargs must be a mapping, or its JSON")
-    more = {"tools": tools, "chat_template_kwargs": options}
-    return {"messages": messages} | {key: value for key, value in more.items() if value}
+    example: Example = {"messages": messages, "tools": tools} if tools else {"messages": messages}
+    options = structure_of(values.get("options"), "chat_template_kwargs", "a mapping")
+    if options:
+        example["chat_template_kwargs"] = data_of(options, "chat_template_kwargs")
+        if not isinstance(options, dict):
+            raise InputError("chat_template_kwargs must be a mapping, or its JSON")
+    return example
 
 
 def _report_unused(values: dict[str, Any], columns: dict[str, str], example: Example, say: Callable[..., None]) -> None:
@@ -125,7 +129,9 @@ def _rounds(values: dict[str, Any], columns: dict[str, str], learned: list[bool]
     src, tgt = values["src"], values.get("tgt", "")
     columns = {"tgt": "the answer"} | columns
     tgt = [tgt] if isinstance(tgt, dict) and {"role", "from"} & set(tgt) else tgt
-    if any(isinstance(value, list) and value and isinstance(value[0], dict) for value in (src, tgt)):
+    prompts = src if isinstance(src, list) else [src]
+    answers = tgt if isinstance(tgt, list) else [tgt]
+    if any(isinstance(value[0], dict) for value in (src, tgt) if value and isinstance(value, list)):
         prompt, completion = (
             parse_messages(value if isinstance(value, list) else [{"role": role, "content": value}], columns[key])
             for value, role, key in ((src, "user", "src"), (tgt, "assistant", "tgt"))
@@ -134,7 +140,6 @@ def _rounds(values: dict[str, Any], columns: dict[str, str], learned: list[bool]
             completion = completion[len(prompt) :]
         context = [message | {"weight": 0} if message["role"] == "assistant" else message for message in prompt]
         return context + completion
-    prompts, answers = (value if isinstance(value, list) else [value] for value in (src, tgt))
     if "tgt" not in values:
         answers *= len(prompts)
     if len(prompts) != len(answers):
@@ -157,7 +162,7 @@ def _rounds(values: dict[str, Any], columns: dict[str, str], learned: list[bool]
 
 def _with_parsed_cells(values: dict[str, Any], columns: dict[str, str]) -> dict[str, Any]:
     """A cell holds messages as text. They are parsed unless the row is about a conversation, as in summarizing one."""
-    prompt, answer = (_messages_in(values.get(role)) for role in ("src", "tgt"))
+    prompt, answer = _messages_in(values["src"]), _messages_in(values.get("tgt"))
     for role, messages in (("src", prompt), ("tgt", answer)):
         cell = values.get(role)
         is_unread = not messages and isinstance(cell, str) and _LOOKS_LIKE_MESSAGES.match(cell)
@@ -176,8 +181,9 @@ def _with_parsed_cells(values: dict[str, Any], columns: dict[str, str]) -> dict[
 def _messages_in(cell: Any) -> list[Any] | None:
     """The messages that a text spells, or a list of texts with one message each."""
     texts = cell if isinstance(cell, list) else [cell]
-    if not texts or not all(isinstance(text, str) and text.lstrip().startswith(("[", "{")) for text in texts):
-        return None
+    for text in texts:
+        if not isinstance(text, str) or not text.lstrip().startswith(("[", "{")):
+            return None
     try:
         parsed = [structure_of(text, "") for text in texts]
     except InputError:

@@ -14,15 +14,15 @@ _TRUTHS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "fals
 
 def map_texts(value: Any, change: Callable[[str], Any]) -> Any:
     """`value` with `change` applied to every string in it, at any depth."""
+    if isinstance(value, str):
+        return change(value)
     if isinstance(value, dict):
         return {key: map_texts(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_texts(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
+    return [map_texts(item, change) for item in value] if isinstance(value, list) else value
 
 
 def text_of(value: Any, column: str) -> str:
-    if isinstance(value, bool | int | float):
+    if isinstance(value, (int, float)):
         return json.dumps(value)
     if not isinstance(value, str):
         found = "null or missing" if value is None else f"a {type(value).__name__}"

@@ -37,9 +37,9 @@ class RowFile:
         waiting_bytes, starts = 0, [0]  # These are the index of each batch's first row, and last the number of rows.
 
         def write_batch(metadata: dict[str, str] | None = None) -> None:
-            arrays = [[row[index] for row in waiting] for index in range(len(columns))]
+            arrays = [_array(kind, [row[index] for row in waiting]) for index, kind in enumerate(columns.values())]
             with writing(folder):
-                writer.write_batch(pyarrow.record_batch(arrays, schema), custom_metadata=metadata)
+                writer.write_batch(pyarrow.RecordBatch.from_arrays(arrays, schema=schema), custom_metadata=metadata)
             starts.append(starts[-1] + len(waiting))
             waiting.clear()
 
@@ -70,7 +70,17 @@ class RowFile:
 
     def numbers(self, column: str) -> np.ndarray:
         """A whole numeric column. Each part is copied, so that its batch doesn't stay in memory."""
-        return np.concatenate([self._batch(n)[column].to_numpy().copy() for n in range(len(self._starts) - 1)])
+        return np.concatenate([np.from_dlpack(self._batch(n)[column]).copy() for n in range(len(self._starts) - 1)])
+
+
+def _array(kind: str, values: list[Any]) -> pyarrow.Array:
+    """`pyarrow.array` would import pandas, which takes half a second and 40 MB."""
+    if kind == "binary":
+        parts = [np.cumsum([0, *map(len, values)], dtype=np.int32), b"".join(values)]
+    else:
+        parts = [np.array(values, kind)]
+    buffers = [None, *map(pyarrow.py_buffer, parts)]  # The first one would mark nulls.
+    return pyarrow.Array.from_buffers(pyarrow.type_for_alias(kind), len(values), buffers)
 
 
 # It takes a name for the rows too. If another process has already written rows of that name, it opens those.

@@ -33,7 +33,7 @@ def store_tokens(items: Iterable[Row] | Iterable[Prompt], append: Callable[..., 
     digest = hashlib.sha256()
     for item in items:
         row = item.as_row() if isinstance(item, Prompt) else item
-        tokens, texts = np.stack(row).astype("<i4").tobytes(), None
+        tokens, texts = np.stack(row).astype("<i4").tobytes(), b""
         digest.update(len(tokens).to_bytes(8, "little") + tokens)
         if isinstance(item, Prompt):
             digest.update(json.dumps([item.answer, item.for_reward] if item.for_reward else item.answer).encode())

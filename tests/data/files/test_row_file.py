@@ -13,6 +13,7 @@ COLUMNS = {"text": "binary", "number": "uint64"}
 def test_rows_of_any_size_read_back_in_any_order():
     random = np.random.default_rng(0)
     texts = [random.bytes(size) for size in random.choice([0, 10, 3000, 200_000], 300, p=[0.1, 0.5, 0.35, 0.05])]
+    texts[-1] = bytes(200_000)  # It fills a batch, so an empty one follows.
     numbers = [2**64 - 1 - index for index in range(len(texts))]
 
     def fill(append):

@@ -143,6 +143,7 @@ HEADED = [("src", "tgt")]
         (workbook([*HEADED, *PAIRS], [*HEADED, *PAIRS]), "the sheets .* all hold data"),
         (zipped(CSV, ["a.csv", "b.csv"]), "a zip archive of 2 files"),
         (lines(rows.chat("Q", "A", tool_calls=[{"name": "f", "arguments": "{oops"}])), "arguments must be a mapping"),
+        (lines(rows.chat("Q", pieces="x")), "pieces must be a list"),
         (lines(rows.chat("Q", "A", loss=0.5)), "loss must be 0 or 1"),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
