@@ -1,7 +1,6 @@
 """`loraga init CONFIG` estimates the gradient and writes `<output_dir>/init/`."""
 
 import sys
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from loraga import console
@@ -45,9 +44,7 @@ class _InitCommand(Command):
                 tune(run, plan.output_dir, plan.sample)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    return _InitCommand().main(argv)
-
+main = _InitCommand.main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -17,8 +17,7 @@ from loraga.adapter.live import set_factors
 from loraga.errors import JobFailedError, LoRAGAError
 from loraga.job.run import Run
 from loraga.job.start import Tuning
-from loraga.launch.launcher import TERMINATED
-from loraga.launch.preemption import DeferredSigterm
+from loraga.launch.launcher import TERMINATED, DeferredSigterm
 from loraga.objective import Objective
 from loraga.parallel.batches import MicroBatch
 from loraga.report.summary import keys_of_rate

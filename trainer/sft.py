@@ -1,7 +1,6 @@
 """`loraga sft CONFIG` fine-tunes an adapter and writes `<output_dir>/adapter/`."""
 
 import sys
-from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
@@ -33,9 +32,7 @@ class SFTCommand(TrainingCommand):
         return SFTTrainer(run, run.plan, checkpoints, tune_optimizer(run, checkpoints, run.plan.sample))
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    return SFTCommand().main(argv)
-
+main = SFTCommand.main
 
 if __name__ == "__main__":
     sys.exit(main())

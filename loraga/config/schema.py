@@ -158,7 +158,7 @@ class RunConfig(TrainerKeys):
 
     do_train: bool = key(True, "false only evaluates")
     do_eval: bool | None = key(None, "evaluate; on by default when there is evaluation data")
-    evaluation_strategy: Interval | None = key(None, "when to evaluate, besides the start and the end")
+    evaluation_strategy: Interval | None = key(None, "when to evaluate between start and end; a few times by default")
     eval_with_do_generation: bool = key(False, "each evaluation also generates answers and scores them")
     do_predict: bool = key(False, "at the end, answer test.* or the held-out rows into predictions.jsonl")
     max_new_tokens: Count = key(MAX_NEW_TOKENS, "most tokens in a generated answer")

@@ -17,6 +17,7 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -25,7 +26,6 @@ from loraga.compat.distributed import SECRET_VARIABLE, SERVED_STORE_VARIABLE
 from loraga.compat.store_server import StoreServer
 from loraga.errors import JobFailedError
 from loraga.launch.degrees import launched_processes
-from loraga.launch.preemption import DeferredSigterm
 from loraga.launch.watchdog import is_alive, is_frozen
 
 _RELAY, _SUPERVISOR = "LORAGA_RELAY", "LORAGA_SUPERVISOR"
@@ -103,7 +103,7 @@ def _environment(number: int, processes: int, device: str, store_address: str, r
     return environment
 
 
-def _supervise(ranks: list[psutil.Popen], relay: Path, sigterm: DeferredSigterm, peer_timeout: float) -> _Outcome:
+def _supervise(ranks: list[psutil.Popen], relay: Path, sigterm: "DeferredSigterm", peer_timeout: float) -> _Outcome:
     frozen_seconds = [0.0] * len(ranks)
     is_passed_on = False
     while True:
@@ -199,3 +199,28 @@ def report_to_supervisor(status: int, message: str) -> bool:
     except OSError:
         return False
     return True
+
+
+class DeferredSigterm:
+    """Puts off SIGTERM, by which a scheduler takes a job's hosts away, until the job has saved its work."""
+
+    def __init__(self) -> None:
+        self.has_arrived = False
+        self._previous: Any = None
+
+    def begin(self) -> None:
+        is_main = threading.current_thread() is threading.main_thread()  # No other thread may handle signals.
+        if is_main and self._previous is None:
+            self._previous = signal.signal(signal.SIGTERM, self._note) or signal.SIG_DFL
+            signal.siginterrupt(signal.SIGTERM, False)  # Paddle would take an interrupted read for a lost peer.
+
+    def _note(self, *unused: object) -> None:
+        self.has_arrived = True
+
+    def end(self) -> None:
+        """Go back to the earlier handling. A signal that has arrived meanwhile takes effect now."""
+        if self._previous is not None:
+            signal.signal(signal.SIGTERM, self._previous)
+            self._previous = None
+            if self.has_arrived:
+                signal.raise_signal(signal.SIGTERM)

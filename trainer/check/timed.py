@@ -1,8 +1,7 @@
-"""`trainer.sft`, which also writes its speed, its memory and its fused kernels' verdicts to `measured.json`."""
+"""`loraga sft`, which also writes its speed, its memory and its fused kernels' verdicts to `measured.json`."""
 
 import sys
 import time
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from typing import TYPE_CHECKING
@@ -52,9 +51,7 @@ class _TimedCommand(SFTCommand):
         return trainer
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    return _TimedCommand().main(argv)
-
+main = _TimedCommand.main
 
 if __name__ == "__main__":
     sys.exit(main())

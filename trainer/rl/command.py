@@ -1,4 +1,4 @@
-"""The outline of `trainer.grpo` and `trainer.ppo`."""
+"""The outline of `loraga grpo` and `loraga ppo`."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
