@@ -129,17 +129,15 @@ def _rounds(values: dict[str, Any], columns: dict[str, str], learned: list[bool]
     src, tgt = values["src"], values.get("tgt", "")
     columns = {"tgt": "the answer"} | columns
     tgt = [tgt] if isinstance(tgt, dict) and {"role", "from"} & set(tgt) else tgt
-    prompts = src if isinstance(src, list) else [src]
-    answers = tgt if isinstance(tgt, list) else [tgt]
     if any(isinstance(value[0], dict) for value in (src, tgt) if value and isinstance(value, list)):
-        prompt, completion = (
-            parse_messages(value if isinstance(value, list) else [{"role": role, "content": value}], columns[key])
-            for value, role, key in ((src, "user", "src"), (tgt, "assistant", "tgt"))
-        )
+        prompt = parse_messages(src if isinstance(src, list) else [{"role": "user", "content": src}], columns["src"])
+        tgt = tgt if isinstance(tgt, list) else [{"role": "assistant", "content": tgt}]
+        completion = parse_messages(tgt, columns["tgt"])
         if completion[: len(prompt)] == prompt:  # Preference data repeats the prompt in each of its answers.
             completion = completion[len(prompt) :]
         context = [message | {"weight": 0} if message["role"] == "assistant" else message for message in prompt]
         return context + completion
+    prompts, answers = (value if isinstance(value, list) else [value] for value in (src, tgt))
     if "tgt" not in values:
         answers *= len(prompts)
     if len(prompts) != len(answers):
@@ -149,10 +147,10 @@ def _rounds(values: dict[str, Any], columns: dict[str, str], learned: list[bool]
         raise InputError(f"{columns['marks']} must have a 0 or 1 for each of the {len(answers)} turns")
     messages: list[Message] = []
     for prompt, answer, is_learned in zip(prompts, answers, learned, strict=True):
-        messages += [
-            {"role": "user", "content": text_of(prompt, columns["src"])},
-            {"role": "assistant", "content": text_of(answer, columns["tgt"]), **({} if is_learned else {"weight": 0})},
-        ]
+        messages.append({"role": "user", "content": text_of(prompt, columns["src"])})
+        messages.append({"role": "assistant", "content": text_of(answer, columns["tgt"])})
+        if not is_learned:
+            messages[-1]["weight"] = 0
     for role in ("input", "passage"):
         addition = text_of(values[role], columns[role]) if messages and values.get(role) is not None else ""
         if addition.strip():
@@ -170,10 +168,10 @@ def _with_parsed_cells(values: dict[str, Any], columns: dict[str, str]) -> dict[
             cause = "holds messages as NumPy prints them, which may be cut"
             raise InputError(f"{columns[role]} {cause}. Write it as JSON.")
     is_chat = bool(prompt or isinstance(values["src"], list))
-    has_no_answer = "tgt" not in values
     if answer and (is_chat or (role_of(answer[0]) == "assistant" and str(values["tgt"]).lstrip()[0] == "[")):
         values = values | {"tgt": answer}
-    if prompt and (answer or has_no_answer or isinstance(values["tgt"], list) or role_of(prompt[-1]) != "assistant"):
+    has_plain_answer = "tgt" in values and not answer and not isinstance(values["tgt"], list)
+    if prompt and not (has_plain_answer and role_of(prompt[-1]) == "assistant"):
         values = values | {"src": prompt}
     return values
 
