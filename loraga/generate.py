@@ -42,22 +42,23 @@ class Answerer:
             self.base = Checkpoint(locate(args.model, key="--model"), algorithm=args.weight_quantize_algo)
         else:
             self.adapter, self.base = open_source(args)
-        self.prompting = self.adapter.record.get("prompting", {}) if self.adapter else {}
+        self.prompting = self.adapter.prompting if self.adapter else None
         self.encoder = self._encoder(args)
         stop_ids = self.encoder.stop_ids(self.base.architecture.config)
         self.sampling = Sampling(args.max_new_tokens, args.temperature, stop_ids, top_k=args.top_k, top_p=args.top_p)
 
     def _encoder(self, args: argparse.Namespace) -> Encoder:
         tokenizer = Tokenizer(tokenizer_folder(self.adapter, self.base) if self.adapter else self.base.folder)
-        if args.chat_template or "chat_template" not in self.prompting:
+        trained = self.prompting
+        if args.chat_template or trained is None:
             source = choose_template(args.chat_template, args.model or "", tokenizer.folder)
         else:
-            source = self.prompting["chat_template"]
+            source = trained.chat_template
         if source and args.prompt_template:
             raise InputError("--prompt_template can't be used beside a chat template. Add --chat_template none.")
         template = ChatTemplate(source, tokenizer.special_tokens) if source else None
-        prompt_template = args.prompt_template or self.prompting.get("prompt_template")
-        splits = self.prompting.get("split_special_tokens")
+        prompt_template = args.prompt_template or (trained.prompt_template if trained else None)
+        splits = trained.split_special_tokens if trained else None
         return Encoder(tokenizer, template, prompt_template, None, MAX_TOKENS, splits)
 
     def load_engine(self) -> "LocalEngine":
@@ -114,7 +115,8 @@ def _answer_file(args: argparse.Namespace) -> None:
     encoder, model, trained = answerer.encoder, answerer.base.architecture, answerer.prompting
     fields = Fields(args.src_field, args.tgt_field, needs_answer=False)
     if not args.src_field and not args.tgt_field:
-        fields = Fields(trained.get("src_field"), trained.get("tgt_field"), needs_answer=False, if_present=True)
+        columns = (trained.src_field, trained.tgt_field) if trained else (None, None)
+        fields = Fields(*columns, needs_answer=False, if_present=True)
     reading = Reading(args.dataset_encoding, keeps_blank_rows=True)
     data = Dataset(paths, fields, encoder, model.vocab_size, reading=reading, context_length=model.context_length)
     prompts, notes = data.prompts(MAX_TOKENS, keep_all=True)

@@ -46,7 +46,7 @@ def main() -> None:
         plan = common.prepare(common.settings(args, folder), rows)
 
         # PaddleNLP needs its own config.json beside the converted weights.
-        native = shutil.copytree(plan.checkpoint.folder, folder / "native")
+        native = shutil.copytree(plan.convert_model().folder, folder / "native")
         write_json(native / "config.json", stock_config(plan.model.architecture))
 
         def ours(estimator: str) -> tuple[list[str], Path]:

@@ -42,7 +42,7 @@ def _some_rows(data: Path, task: str, count: int, folder: Path) -> Path:
 
 def _plan(keys: dict[str, Any], folder: Path) -> SFTPlan:
     plan = SFTPlan(check_config(keys | {"output_dir": str(folder / "planned")}, RunConfig))
-    assert plan.checkpoint  # This converts the model, so that no timed command has to.
+    plan.convert_model()  # No timed command should have to.
     return plan
 
 

@@ -9,7 +9,7 @@ from loraga.errors import InputError
 from loraga.launch.exits import exit_status
 from loraga.report.curves import IMAGE_FORMATS, curve, plot_metric
 from trainer.metrics import METRICS, read_metrics
-from trainer.output_files import new_version
+from trainer.output_folder import new_version
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -14,6 +14,7 @@ import paddle
 from loraga import console, seeding
 from loraga.adapter.layers import applied_init
 from loraga.adapter.live import set_factors
+from loraga.adapter.records import Best, Progress
 from loraga.errors import JobFailedError, LoRAGAError
 from loraga.job.run import Run
 from loraga.job.start import Tuning
@@ -21,9 +22,9 @@ from loraga.launch.launcher import TERMINATED, DeferredSigterm
 from loraga.objective import Objective
 from loraga.parallel.batches import MicroBatch
 from loraga.report.summary import keys_of_rate
-from trainer.checkpoints import Checkpoints
 from trainer.divergence import DivergenceError
 from trainer.optimizer import Optimizer, Parameters
+from trainer.output_folder import OutputFolder
 from trainer.plan import TrainingPlan
 from trainer.results import Results
 
@@ -34,23 +35,23 @@ class AdapterTrainer(ABC):
     """Call its methods on every rank."""
 
     def __init__(
-        self, run: Run, checkpoints: Checkpoints, tuning: Tuning, eval_digest: str | None, critic: Parameters = ()
+        self, run: Run, output: OutputFolder, tuning: Tuning, eval_digest: str | None, critic: Parameters = ()
     ) -> None:
         """The model has its init. `eval_digest` identifies the held-out data, if there is any."""
         assert isinstance(run.plan, TrainingPlan)
         self.run, self.plan, self.config, self.layout = run, run.plan, run.plan.config, run.layout
-        self.checkpoints = checkpoints
+        self.output = output
         self.last_step = run.plan.steps.total
-        self.step = checkpoints.resume.step if checkpoints.resume else 0  # The model has had so many updates.
+        self.step = output.resume.step if output.resume else 0  # The model has had so many updates.
         self.after_step: list[Callable[[], None]] = []  # A benchmark can watch the run through these.
         self._evaluates = eval_digest is not None
         self._sigterm = DeferredSigterm()
         self._saved_step = self.step  # The weights of this step are on disk, so they need no checkpoint.
         self._checked_step: int | None = None  # The weights of this step have been found fit to be the result.
-        self._best = _BestStep(run.plan, checkpoints, eval_digest)
+        self._best = _BestStep(run.plan, output, eval_digest)
         # A run that diverges goes back to this step, at which the best step was this one.
         self._sound_step, self._best_when_sound = self.step, self._best.record
-        self.results = Results(run, checkpoints)
+        self.results = Results(run, output)
         if self.config.do_train:
             self.optimizer = Optimizer(run, tuning, self.last_step, critic)
 
@@ -73,7 +74,7 @@ class AdapterTrainer(ABC):
 
     def fit(self) -> None:
         """Train, evaluate, and write `adapter/`. Afterwards the model holds that result, and `step` is its step."""
-        resume = self.checkpoints.resume
+        resume = self.output.resume
         if not self.config.do_train:
             if resume:
                 set_factors(self.run.model, resume.adapter.factors)
@@ -92,11 +93,11 @@ class AdapterTrainer(ABC):
             self._check_result()
         except DivergenceError as error:
             raise LoRAGAError(f"the run has diverged, so no adapter was saved: {error}. {self._remedy()}") from None
-        self.checkpoints.save(self.run, self.step, self._record())
+        self.output.save(self.run, self._progress())
         with self.layout.all_or_raise():
             if self.layout.is_first:
                 self.results.plot()
-                self.checkpoints.finish()
+                self.output.finish()
 
     def _train_with_retries(self) -> None:
         """If an automatic rate diverges, go back to the last sound checkpoint, or to the start, and halve it."""
@@ -133,8 +134,8 @@ class AdapterTrainer(ABC):
         self._best.record = self._best_when_sound
         with self.layout.all_or_raise():
             if self.layout.is_first:
-                self.checkpoints.remove_after(self.step)
-            checkpoint = self.checkpoints.open_step(self.step) if self.step > first_step else self.checkpoints.resume
+                self.output.remove_after(self.step)
+            checkpoint = self.output.open_step(self.step) if self.step > first_step else self.output.resume
             if checkpoint:
                 self.optimizer.restore(checkpoint)
             self.results.log.forget_after(self.step)
@@ -210,10 +211,10 @@ class AdapterTrainer(ABC):
 
     def _take_best(self) -> None:
         self._best.consider(self.results.evaluation(self.step))
-        if self._best.record and self._best.record["step"] != self.step:
-            self.step = self._best.record["step"]
+        if self._best.record and self._best.record.step != self.step:
+            self.step = self._best.record.step
             with self.layout.all_or_raise():
-                set_factors(self.run.model, self.checkpoints.open_step(self.step).adapter.factors)
+                set_factors(self.run.model, self.output.open_step(self.step).adapter.factors)
 
     # Checkpoints
 
@@ -237,38 +238,38 @@ class AdapterTrainer(ABC):
         self._best.consider(self.results.evaluation(self.step))
         if is_sound:
             self._sound_step, self._best_when_sound = self.step, self._best.record
-        kept = {self._sound_step, *(best["step"] for best in (self._best.record, self._best_when_sound) if best)}
+        kept = {self._sound_step, *(best.step for best in (self._best.record, self._best_when_sound) if best)}
         state = {"global_step": self.step, "max_steps": self.last_step}
-        record = self._record() | self.optimizer.record()
-        self.checkpoints.save(self.run, self.step, record, self.optimizer.pieces(), state, kept)
+        progress = self._progress(**self.optimizer.record())
+        self.output.save(self.run, progress, self.optimizer.pieces(), state, kept)
         self._saved_step = self.step
         return True
 
-    def _record(self) -> dict[str, Any]:
+    def _progress(self, **optimizer_state: Any) -> Progress:
         """What this trainer adds to the record of a checkpoint or the final adapter."""
-        tuning = self.optimizer.tuning
-        return {"best": self._best.record, "learning_rate": tuning.learning_rate, "auto_rate": tuning.auto_rate}
+        best, rate, auto_rate = self._best.record, self.optimizer.tuning.learning_rate, self.optimizer.tuning.auto_rate
+        return Progress(step=self.step, best=best, learning_rate=rate, auto_rate=auto_rate, **optimizer_state)
 
 
 class _BestStep:
     """Follows the checkpoint that is best by `metric_for_best_model`, also across restarts."""
 
-    def __init__(self, plan: TrainingPlan, checkpoints: Checkpoints, eval_digest: str | None) -> None:
-        config, resume = plan.config, checkpoints.resume
+    def __init__(self, plan: TrainingPlan, output: OutputFolder, eval_digest: str | None) -> None:
+        config, resume = plan.config, output.resume
         self._metric = config.metric_for_best_model or (plan.headline if config.load_best_model_at_end else None)
         self._greater_is_better = config.greater_is_better
         if self._metric and self._greater_is_better is None:
             self._greater_is_better = not self._metric.endswith("loss")
         # A best step counts only against steps with the same metric and held-out data.
-        self._key = [self._metric, self._greater_is_better, eval_digest]
-        self.record: dict[str, Any] | None = resume.training.get("best") if resume else None
+        self._key = (str(self._metric), bool(self._greater_is_better), eval_digest)
+        self.record: Best | None = resume.training.best if resume else None
         # A run writes its last checkpoint before its last evaluation, so that record can't say if it is the best.
-        self.may_be_resumed_step = bool(self._metric and resume and resume.step == resume.training["last_step"])
-        if self.record and not self._is_comparable(self.record["metric_key"]) and config.do_train:
+        self.may_be_resumed_step = bool(self._metric and resume and resume.step == resume.training.last_step)
+        if self.record and not self._is_comparable(self.record.metric_key) and config.do_train:
             console.warn("the metric or the evaluation data changed, so only later steps can be the best one")
             self.record, self.may_be_resumed_step = None, False
 
-    def _is_comparable(self, key: list[Any]) -> bool:
+    def _is_comparable(self, key: tuple[str, bool, str | None]) -> bool:
         return key[1:] == self._key[1:] and key[0].removeprefix("eval_") == str(self._metric).removeprefix("eval_")
 
     def consider(self, evaluation: dict[str, Any] | None) -> None:
@@ -276,5 +277,5 @@ class _BestStep:
             return
         value = evaluation["eval_" + self._metric.removeprefix("eval_")]
         sign = 1 if self._greater_is_better else -1
-        if self.record is None or sign * value > sign * self.record["value"]:
-            self.record = {"step": evaluation["step"], "value": value, "metric_key": self._key}
+        if self.record is None or sign * value > sign * self.record.value:
+            self.record = Best(step=evaluation["step"], value=value, metric_key=self._key)

@@ -13,25 +13,27 @@ METRICS = "metrics.jsonl"
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
     """The complete lines. A killed run may have left half of one."""
-    content = path.read_bytes() if path.exists() else b""
+    content = path.read_bytes() if path.is_file() else b""
     lines = []
     for number, text in enumerate(content.split(b"\n")[:-1], 1):
         try:
-            lines += [json.loads(text)] if text.strip() else []
+            if text.strip():
+                lines.append(json.loads(text))
         except ValueError as error:
             raise InputError(f"{path}, line {number} is damaged. Restore or remove it.") from error
     return lines
 
 
 def is_training_log(path: Path) -> bool:
-    """Whether this package wrote the file, as far as its lines can tell."""
+    """Whether there is a file that this package wrote, as far as its lines can tell."""
     try:
         lines = read_metrics(path)
     except InputError:
         return False
-    keys = [set(line) if isinstance(line, dict) else set() for line in lines]
+    if not lines:
+        return path.is_file() and path.stat().st_size == 0
     marks = ({"step", "loss", "learning_rate", "grad_norm"}, {"step", "eval_exact_match"}, {"step", "eval_reward"})
-    return all(any(mark <= own for mark in marks) for own in keys) and bool(lines or not path.stat().st_size)
+    return all(isinstance(line, dict) and any(mark <= line.keys() for mark in marks) for line in lines)
 
 
 class MetricsLog:

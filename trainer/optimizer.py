@@ -28,7 +28,7 @@ from loraga.parallel.batches import MicroBatch
 from loraga.parallel.layout import Layout
 from loraga.parallel.passes import Passes
 from loraga.parallel.placement import Placement, is_expert_local
-from trainer.checkpoints import Saved
+from trainer.checkpoints import SavedStep
 from trainer.divergence import DivergenceError
 
 Parameters = Sequence[tuple[Placement, paddle.Tensor]]
@@ -165,7 +165,7 @@ class Optimizer:
                 pieces.append((Placement(name, whitening[name].shape), whitening[name]))
         return pieces
 
-    def restore(self, checkpoint: Saved) -> None:
+    def restore(self, checkpoint: SavedStep) -> None:
         """Take the parameters and the state of a checkpoint."""
         stored, training = checkpoint.optimizer_state, checkpoint.training
         set_factors(self._run.model, checkpoint.adapter.factors)
@@ -173,10 +173,10 @@ class Optimizer:
             set_parameter(parameter, placement.take(stored[placement.name]))
         for placement, tensor in self._accumulators():
             tensor.set_value(np.array(placement.take(stored[placement.name])))
-        self._schedule.step(training["scheduler_step"])
-        if self._is_float16 and "loss_scale" in training:
-            self._loss_scale = training["loss_scale"]
-            self._steps_at_loss_scale = training.get("steps_at_loss_scale", 0)
+        self._schedule.step(training.scheduler_step)
+        if self._is_float16 and training.loss_scale:
+            self._loss_scale = training.loss_scale
+            self._steps_at_loss_scale = training.steps_at_loss_scale
 
     def copy_parameters(self) -> list[np.ndarray]:
         return [parameter.numpy() for _, parameter in self._trained]

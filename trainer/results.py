@@ -15,29 +15,28 @@ from loraga.job.run import Run
 from loraga.report.curves import plot_metric
 from loraga.rollout.answers import write_answers
 from loraga.storage import write_lines, writing
-from trainer.checkpoints import Checkpoints
 from trainer.generation import generate
 from trainer.metrics import METRICS, MetricsLog
-from trainer.output_files import PREDICTIONS, new_version
-from trainer.plan import TrainingPlan
+from trainer.output_folder import OutputFolder, new_version
+from trainer.plan import PREDICTIONS, TrainingPlan
 
 
 class Results:
     """Call its methods on every rank, except for `plot`."""
 
-    def __init__(self, run: Run, checkpoints: Checkpoints) -> None:
+    def __init__(self, run: Run, output: OutputFolder) -> None:
         """This is where a run first changes earlier results, so make it once the run is sure to start."""
         assert isinstance(run.plan, TrainingPlan)
         self._run, self._plan, self._config = run, run.plan, run.plan.config
-        self._folder, self._overwrite = checkpoints.folder, self._config.overwrite_output_dir
-        self._resumed_folder = checkpoints.resume.folder if checkpoints.resume else None
+        self._folder, self._overwrite = output.work_dir, self._config.overwrite_output_dir
+        self._resumed_folder = output.resume.folder if output.resume else None
         self._loggers: list[Any] = []
         is_first, trains = run.layout.is_first, self._config.do_train
         with run.layout.all_or_raise():
             if is_first and trains:
-                checkpoints.begin()
+                output.begin()
             path = self._folder / METRICS
-            self.log = MetricsLog(path, checkpoints.own_step, writes=is_first and (trains or not path.exists()))
+            self.log = MetricsLog(path, output.own_step, writes=is_first and (trains or not path.exists()))
             held_out = run.plan.data.split_off
             if is_first and held_out:
                 with new_version(self._folder / HELD_OUT, overwrite=self._overwrite) as draft:

@@ -11,8 +11,8 @@ from trainer.command import TrainingCommand, start_adapter, tune_optimizer
 if TYPE_CHECKING:
     from loraga.job.plan import Plan
     from loraga.job.run import Run
-    from trainer.checkpoints import Checkpoints
     from trainer.loop import AdapterTrainer
+    from trainer.output_folder import OutputFolder
 
 
 class SFTCommand(TrainingCommand):
@@ -23,13 +23,13 @@ class SFTCommand(TrainingCommand):
 
         return SFTPlan(config, share)
 
-    def make_trainer(self, run: "Run", checkpoints: "Checkpoints", cleanup: ExitStack) -> "AdapterTrainer":
+    def make_trainer(self, run: "Run", output: "OutputFolder", cleanup: ExitStack) -> "AdapterTrainer":
         from trainer.plan import SFTPlan
         from trainer.supervised import SFTTrainer
 
         assert isinstance(run.plan, SFTPlan)
-        start_adapter(run, checkpoints)
-        return SFTTrainer(run, run.plan, checkpoints, tune_optimizer(run, checkpoints, run.plan.sample))
+        start_adapter(run, output)
+        return SFTTrainer(run, run.plan, output, tune_optimizer(run, output, run.plan.sample))
 
 
 main = SFTCommand.main

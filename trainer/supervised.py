@@ -8,17 +8,17 @@ from loraga.data.tokens.stored import StoredRows
 from loraga.job.run import Run
 from loraga.job.start import Tuning
 from loraga.objective import CrossEntropy
-from trainer.checkpoints import Checkpoints
 from trainer.divergence import LossGuard
 from trainer.loop import AdapterTrainer
+from trainer.output_folder import OutputFolder
 from trainer.plan import SFTPlan
 
 _EVAL_MICRO_BATCHES = 16  # So many go through a pipeline's schedule at once.
 
 
 class SFTTrainer(AdapterTrainer):
-    def __init__(self, run: Run, plan: SFTPlan, checkpoints: Checkpoints, tuning: Tuning) -> None:
-        super().__init__(run, checkpoints, tuning, plan.eval_rows.digest if plan.eval_rows else None)
+    def __init__(self, run: Run, plan: SFTPlan, output: OutputFolder, tuning: Tuning) -> None:
+        super().__init__(run, output, tuning, plan.eval_rows.digest if plan.eval_rows else None)
         self._guard = LossGuard(run.model, plan.steps, self._loss_of)
 
     def train(self) -> None:

@@ -11,89 +11,19 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from loraga.config.method import lora_scaling
+from loraga.adapter.records import AdapterRecord, InitRecord, Manifest, Prompting, Spec
 from loraga.errors import InputError
 from loraga.spec.names import other_forms
-from loraga.spec.quantization import Quantization
 from loraga.storage import read_json, staged_folder, write_json, write_text
 from loraga.tensor_file import Shape, TensorFiles, write_tensors
 
-FORMAT_VERSION = 1
-INIT_TENSORS, WHITENING, MANIFEST = "init.safetensors", "whitening.safetensors", "manifest.json"
+INIT_TENSORS, WHITENING, MANIFEST, REPORT = "init.safetensors", "whitening.safetensors", "manifest.json", "report.html"
 WHITENING_PARTS = ("scale", "directions")  # A factor's whitening is stored as FACTOR.scale and so on.
-BASE_CONFIG = "base_config"  # Under this key, a manifest or record holds the config.json that the run had.
 RECORD, LORA_CONFIG = "loraga.json", "lora_config.json"
 LORA_WEIGHTS = "lora_model_state.pdparams"  # Stock PaddleNLP saves whole factors here, unless they are unified.
 ADAPTER_TENSORS, ADAPTER_INDEX = "peft_model-00001-of-00001.safetensors", "peft_model.safetensors.index.json"
 
 Tensors = Mapping[str, np.ndarray]
-
-
-@dataclass(frozen=True)
-class Spec:
-    """What a set of factors means: the base that they belong to and how they are scaled."""
-
-    base_name: str | None
-    base_fingerprint: str | None
-    method: str
-    lora_rank: int
-    lora_alpha: float
-    rslora: bool
-    base_revision: str | None = None  # If the run named a Hub revision, this is its commit.
-    # The fingerprint and the digest are taken before this quantization, from the weights as they are stored.
-    base_quantization: Quantization = field(default_factory=Quantization)
-    # An older record of the same factors has no digest, so `==` leaves it out. `has_same_base` compares it.
-    base_digest: str | None = field(default=None, compare=False)
-
-    @property
-    def scaling(self) -> float:
-        return lora_scaling(self.lora_alpha, self.lora_rank, self.rslora)
-
-    def has_same_base(self, other: "Spec") -> bool:
-        """The digests of all the weights decide. If either is unknown, the fingerprints of a sample do."""
-        if self.base_digest and other.base_digest:
-            return self.base_digest == other.base_digest
-        return self.base_fingerprint == other.base_fingerprint
-
-    def record(self) -> dict[str, Any]:
-        optional = {"digest": self.base_digest, "revision": self.base_revision, "quantization": self.base_quantization}
-        given = {key: str(value) for key, value in optional.items() if value}
-        return {
-            "format_version": FORMAT_VERSION,
-            "base": {"name": self.base_name, "fingerprint": self.base_fingerprint} | given,
-            "settings": {
-                "lora_init": self.method,
-                "lora_rank": self.lora_rank,
-                "lora_alpha": self.lora_alpha,
-                "rslora": self.rslora,
-            },
-        }
-
-    @classmethod
-    def read(cls, path: Path) -> tuple["Spec", dict[str, Any]]:
-        """The spec in a manifest or record, and the whole of that file."""
-        record = read_json(path)
-        if record.get("format_version") != FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format_version {record.get('format_version')}, and this release reads "
-                f"{FORMAT_VERSION}. Upgrade loraga."
-            )
-        try:
-            base, settings = record["base"], record["settings"]
-            spec = cls(
-                base_name=base["name"],
-                base_fingerprint=base["fingerprint"],
-                method=settings["lora_init"],
-                lora_rank=settings["lora_rank"],
-                lora_alpha=settings["lora_alpha"],
-                rslora=settings["rslora"],
-                base_revision=base.get("revision"),
-                base_quantization=Quantization.parse(base.get("quantization", "none")),
-                base_digest=base.get("digest"),
-            )
-            return spec, record
-        except (KeyError, TypeError) as error:
-            raise InputError(f"{path} is damaged: it lacks {error}. Restore or remove it.") from error
 
 
 def module_shapes(factors: Tensors) -> dict[str, Shape]:
@@ -116,7 +46,8 @@ def check_factors(factors: Tensors, lora_rank: int, source: Path) -> None:
         if not all(f"{module}.{other}" in factors for other in ("lora_A", "lora_B")):
             raise InputError(f"{source} is damaged: {module} has only one factor")
         shape = factors[name].shape
-        if len(shape) != 2 or shape[which == "lora_A"] != lora_rank:
+        rank_axis = 1 if which == "lora_A" else 0
+        if len(shape) != 2 or shape[rank_axis] != lora_rank:
             raise InputError(f"{source} is damaged: {name} is {shape}, which doesn't have rank {lora_rank}")
 
 
@@ -133,15 +64,20 @@ class Init:
     """The factors that an adapter starts from.
 
     `factors` maps names such as `llama.layers.0.self_attn.q_proj.lora_A` to whole float32 arrays.
-    `manifest` is the content of manifest.json, and `path` the folder, for an init that is stored.
-    `whitening` is what the init measured for the whitened optimizer, if it did.
+    `path` is the folder of an init that is stored. `whitening` is what the init measured for the whitened
+    optimizer, if it did.
     """
 
     spec: Spec
     factors: Tensors = field(repr=False)
-    manifest: dict[str, Any] = field(default_factory=dict, repr=False)
+    record: InitRecord | None = field(default=None, repr=False)  # That of a stored init is its whole `Manifest`.
     path: Path | None = None
     whitening: Tensors | None = field(default=None, repr=False)
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        """The content of manifest.json. It is empty for the standard init, which is not stored."""
+        return self.record.stored() if self.record else {}
 
     @classmethod
     def load(cls, path: str | Path) -> "Init":
@@ -149,7 +85,8 @@ class Init:
         folder = Path(path).expanduser()
         if not (folder / MANIFEST).exists() and (folder / "init").is_dir():
             folder /= "init"
-        spec, manifest = Spec.read(folder / MANIFEST)
+        manifest = Manifest.read(folder / MANIFEST)
+        spec = manifest.spec
         factors = TensorFiles(folder / INIT_TENSORS).verified()
         check_factors(factors, spec.lora_rank, folder / INIT_TENSORS)
         whitening = None
@@ -159,16 +96,16 @@ class Init:
         return cls(spec, factors, manifest, folder, whitening)
 
 
-def write_init(folder: Path, tensors: Tensors, manifest: dict[str, Any], pages: Mapping[str, str]) -> None:
-    """`tensors` are the factors and any whitening. `pages` are further text files for the folder, by name."""
+def write_init(folder: Path, tensors: Tensors, manifest: Manifest, report: str) -> None:
+    """`tensors` are the factors and any whitening."""
     factors = {name: tensors[name] for name in sorted(tensors) if name.endswith(("lora_A", "lora_B"))}
+    whitening = {name: tensors[name] for name in sorted(tensors) if name not in factors}
     with staged_folder(folder) as staging:
         write_tensors(staging / INIT_TENSORS, factors)
-        if whitening := {name: tensors[name] for name in sorted(tensors) if name not in factors}:
+        if whitening:
             write_tensors(staging / WHITENING, whitening)
-        write_json(staging / MANIFEST, manifest)
-        for name, text in pages.items():
-            write_text(staging / name, text)
+        write_json(staging / MANIFEST, manifest.stored())
+        write_text(staging / REPORT, report)
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,37 +115,42 @@ class Adapter:
     spec: Spec
     factors: Tensors
     start: Tensors | None
-    record: dict[str, Any] = field(default_factory=dict)
+    record: AdapterRecord | None = None
     trained: Tensors = field(default_factory=dict)  # A script may train whole tensors too, such as a task's head.
+
+    @property
+    def prompting(self) -> Prompting | None:
+        """How its prompts were written, if a command trained it."""
+        return self.record.prompting if self.record else None
 
     @classmethod
     def load(cls, folder: Path) -> "Adapter":
         """Open an `adapter/` or `checkpoint-N/` that this package wrote."""
-        spec, record = Spec.read(folder / RECORD)
+        record = AdapterRecord.read(folder / RECORD)
         stored = TensorFiles.from_index(folder / ADAPTER_INDEX).verified()
-        return cls.from_plain(spec, stored, folder, record)
+        return cls.from_plain(record.spec, stored, folder, record)
 
     @classmethod
-    def from_plain(cls, spec: Spec, plain: Tensors, source: Path, record: dict[str, Any]) -> "Adapter":
+    def from_plain(cls, spec: Spec, plain: Tensors, source: Path, record: AdapterRecord | None = None) -> "Adapter":
         """The inverse of `plain`."""
-        doubled = spec.method == "lora_ga"
-        check_factors(plain, spec.lora_rank * (1 + doubled), source)
-        if not doubled:
+        if spec.method != "lora_ga":
+            check_factors(plain, spec.lora_rank, source)
             return cls(spec, {name: np.array(plain[name], np.float32) for name in plain}, None, record)
+        check_factors(plain, 2 * spec.lora_rank, source)
+        is_difference = record is not None and record.form == "difference"
         factors, start = {}, {}
-        is_difference = record.get("form") == "difference"
         for name in plain:
             is_a = name.endswith("lora_A")
             first, second = np.split(np.array(plain[name], np.float32), 2, axis=int(is_a))
             if is_a:
-                factors[name], start[name] = first + second if is_difference else first, second
+                factors[name], start[name] = (first + second if is_difference else first), second
             else:
-                factors[name], start[name] = first, first - second if is_difference else -second
-        return cls(spec, factors, start, {key: record[key] for key in record if key != "form"})
+                factors[name], start[name] = first, (first - second if is_difference else -second)
+        return cls(spec, factors, start, record)
 
-    def as_init(self, manifest: dict[str, Any]) -> Init:
+    def as_init(self, record: InitRecord | None = None) -> Init:
         """The init that this adapter started from. Only LoRA-GA needs A₀ and B₀, so other methods give A and B."""
-        return Init(self.spec, self.start or self.factors, manifest)
+        return Init(self.spec, self.start or self.factors, record)
 
     def plain(self, *, as_difference: bool = False) -> tuple[dict[str, np.ndarray], int, float]:
         """The factors, rank and alpha of the ordinary LoRA adapter that has the same effect.
@@ -240,7 +182,9 @@ class Adapter:
         if self.trained:
             options["trainable_modules"] = [rf"(.*\.)?{re.escape(name)}" for name in self.trained]
         write_lora_folder(folder, factors | dict(self.trained), layers, options)
-        record = self.record | self.spec.record()
+        record = self.record.stored() if self.record else {}
+        record |= self.spec.record()
+        record.pop("form", None)
         if as_difference and self.start is not None:
             record["form"] = "difference"
         write_json(folder / RECORD, record)
@@ -262,10 +206,16 @@ def write_lora_folder(folder: Path, factors: Tensors, layers: int, options: dict
     write_json(folder / LORA_CONFIG, config | options)
 
 
+def stock_save_record(folder: Path) -> AdapterRecord | None:
+    """A stock save of a model that has our init keeps its record among the keys of lora_config.json."""
+    path = folder / LORA_CONFIG
+    return AdapterRecord.read(path) if path.is_file() and "format_version" in read_json(path) else None
+
+
 def is_wide_save(folder: Path) -> bool:
     """Whether stock PaddleNLP saved LoRA-GA's factors there together with their start."""
-    path = folder / LORA_CONFIG
-    return path.is_file() and read_json(path).get("settings", {}).get("lora_init") == "lora_ga"
+    record = stock_save_record(folder)
+    return record is not None and record.settings.lora_init == "lora_ga"
 
 
 def _patterns(modules: list[str], layers: int) -> list[str]:
@@ -279,5 +229,6 @@ def _patterns(modules: list[str], layers: int) -> list[str]:
             patterns.append(re.escape(name))
     for (prefix, module), chosen in indices.items():
         places = "|".join(rf"{re.escape(prefix)}\.{index}|{index + 1}" for index in sorted(chosen))
-        patterns.append(rf"{'.*' if len(chosen) == layers else f'({places})'}\.{re.escape(module)}")
+        layer = ".*" if len(chosen) == layers else f"({places})"
+        patterns.append(rf"{layer}\.{re.escape(module)}")
     return patterns

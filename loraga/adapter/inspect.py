@@ -7,8 +7,8 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from loraga.adapter.files import Spec
 from loraga.adapter.layers import applied_init
+from loraga.adapter.records import Spec
 from loraga.base.checkpoint import Checkpoint
 from loraga.base.hub import portable_name
 from loraga.base.identity import (

@@ -6,15 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from loraga.adapter.files import BASE_CONFIG, LORA_CONFIG, RECORD, Init, Spec, module_shapes
+from loraga.adapter.files import LORA_CONFIG, RECORD, Init, module_shapes
+from loraga.adapter.records import DataSource, InitRecord, SampleRecord, Spec, describe_changes
 from loraga.config.method import DEFAULT_GAMMA, LoRAGAConfig
 from loraga.data.batches.rows import Sample
 from loraga.errors import InputError, abbreviate, raise_problems
 from loraga.families import config_changes
 from loraga.spec.architecture import Architecture
 from loraga.tensor_file import Shape
-
-FOR_AUTO_RATE = "gamma_for_auto_rate"  # A manifest has this key if its γ is the default under an automatic rate.
 
 
 @dataclass(frozen=True)
@@ -23,38 +22,33 @@ class InitRequest:
     modules: dict[str, Shape]
     config: LoRAGAConfig
     seed: int
-    sample: Sample | None  # None where nothing is to be estimated
-    origin: dict[str, Any] = field(default_factory=dict)  # Further settings that a stored init must match.
-    shown: dict[str, Any] = field(default_factory=dict)  # Further entries of the manifest, which are not compared.
-    # It tells whether a stored manifest's sample differs only because another release tokenized it.
-    is_retokenized: Callable[[dict[str, Any]], bool] = lambda manifest: False
+    sample: Sample | None  # It is None where nothing is to be estimated.
+    origin: dict[str, Any] = field(default_factory=dict)  # A stored init must match these further settings.
+    shown: dict[str, Any] = field(default_factory=dict)  # These further keys of the `InitRecord` are not compared.
+    # It tells whether a stored sample differs only because another release tokenized it.
+    is_retokenized: Callable[[DataSource | None, SampleRecord], bool] = lambda source, sample: False
     architecture: Architecture | None = None  # A script's own model has none.
-    code: str | None = None  # the digest of the user's code that decides the gradient: a reward's, or a script's loss's
+    code: str | None = None  # This is the digest of the user's code behind the gradient: a reward, or a script's loss.
     measures_curvature: bool = False  # The whitened optimizer needs it. A stored init that lacks it is still used.
 
     def __post_init__(self) -> None:
         if self.sample is not None:
             raise_problems(self.config.shape_problems(self.modules, self.spec.lora_rank))
 
-    def manifest(self) -> dict[str, Any]:
-        """The part of the manifest that identifies the init."""
-        manifest = self.spec.record()
-        manifest["settings"] |= {"seed": self.seed} | self.origin
+    def record(self) -> InitRecord:
+        record = self.spec.record() | self.shown
+        record["settings"].update(self.origin, seed=self.seed)
         if self.sample is not None:
-            manifest["settings"] |= self.config.recorded(self.spec.lora_rank)
-            manifest["sample"] = self.sample.record()
+            record["settings"] |= self.config.recorded(self.spec.lora_rank)
+            record["sample"] = self.sample.record()
         if self.code is not None:
-            manifest["code"] = self.code
-        return manifest
+            record["code"] = self.code
+        return InitRecord.model_validate(record)
 
     def find_stored(self, folder: Path, *, overwrite: bool) -> Init | None:
         """The stored init to use, or None if one has to be made in `folder`."""
         if self.config.init_path is not None:
-            if not Path(self.config.init_path).expanduser().is_dir():
-                raise InputError(f"loraga_init_path: the folder {self.config.init_path} does not exist")
-            init = self._load(self.config.init_path)
-            raise_problems(misfits(init, self.spec, self.modules), f"the init in {init.path} doesn't fit this run")
-            return self.with_base_digest(init)
+            return self.named_init()
         if not folder.exists():
             return None
         try:
@@ -65,49 +59,61 @@ class InitRequest:
                 "or name it in loraga_init_path to use it anyway. What differs",
             )
         except InputError:
-            if overwrite:
-                refuse_to_orphan(folder)
-                return None
-            raise
+            if not overwrite:
+                raise
+            _refuse_to_orphan(folder)
+            return None
         return self.with_base_digest(init)
 
-    def _load(self, folder: str | Path) -> Init:
+    def named_init(self) -> Init:
+        """The init in `loraga_init_path`. It only has to fit the model, whatever it was estimated on."""
+        folder = Path(str(self.config.init_path)).expanduser()
+        if not folder.is_dir():
+            raise InputError(f"loraga_init_path: the folder {self.config.init_path} does not exist")
+        init = self._load(folder)
+        raise_problems(misfits(init, self.spec, self.modules), f"the init in {init.path} doesn't fit this run")
+        return self.with_base_digest(init)
+
+    def _load(self, folder: Path) -> Init:
         """An init that was made for an automatic rate also serves a given one, since γ only scales its factors."""
-        init, method = Init.load(folder), self.config.method
-        is_wanted_at_default = init.spec.method == method and self.config.stable_gamma == DEFAULT_GAMMA[method]
-        if not init.manifest.get(FOR_AUTO_RATE) or not is_wanted_at_default:
+        init, gamma = Init.load(folder), DEFAULT_GAMMA[self.config.method]
+        assert init.record is not None
+        settings = init.record.settings
+        is_wanted_at_default = settings.lora_init == self.config.method and self.config.stable_gamma == gamma
+        if not (is_wanted_at_default and init.record.gamma_for_auto_rate and settings.loraga_stable_gamma):
             return init
-        settings = init.manifest["settings"]
-        has_gamma = settings.get("loraga_scale", "stable") == "stable"
-        scale = math.sqrt(settings["loraga_stable_gamma"] / DEFAULT_GAMMA[method]) if has_gamma else 1.0
-        manifest = init.manifest | {"settings": settings | {"loraga_stable_gamma": self.config.stable_gamma}}
-        return replace(init, factors={name: scale * init.factors[name] for name in init.factors}, manifest=manifest)
+        scale = math.sqrt(settings.loraga_stable_gamma / gamma) if settings.loraga_scale == "stable" else 1.0
+        settings = settings.model_copy(update={"loraga_stable_gamma": float(gamma)})
+        factors = {name: scale * factor for name, factor in init.factors.items()}
+        return replace(init, factors=factors, record=init.record.model_copy(update={"settings": settings}))
 
     def with_base_digest(self, init: Init) -> Init:
         """What is trained from a fitting init records the digest of its base, even if that init has none."""
         return replace(init, spec=replace(init.spec, base_digest=self.spec.base_digest))
 
     def differences(self, init: Init) -> list[str]:
+        """Why a stored init, or the start of a checkpoint, is not the one that is asked for."""
+        assert init.record is not None
+        stored, wanted = init.record, self.record()
         problems = misfits(init, self.spec, self.modules)
-        wanted, stored = self.manifest(), init.manifest
         if self.architecture:
-            problems += config_changes(stored.get(BASE_CONFIG), self.architecture)
-        for key, value in wanted["settings"].items():
-            if key not in ("lora_rank", "lora_alpha", "rslora") and stored["settings"].get(key, value) != value:
-                problems.append(f"{key} was {stored['settings'][key]} and is now {value}")
-        if self.code is not None and stored.get("code", self.code) != self.code:
+            problems += config_changes(stored.base_config, self.architecture)
+        settings = wanted.settings.stored()
+        del settings["lora_rank"], settings["lora_alpha"], settings["rslora"]  # `misfits` has compared their effect.
+        problems += describe_changes(stored.settings.stored(), settings)
+        if stored.code and wanted.code and stored.code != wanted.code:
             problems.append("the code of the reward or the loss has changed, or a setting that this code reads")
-        before, now = stored.get("sample"), wanted.get("sample")
-        if before and now and before["digest"] != now["digest"] and not self.is_retokenized(stored):
+        before, now = stored.sample, wanted.sample
+        if before and now and before.digest != now.digest and not self.is_retokenized(stored.data_source, before):
             problems.append(
-                f"the sampled tokens differ ({len(before['rows'])} rows with {before['tokens']} tokens then, "
-                f"{len(now['rows'])} with {now['tokens']} now): the data, its templates and lengths, seed or "
+                f"the sampled tokens differ ({len(before.rows)} rows with {before.tokens} tokens then, "
+                f"{len(now.rows)} with {now.tokens} now): the data, its templates and lengths, seed or "
                 "loraga_init_samples changed"
             )
         return problems
 
 
-def refuse_to_orphan(folder: Path) -> None:
+def _refuse_to_orphan(folder: Path) -> None:
     """A stock Trainer's checkpoints resume only after the init that their run began with."""
     saves = [path.parent for path in sorted(folder.parent.glob(f"checkpoint-*/{LORA_CONFIG}"))]
     if dependent := [save.name for save in saves if not (save / RECORD).exists()]:

@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 
 from loraga import console, seeding
+from loraga.adapter.records import Findings
 from loraga.adapter.request import InitRequest
 from loraga.estimate.collect import Modules
 from loraga.estimate.curvature import Curvature
@@ -20,18 +21,6 @@ from loraga.parallel.layout import Layout
 
 _BATCH_MODULES = 32
 _BATCH_ENTRIES = 2**28  # An offloaded gradient returns to the device with its batch, which this keeps to 1 GB.
-
-
-@dataclass(frozen=True)
-class Findings:
-    """What the manifest says about one module, under these keys. For the whitened init, G is whitened."""
-
-    shape: list[int]
-    singular_values: list[float]
-    squared_norm: float  # This estimates ‖G‖².
-    halves_cosine: float | None  # This compares the gradients of the sample's two halves.
-    completed_directions: int  # The gradient had too few directions, so this many are seeded ones.
-    tokens: int
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import numpy as np
 
 from loraga import console
 from loraga.adapter.files import Init
+from loraga.adapter.records import Findings
 from loraga.adapter.request import InitRequest
 from loraga.errors import InputError, abbreviate
 from loraga.estimate.accumulate import accumulate
@@ -15,7 +16,7 @@ from loraga.estimate.curvature import SecondMoments, choose_paces, whitening_ten
 from loraga.estimate.gradients import TestMatrices, ThinSums
 from loraga.estimate.record import store_init
 from loraga.estimate.setup import Setup
-from loraga.estimate.spectra import Findings, Spectrum, find_spectra
+from loraga.estimate.spectra import Spectrum, find_spectra
 from loraga.factors import methods
 from loraga.objective import Objective
 from loraga.parallel.layout import Layout

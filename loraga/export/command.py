@@ -7,7 +7,7 @@ from loraga import console, usage
 from loraga.base.hub import download_licence
 from loraga.compat.imports import silence_dependencies
 from loraga.errors import InputError
-from loraga.export import formats, quantized
+from loraga.export import formats
 from loraga.export.sources import open_source
 from loraga.launch.exits import exit_status
 from loraga.storage import staged_folder
@@ -34,7 +34,7 @@ def _export(args: argparse.Namespace) -> None:
     with staged_folder(output.resolve()) as staging:
         formats.WRITERS[args.format](adapter, base, staging, FLOAT_DTYPES.get(args.dtype))
         if args.format in _WHOLE_MODELS:
-            quantized.describe_merge(adapter.spec, base)
+            formats.describe_merge(adapter.spec, base)
         else:
-            quantized.describe_expected_base(adapter.spec, base, args.format, staging)
+            formats.describe_expected_base(adapter.spec, base, args.format, staging)
     console.say(f"Wrote the {args.format} export to {output}")

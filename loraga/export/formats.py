@@ -1,7 +1,9 @@
 """One writer for each export format. Each fills an empty folder."""
 
+import math
+import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,36 +12,32 @@ import numpy as np
 
 from loraga import console
 from loraga.adapter.files import Adapter, write_lora_folder
+from loraga.adapter.records import AdapterRecord, Spec
 from loraga.base.checkpoint import Checkpoint
 from loraga.errors import InputError
 from loraga.export.peft import write_peft
-from loraga.export.prompting import add_prompting_to_adapter, write_prompting
-from loraga.export.quantized import trained_values
+from loraga.export.prompting import adapt_tokenizer, add_prompting_to_adapter, write_prompting
 from loraga.export.update import Rounding, Update, joined_pair, merged_blocks, unfused
 from loraga.families import stock_config
 from loraga.spec.architecture import Architecture
 from loraga.spec.names import GATE_UP, QKV, UNFUSED
-from loraga.storage import read_json, write_json, writing
+from loraga.spec.quantization import INT8, NF4, Quantization
+from loraga.storage import write_json, write_text, writing
 from loraga.tensor_file import BFLOAT16, Shape, TensorFiles, stream_tensors
 
 _FLOAT16, _FLOAT32 = np.dtype("float16"), np.dtype("float32")
 _SHARD_BYTES = 5 * 10**9
-_WEIGHT_SUFFIXES = (
-    ".safetensors",
-    ".pdparams",
-    ".bin",
-    ".pt",
-    ".pth",
-    ".h5",
-    ".msgpack",
-    ".gguf",
-    ".onnx",
-    ".index.json",
-)
+_WEIGHT_FILE = re.compile(r".*\.(safetensors|pdparams|bin|pt|pth|h5|msgpack|gguf|onnx|index\.json)")
 _DTYPE_KEYS = ("torch_dtype", "dtype")
 LEAST_KEPT = 0.9  # A merge should keep this share of the update.
 # These models' activations outgrow float16, so a merge in that dtype would be run in it and give NaN.
 _BEYOND_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "gpt_oss")
+_DEFINITIONS = {
+    NF4.name: "with its linear layers quantized to NF4, in blocks of 64 and without double quantization",
+    INT8.name: "with its linear layers quantized to int8, with one scale for each output and float activations",
+    None: "as it is stored, in bitsandbytes' NF4",
+}
+_IN_TRANSFORMERS = 'In Transformers, load it with `BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")`.'
 
 Contents = dict[str, tuple[Shape, np.dtype]]
 
@@ -49,13 +47,14 @@ def write_paddlenlp(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.
     architecture = base.architecture
     _stock_config(architecture, "paddlenlp")
     fusion = architecture.fusion if architecture.model_type == "qwen2" else UNFUSED  # Its Llama ignores the keys.
-    adapter = unfused(adapter, base, tuple(kind for kind, kept in zip((QKV, GATE_UP), fusion, strict=True) if not kept))
-    record = {key: value for key, value in adapter.record.items() if key == "prompting"}
-    dtype = dtype or _FLOAT32
+    split_kinds = tuple(kind for kind, is_fused in zip((QKV, GATE_UP), fusion, strict=True) if not is_fused)
+    adapter, dtype = unfused(adapter, base, split_kinds), dtype or _FLOAT32
+    # The rest of a run's record is only for resuming it.
+    record = AdapterRecord(**adapter.spec.record(), prompting=adapter.prompting) if adapter.prompting else None
     adapter = replace(adapter, record=record)
     adapter.write(folder, len(architecture.layers), dtype.name, store_as=dtype, as_difference=True)
     add_prompting_to_adapter(adapter, base, folder)
-    _adapt_tokenizer(folder)
+    adapt_tokenizer(folder)
 
 
 def _stock_config(architecture: Architecture, format_name: str) -> dict[str, Any]:
@@ -128,18 +127,16 @@ def write_merged_weights(
     for name, place in base.places.items():
         parts.setdefault((place.name, place.expert), []).append(name)
 
-    def merged(stored_name: str, expert: int | None) -> Iterator[np.ndarray]:
-        names = parts.get((stored_name, expert), [])
-        matrix = trained_values(base, stored_name, expert, names)
-        pairs = [(base.places[name], pair) for name in names if (pair := update.pair(name))]
-        pair = joined_pair(pairs) if pairs else None
-        if pair and pairs[0][0].transposed:
-            pair = (pair[1].T, pair[0].T)
-        return merged_blocks(matrix, pair, contents[stored_name][1], rounding)
-
     def produce(stored_name: str) -> Iterator[np.ndarray]:
-        for expert in range(stored[stored_name].shape[0]) if (stored_name, 0) in parts else [None]:
-            yield from merged(stored_name, expert)
+        has_stacked_experts = (stored_name, 0) in parts
+        for expert in range(stored[stored_name].shape[0]) if has_stacked_experts else [None]:
+            names = parts.get((stored_name, expert), [])
+            matrix = _trained_values(base, stored_name, expert, names)
+            pairs = [(base.places[name], pair) for name in names if (pair := update.pair(name))]
+            pair = joined_pair(pairs) if pairs else None
+            if pair and pairs[0][0].transposed:
+                pair = (pair[1].T, pair[0].T)
+            yield from merged_blocks(matrix, pair, contents[stored_name][1], rounding)
 
     files = _shards(contents)
     if isinstance(base.in_files, TensorFiles) and not stored.packed:
@@ -148,11 +145,29 @@ def write_merged_weights(
     return contents, rounding
 
 
+def _trained_values(base: Checkpoint, stored_name: str, expert: int | None, names: Sequence[str]) -> np.ndarray:
+    """A stored tensor, or one expert of it, with the values that training saw. `names` are the tensors in it."""
+    tensor = base.stored[stored_name]
+    if not isinstance(tensor, np.ndarray):
+        values = tensor.matrix(expert or 0).values()
+        return values.T if tensor.is_transposed else values
+    matrix = tensor if expert is None else tensor[expert]
+    if quantized := [name for name in names if name in base.schemes]:
+        matrix = matrix.astype(np.float32)
+        for name in quantized:
+            place = base.places[name]
+            (matrix.T if place.transposed else matrix)[:, place.columns] = base.read(name)
+    return matrix
+
+
 def _with_dtype(config: dict[str, Any], dtype: np.dtype) -> dict[str, Any]:
     """Transformers takes the dtype of a multimodal model's parts from their own sections."""
-    sections = {key: value for key, value in config.items() if key.endswith("_config") and isinstance(value, dict)}
-    changed = {key: value | {k: dtype.name for k in _DTYPE_KEYS if k in value} for key, value in sections.items()}
-    return config | changed | dict.fromkeys([key for key in _DTYPE_KEYS if key in config] or ["dtype"], dtype.name)
+    own_keys = [key for key in _DTYPE_KEYS if key in config] or ["dtype"]
+    changed = config | dict.fromkeys(own_keys, dtype.name)
+    for name, section in config.items():
+        if name.endswith("_config") and isinstance(section, dict):
+            changed[name] = section | {key: dtype.name for key in _DTYPE_KEYS if key in section}
+    return changed
 
 
 def write_offset_base(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype | None) -> None:
@@ -164,20 +179,17 @@ def write_offset_base(adapter: Adapter, base: Checkpoint, folder: Path, dtype: n
     architecture, spec, dtype = base.architecture, adapter.spec, dtype or _FLOAT32
     contents = {name: (entry.shape, dtype) for name, entry in base.table.items()}
     update, rounding = Update(adapter, base, offset=True), Rounding()
-    _write_model(
-        folder,
-        contents,
-        _shards(contents),
-        lambda name: merged_blocks(base.read(name), update.pair(name), dtype, rounding),
-        "np",
-    )
+
+    def produce(name: str) -> Iterator[np.ndarray]:
+        return merged_blocks(base.read(name), update.pair(name), dtype, rounding)
+
+    _write_model(folder, contents, _shards(contents), produce, "np")
     _copy_small_files(adapter, base, folder)
-    _adapt_tokenizer(folder)
+    adapt_tokenizer(folder)
     write_json(folder / "config.json", config | {"dtype": dtype.name})
     options = {"r": spec.lora_rank, "lora_alpha": spec.lora_alpha, "rslora": spec.rslora, "dtype": dtype.name}
-    write_lora_folder(
-        folder, {n: f.astype(dtype) for n, f in adapter.factors.items()}, len(architecture.layers), options
-    )
+    factors = {name: factor.astype(dtype) for name, factor in adapter.factors.items()}
+    write_lora_folder(folder, factors, len(architecture.layers), options)
     _report_rounding(rounding, dtype, "offset")
 
 
@@ -190,7 +202,7 @@ WRITERS = {
 
 
 def _size(shape: Shape, dtype: np.dtype) -> int:
-    return int(np.prod(shape)) * dtype.itemsize
+    return math.prod(shape) * dtype.itemsize
 
 
 def _shards(contents: Contents) -> dict[str, str]:
@@ -200,7 +212,9 @@ def _shards(contents: Contents) -> dict[str, str]:
         if filled and filled + _size(shape, dtype) > _SHARD_BYTES:
             count, filled = count + 1, 0
         numbers[name], filled = count, filled + _size(shape, dtype)
-    return {name: f"model{f'-{number:05}-of-{count:05}' * (count > 1)}.safetensors" for name, number in numbers.items()}
+    if count == 1:
+        return dict.fromkeys(contents, "model.safetensors")
+    return {name: f"model-{number:05}-of-{count:05}.safetensors" for name, number in numbers.items()}
 
 
 def _write_model(
@@ -219,12 +233,8 @@ def _write_model(
             return produce(name)
 
         for file in sorted(set(files.values())):
-            stream_tensors(
-                folder / file,
-                {n: entry for n, entry in contents.items() if files[n] == file},
-                counted,
-                framework,
-            )
+            in_file = {name: entry for name, entry in contents.items() if files[name] == file}
+            stream_tensors(folder / file, in_file, counted, framework)
     if set(files.values()) != {"model.safetensors"}:
         total = sum(_size(*entry) for entry in contents.values())
         write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files})
@@ -233,22 +243,10 @@ def _write_model(
 def _copy_small_files(adapter: Adapter, base: Checkpoint, folder: Path) -> None:
     """The configs, the tokenizer and the licence."""
     for path in base.folder.iterdir():
-        if path.is_file() and not path.name.startswith(".") and not path.name.endswith(_WEIGHT_SUFFIXES):
+        if path.is_file() and not path.name.startswith(".") and not _WEIGHT_FILE.fullmatch(path.name):
             with writing(folder / path.name):
                 shutil.copyfile(path, folder / path.name)
     write_prompting(adapter, base, folder)
-
-
-def _adapt_tokenizer(folder: Path) -> None:
-    """PaddleNLP's `AutoTokenizer` knows neither Transformers' class names nor its sentencepiece file's."""
-    path = folder / "tokenizer_config.json"
-    if (folder / "tokenizer.json").exists():
-        config = read_json(path) if path.exists() else {}
-        config |= {"tokenizer_class": "PretrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
-        write_json(path, config | {"pad_token": config.get("pad_token") or config.get("eos_token")})
-    elif (folder / "tokenizer.model").exists():
-        with writing(folder / "sentencepiece.bpe.model"):
-            shutil.copyfile(folder / "tokenizer.model", folder / "sentencepiece.bpe.model")
 
 
 def _report_rounding(rounding: Rounding, dtype: np.dtype, what: str) -> None:
@@ -258,3 +256,31 @@ def _report_rounding(rounding: Rounding, dtype: np.dtype, what: str) -> None:
         console.say(f"{rounding.survived:.1%} of the {what} survived rounding to {dtype.name}.")
         if rounding.survived < LEAST_KEPT:
             console.warn(f"--dtype {dtype.name} lost much of the {what}. Leave --dtype out to keep it.")
+
+
+def describe_merge(spec: Spec, base: Checkpoint) -> None:
+    if spec.base_quantization and not base.quantization:
+        console.warn(
+            "this is the adapter on the float weights, which is not the function that was trained: its base was "
+            f"quantized to {spec.base_quantization}. Evaluate it before you rely on it."
+        )
+
+
+def describe_expected_base(spec: Spec, base: Checkpoint, format_name: str, folder: Path) -> None:
+    """An adapter loads on the float base as well, so the folder itself has to say which base is right."""
+    if not (quantization := spec.base_quantization):
+        return
+    if format_name != "peft":
+        advice = "PaddleNLP can't make that base. The offset-base export has its values."
+    elif quantization.algorithm is None:
+        advice = "Transformers loads it so."
+    elif quantization == Quantization(algorithm=NF4.name) and not base.architecture.experts:
+        advice = _IN_TRANSFORMERS
+    else:  # Transformers' int8 also rounds the activations. In a mixture, it quantizes routers or skips experts.
+        advice = "Transformers can't make exactly that base. The merged export has its values."
+    text = (
+        f"This adapter expects {spec.base_name} {_DEFINITIONS[quantization.algorithm]}. {advice} On another form of "
+        "that model, the adapter loads but computes another function than the one that was trained."
+    )
+    write_text(folder / "README.md", text + "\n")
+    console.say(text)

@@ -77,7 +77,6 @@ def write_peft_factors(adapter: Adapter, base: Checkpoint, folder: Path, dtype: 
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": adapter.spec.base_name,
-        **({"revision": adapter.spec.base_revision} if adapter.spec.base_revision else {}),
         "r": rank,
         "lora_alpha": int(lora_alpha) if float(lora_alpha).is_integer() else lora_alpha,
         "use_rslora": False,
@@ -86,6 +85,8 @@ def write_peft_factors(adapter: Adapter, base: Checkpoint, folder: Path, dtype: 
         "inference_mode": True,
         "target_modules": sorted(kinds if len(modules) == len(matched) and not family.section else modules),
     }
+    if adapter.spec.base_revision:
+        config["revision"] = adapter.spec.base_revision
     if parameters:
         config["target_parameters"] = sorted(parameters)
     write_json(folder / "adapter_config.json", config)

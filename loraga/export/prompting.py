@@ -40,10 +40,11 @@ def write_prompting(adapter: Adapter, base: Checkpoint, folder: Path) -> None:
     if not any(any(home.glob(pattern)) for pattern in _VOCABULARIES):
         return
     tokenizer, present = Tokenizer(home), choose_template(None, "", folder)
-    prompting = adapter.record.get("prompting", {"chat_template": present})
-    source = prompting["chat_template"]
-    if not source and (present or prompting.get("prompt_template")):
-        source = _plain_template(prompting.get("prompt_template") or "{src}", tokenizer)
+    source, prompt_template = present, None
+    if adapter.prompting:
+        source, prompt_template = adapter.prompting.chat_template, adapter.prompting.prompt_template
+    if not source and (present or prompt_template):
+        source = _plain_template(prompt_template or "{src}", tokenizer)
     if not source:
         return
     if source != present or (isinstance(source, dict) and "conversation" in source):
@@ -98,14 +99,25 @@ def _add_stops(end_ids: list[int], source: Source, tokenizer: Tokenizer, base: C
     if set(end_ids) <= set(listed_ends(stored)):
         return
     stops = list(dict.fromkeys([*end_ids, *listed_ends(stored), tokenizer.eos_id]))
-    write_json(
-        path, {key: value for key, value in stored.items() if key != "_from_model_config"} | {"eos_token_id": stops}
-    )
+    stored.pop("_from_model_config", None)
+    write_json(path, stored | {"eos_token_id": stops})
     console.say(f"The export stops at {tokenizer.spelling(end_ids[0])}, which ends a turn in its chat template.")
     if "eos_token" not in str(source):  # Otherwise the change would alter what the template writes.
         for name in ("tokenizer_config.json", "special_tokens_map.json"):
             if (folder / name).is_file():
                 _update(folder / name, {"eos_token": tokenizer.spelling(end_ids[0])})
+
+
+def adapt_tokenizer(folder: Path) -> None:
+    """PaddleNLP's `AutoTokenizer` knows neither Transformers' class names nor its sentencepiece file's."""
+    path = folder / "tokenizer_config.json"
+    if (folder / "tokenizer.json").exists():
+        config = read_json(path) if path.exists() else {}
+        config |= {"tokenizer_class": "PretrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
+        write_json(path, config | {"pad_token": config.get("pad_token") or config.get("eos_token")})
+    elif (folder / "tokenizer.model").exists():
+        with writing(folder / "sentencepiece.bpe.model"):
+            shutil.copyfile(folder / "tokenizer.model", folder / "sentencepiece.bpe.model")
 
 
 def _update(path: Path, values: dict[str, Any]) -> None:

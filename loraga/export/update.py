@@ -10,9 +10,9 @@ from loraga.base.checkpoint import Checkpoint
 from loraga.spec.names import GATE_UP, QKV
 from loraga.spec.storage import Place
 
-_BLOCK = 2**18  # elements that are merged at a time
+_BLOCK = 2**18  # This many entries are merged at a time.
 
-Pair = tuple[np.ndarray, np.ndarray]  # left @ right is added to a weight[in, out]
+Pair = tuple[np.ndarray, np.ndarray]  # left @ right is added to a weight of shape [in, out].
 
 
 def unfused(adapter: Adapter, base: Checkpoint, kinds: tuple[str, ...] = (QKV, GATE_UP)) -> Adapter:
@@ -53,7 +53,7 @@ class Update:
         self._scaling = np.float32(-adapter.spec.scaling if offset else adapter.spec.scaling)
 
     def pair(self, name: str) -> Pair | None:
-        """For an unfused tensor of the table."""
+        """The change to an unfused tensor of the table, if there is one."""
         module = name.removesuffix(".weight")
         if f"{module}.lora_A" not in self._factors:
             return None
@@ -77,7 +77,7 @@ class Rounding:
 
     def add(self, block: np.ndarray, update: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """`block + update` rounded to `dtype`. Both are float32."""
-        merged = self.cast(np.where(update == 0, block, block + update), dtype)  # −0 + 0 would change a bit
+        merged = self.cast(np.where(update == 0, block, block + update), dtype)  # −0 + 0 would change a bit.
         self.update += float(np.vdot(update, update))
         if not self.has_overflowed:
             error = merged.astype(np.float32) - block.astype(dtype).astype(np.float32) - update

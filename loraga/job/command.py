@@ -75,8 +75,7 @@ class Command(ABC):
         try:
             plan = self.plan(config, share)
             if plan and degrees.processes > 1:
-                # This converts the model. Once ranks meet, no progress bar shows and Paddle waits only 900 seconds.
-                plan.checkpoint  # noqa: B018
+                plan.convert_model()  # Once ranks meet, no progress bar shows and Paddle waits only 900 seconds.
             if self._peers:
                 facts = plan.facts() if plan else {}
                 self._peers.require_same({"the command": self.module} | facts)

@@ -1,6 +1,5 @@
 """Opens data and a model's way of tokenizing it, as the config's keys say. It needs neither weights nor Paddle."""
 
-import datetime
 import hashlib
 import os
 from collections.abc import Iterable, Sequence
@@ -20,12 +19,10 @@ from loraga.data.tokens.chat import ChatTemplate, choose_template, prints_date
 from loraga.data.tokens.encoder import Encoder
 from loraga.data.tokens.tokenizer import Tokenizer
 from loraga.errors import InputError, abbreviate
-from loraga.job.earlier import continued_record
+from loraga.job.earlier import EarlierResults
 from loraga.spec.architecture import Architecture
-from loraga.storage import read_json
 
 HELD_OUT = "held_out.jsonl"
-_UNRECORDED_DATE = "2024-07-26"  # A record without a date is that of a run whose template printed this one.
 _TOKENIZING_KEYS = set(
     "src_field tgt_field text_field prompt_template split_special_tokens max_length src_length eval_split".split()  # noqa: SIM905
 )
@@ -53,15 +50,16 @@ def open_data(
     return data
 
 
-def open_encoder(config: RunConfig, once: Once = every_time) -> Encoder:
+def open_encoder(config: RunConfig, once: Once = every_time, earlier: EarlierResults | None = None) -> Encoder:
     """The model's tokenizer, with the config's templates and lengths."""
     key = "tokenizer_name_or_path" if config.tokenizer_name_or_path else "model_name_or_path"
     name = getattr(config, key)
     revision = config.revision if name == config.model_name_or_path else None
     tokenizer = Tokenizer(locate(name, weights=False, key=key, revision=revision))
     source = choose_template(config.chat_template, config.model_name_or_path, tokenizer.folder)
+    earlier = earlier or EarlierResults(config)
     # The ranks of a host share their tokens, so they must agree on the date even if they start around midnight.
-    date = once("date", {}, lambda append: _date_of_run(config)).summary if prints_date(source) else None
+    date = once("date", {}, lambda append: earlier.template_date()).summary if prints_date(source) else None
     template = ChatTemplate(source, tokenizer.special_tokens, date) if source else None
     lengths = config.src_length, config.max_length
     return Encoder(tokenizer, template, config.prompt_template, *lengths, config.split_special_tokens)
@@ -99,10 +97,10 @@ class RunData:
         if config.do_predict and not sources.test and not self.has_held_out:
             raise InputError("do_predict needs rows to answer: a test.* file, eval_split or eval_dataset_name_or_path")
 
-    def open(self, architecture: Architecture) -> None:
+    def open(self, architecture: Architecture, earlier: EarlierResults | None = None) -> None:
         """Read the training data for this model."""
         self._architecture = architecture
-        self.encoder = open_encoder(self._config, self._once)
+        self.encoder = open_encoder(self._config, self._once, earlier)
         self.train = self._read([self._rows] if self._rows else self._train_files)
         self.split_off: Dataset | None = None
         if self._config.eval_split:
@@ -165,10 +163,3 @@ class RunData:
             context_length=self._architecture.context_length,
             once=self._once,
         )
-
-
-def _date_of_run(config: RunConfig) -> str:
-    """The date that the chat template prints: the one in the results that this run continues, or else today's."""
-    path = continued_record(config, if_interrupted=True)
-    stored = read_json(path).get("prompting", {}).get("date", _UNRECORDED_DATE) if path else None
-    return stored or datetime.date.today().isoformat()

@@ -1,18 +1,20 @@
 """What earlier runs left in `output_dir`, and the settings that a run takes over from the one that it continues."""
 
+import datetime
 import re
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from loraga.adapter.files import MANIFEST, RECORD
-from loraga.config.method import AUTO_RATE_GAMMA, DEFAULT_GAMMA
+from loraga.adapter.migrations import FORMER_DEFAULT_RATES
+from loraga.adapter.records import AdapterRecord, Manifest, Settings, Training
+from loraga.config.method import AUTO_RATE_GAMMA, DEFAULT_GAMMA, Estimator
 from loraga.config.rl import GRPOConfig
 from loraga.config.schema import RunConfig
 from loraga.launch.degrees import Degrees
-from loraga.storage import read_json
 
 REPLACEMENT_MARK = ".replacement"  # This file tells our folders from any that the user has named alike.
-_RELEASED_RATES = (5e-4, 2e-5)  # Until version 0.2, SFT and RL trained at these rates if the config gave none.
 
 
 def numbered_checkpoints(folder: Path) -> dict[int, Path]:
@@ -34,72 +36,86 @@ def newest_checkpoint(folder: Path) -> Path | None:
     return next(reversed(numbered_checkpoints(folder).values()), None)
 
 
-def named_checkpoint(config: RunConfig) -> Path | None:
-    named = config.resume_from_checkpoint
-    return Path(named).expanduser().resolve() if named else None
+class EarlierResults:
+    """Finds the result that a run goes on from. Its record is read once, when it is first needed."""
+
+    def __init__(self, config: RunConfig) -> None:
+        self._config = config
+        named = config.resume_from_checkpoint
+        self.named_checkpoint = Path(named).expanduser().resolve() if named else None
+        self._output_dir = Path(config.output_dir).expanduser() if config.output_dir else None
+        folders = [self.checkpoint_to_resume(), self.named_checkpoint]
+        if self._output_dir and not config.overwrite_output_dir:
+            folders += [self._output_dir / "adapter", self._output_dir / "init"]
+        files = (folder / name for folder in folders if folder for name in (RECORD, MANIFEST))
+        self.path = next((path for path in files if path.is_file()), None)
+
+    def checkpoint_to_resume(self) -> Path | None:
+        """The newest one in `output_dir`, unless that is to be overwritten, or else the one that the config names."""
+        if self._output_dir and not self._config.overwrite_output_dir:
+            return newest_checkpoint(self._output_dir) or self.named_checkpoint
+        return self.named_checkpoint
+
+    def interrupted_overwrites(self) -> list[Path]:
+        """The last checkpoints of unfinished runs that this one may be repeating with `overwrite_output_dir`."""
+        if not self._output_dir or not self._config.overwrite_output_dir:
+            return []
+        folders = list(reversed(replacements(self._output_dir).values()))
+        if not (self._output_dir / "adapter").exists():
+            folders.append(self._output_dir)  # That run had nothing to replace.
+        return [checkpoint for checkpoint in map(newest_checkpoint, folders) if checkpoint]
+
+    @cached_property
+    def _record(self) -> AdapterRecord | Manifest | None:
+        if self.path is None:
+            return None
+        return Manifest.read(self.path) if self.path.name == MANIFEST else AdapterRecord.read(self.path)
+
+    @property
+    def _init_settings(self) -> Settings | None:
+        init = self._record.init if isinstance(self._record, AdapterRecord) else self._record
+        return init.settings if init else None
+
+    def estimator(self) -> Estimator | None:
+        return self._init_settings.loraga_estimator if self._init_settings else None
+
+    def template_date(self) -> str:
+        """The date for a chat template to print: the one that the run began with, or else today's."""
+        record = self._record
+        if record is None and (interrupted := self.interrupted_overwrites()):
+            record = AdapterRecord.read(interrupted[0] / RECORD)
+        stored = record.prompting.date if record and record.prompting else None
+        return stored or datetime.date.today().isoformat()
+
+    def kept_keys(self, device: str) -> dict[str, Any]:
+        """The keys that the config leaves unset, and whose default is another than in the result that it continues.
+
+        Defaults follow the release, the rate and the device's memory, and a run must end as it began.
+        """
+        if not self._config.do_train or self._init_settings is None:
+            return {}
+        training = self._record.training if isinstance(self._record, AdapterRecord) else None
+        kept = _kept_from_training(self._config, training, device) if training else {}
+
+        # A measured rate suits any γ. A given one does not, so it keeps another γ only in the middle of a run.
+        config, gamma = self._config.with_keys(**kept), self._init_settings.loraga_stable_gamma
+        defaults = [table[config.lora_init] for table in (DEFAULT_GAMMA, AUTO_RATE_GAMMA) if config.lora_init in table]
+        may_keep_gamma = config.loraga_stable_gamma is None and (training or config.learning_rate == "auto")
+        if may_keep_gamma and gamma in defaults and gamma != config.loraga_config().stable_gamma:
+            kept["loraga_stable_gamma"] = gamma
+        return kept
 
 
-def interrupted_overwrites(config: RunConfig) -> list[Path]:
-    """The last checkpoints of unfinished runs that this one may be repeating with `overwrite_output_dir`."""
-    if not config.overwrite_output_dir:
-        return []
-    output_dir = Path(str(config.output_dir)).expanduser()
-    folders = list(reversed(replacements(output_dir).values()))
-    if not (output_dir / "adapter").exists():
-        folders.append(output_dir)  # That run had nothing to replace.
-    return [checkpoint for checkpoint in map(newest_checkpoint, folders) if checkpoint]
-
-
-def continued_record(config: RunConfig, *, if_interrupted: bool = False) -> Path | None:
-    """The record or manifest of the result that this run goes on from.
-
-    A run that overwrites goes on only from a checkpoint that it names or, `if_interrupted`, from its own.
-    """
-    folders = [named_checkpoint(config)]
-    if config.output_dir and not config.overwrite_output_dir:
-        output_dir = Path(config.output_dir).expanduser()
-        folders = [newest_checkpoint(output_dir), *folders, output_dir / "adapter", output_dir / "init"]
-    elif config.output_dir and if_interrupted:
-        folders += interrupted_overwrites(config)
-    records = (folder / name for folder in folders if folder for name in (RECORD, MANIFEST))
-    return next((path for path in records if path.is_file()), None)
-
-
-def kept_keys(config: RunConfig, device: str) -> dict[str, Any]:
-    """The keys that the config leaves unset, and whose default is another than in the result that it continues.
-
-    Defaults follow the release, the rate and the device's memory, and a run must end as it began.
-    """
-    path = continued_record(config)
-    if path is None or not config.do_train:
-        return {}
-    record, given, kept = read_json(path), config.model_fields_set, {}
-    if training := record.get("training"):
-        rate = training.get("settings", {}).get("learning_rate")
-        if "learning_rate" not in given and rate in _RELEASED_RATES:
-            kept["learning_rate"] = rate
-        optim = training.get("order", {}).get("optim", "adamw")
-        if "optim" not in given and optim != config.with_keys(**kept).optim:
-            kept["optim"] = optim
-        if isinstance(config, GRPOConfig) and config.has_default_batch:
-            order = training.get("order", {})
-            single = config.per_device_train_batch_size * Degrees.from_config(config).replicas
-            if order.get("global_batch_size", order.get("the global batch size")) == single:
-                kept["gradient_accumulation_steps"] = 1
-        if device != "cpu" and config.bf16 is None and not config.fp16 and training.get("bf16", False) is False:
-            kept["bf16"] = False
-
-    config, init = config.with_keys(**kept), record.get("init", record).get("settings", {})
-    # A measured rate suits any γ. A given one does not, so it keeps another γ only in the middle of a run.
-    gamma, method = init.get("loraga_stable_gamma"), config.lora_init
-    is_default = gamma in (DEFAULT_GAMMA[method], AUTO_RATE_GAMMA.get(method, DEFAULT_GAMMA[method]))
-    may_keep_gamma = config.loraga_stable_gamma is None and (training or config.learning_rate == "auto")
-    if is_default and may_keep_gamma and gamma != config.loraga_config().stable_gamma:
-        kept["loraga_stable_gamma"] = gamma
+def _kept_from_training(config: RunConfig, training: Training, device: str) -> dict[str, Any]:
+    given, kept = config.model_fields_set, {}
+    if "learning_rate" not in given and training.settings.get("learning_rate") in FORMER_DEFAULT_RATES:
+        kept["learning_rate"] = training.settings["learning_rate"]
+    if "optim" not in given and training.order.optim != config.with_keys(**kept).optim:
+        kept["optim"] = training.order.optim
+    if isinstance(config, GRPOConfig) and config.has_default_batch:
+        one_micro_batch = config.per_device_train_batch_size * Degrees.from_config(config).replicas
+        if training.order.global_batch_size == one_micro_batch:
+            kept["gradient_accumulation_steps"] = 1
+    if device != "cpu" and config.bf16 is None and not config.fp16 and training.bf16 is False:
+        kept["bf16"] = False
     return kept
-
-
-def stored_estimator(config: RunConfig) -> str | None:
-    path = continued_record(config)
-    record = read_json(path) if path else {}
-    return record.get("init", record).get("settings", {}).get("loraga_estimator")

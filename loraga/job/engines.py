@@ -22,7 +22,7 @@ def local_engine(run: Run) -> LocalEngine:
     method = (init or request).spec.method
     is_kept = keeps_base(run.model, method, keep_base_under(run.args, request.config.keep_base))
     is_offset = method == "lora_ga" and not is_kept
-    return LocalEngine(run.plan.engine_model, run.model, run.plan.model.targets if is_offset else ())
+    return LocalEngine(run.plan.engine_model(), run.model, run.plan.model.targets if is_offset else ())
 
 
 def refit(run: Run, engine: RefittedEngine | None) -> None:

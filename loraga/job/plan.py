@@ -1,30 +1,30 @@
 """Everything about a run that is known, and checked, before any weights load."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from loraga import __version__, console
-from loraga.adapter.files import BASE_CONFIG, Init, Spec, factors_digest
-from loraga.adapter.request import FOR_AUTO_RATE, InitRequest
+from loraga.adapter.files import Init, factors_digest
+from loraga.adapter.records import DataSource, Prompting, SampleRecord, Spec
+from loraga.adapter.request import InitRequest
 from loraga.base.cache import converted
 from loraga.base.checkpoint import Checkpoint
 from loraga.base.hub import locate, portable_name
 from loraga.base.identity import checkpoint_digests, checkpoint_fingerprint
+from loraga.config.method import Estimator
 from loraga.config.rates import RunSize
 from loraga.config.schema import RunConfig
 from loraga.config.unused import unused_keys
 from loraga.data.batches.rows import Sample
-from loraga.data.dataset import Dataset
 from loraga.data.files.row_file import every_time
 from loraga.data.tokens.encoder import pieces_of
 from loraga.errors import InputError, raise_problems
 from loraga.job.data import RunData
 from loraga.job.devices import choose_device, has_bfloat16, process_memory
-from loraga.job.earlier import continued_record, kept_keys, stored_estimator
+from loraga.job.earlier import EarlierResults
 from loraga.job.memory import choose_estimator
 from loraga.job.model_plan import ModelPlan
 from loraga.launch.sharing import HostShare
@@ -39,7 +39,6 @@ _PER_HOST_KEYS = set(
     """.split()  # noqa: SIM905
 )
 _CONFIG_METADATA_KEYS = {"_name_or_path", "transformers_version", "paddlenlp_version"}
-DATA_SOURCE = "data_source"  # Under this key, a result says from which rows, and by which release, its tokens came.
 TOKENS_CHANGED = (
     "this release reads some of the data more faithfully, so its tokens have changed since these results were "
     "stored. The run goes on with the new tokens."
@@ -48,70 +47,106 @@ _UNCHECKED = " They hold too little to show that the data itself is the same. If
 
 
 class Plan:
-    """A `ModelPlan` with the run's files opened and checked."""
+    """Settles the config, opens the data and the model's files, and says which init the run needs."""
 
     needs_answers = True
     for_reward: tuple[str, ...] = ()  # A reward takes a row's values of these names.
 
     def __init__(self, config: RunConfig, share: HostShare | None = None) -> None:
         """With a `share`, the processes of a host read and tokenize the data once between them."""
-        missing = [key for key in ("dataset_name_or_path", "output_dir") if getattr(config, key) is None]
-        raise_problems([f"{key} is required: {config.meaning(key)}" for key in missing], "invalid config")
-        self.output_dir = Path(str(config.output_dir)).expanduser()
-        if blocker := next((path for path in (self.output_dir, *self.output_dir.parents) if path.is_file()), None):
-            raise InputError(f"output_dir: {blocker} is a file, not a folder")
-        given, device = config, choose_device(config)
-        kept = kept_keys(given, device)
-        config = config.with_keys(**kept)
-        if config.bf16 is None and device != "cpu" and not has_bfloat16(device):
-            config = config.with_keys(bf16=False)
-        self.config, self.share = config, share
-        self.data = RunData(
-            config, needs_answers=self.needs_answers, for_reward=self.for_reward, once=share or every_time
-        )
-        self.model = ModelPlan.make(config, device)
-        self.data.open(self.model.architecture)
-        self.encoder, self.train_data = self.data.encoder, self.data.train
-        self.notes = self.data.notes()  # `announce` prints these as warnings, and then the hints.
-        self.hints = list(self.train_data.column_hints)
+        self.share = share
+        self.notes: list[str] = []  # `announce` prints these as warnings, and then the hints.
+        self.hints: list[str] = []
+        self.output_dir = _checked_output_dir(config)
+        self.earlier = EarlierResults(config)
+        device = choose_device(config)
+        self.config = self._settle_defaults(config, device)
+        self.model = ModelPlan.make(self.config, device)
+        self._open_data()
+        self._draw_sample()
+        self._open_weights()
+        self.request = self._request_init()
+        is_sharded = self.model.degrees.sharding > 1
+        self.notes += unused_keys(config, is_sharded=is_sharded, estimator=self.request.config.estimator)
+
+    def _settle_defaults(self, config: RunConfig, device: str) -> RunConfig:
+        """The config with the defaults that depend on the result which this run continues, and on the device."""
+        kept = self.earlier.kept_keys(device)
         if kept:
             listed = ", ".join(f"{key}: {value}" for key, value in kept.items())
-            self.hints.append(f"this run keeps {listed} from {continued_record(config)}, which it goes on from.")
-        self.data_source = {"version": __version__, "digest": self.data.source_digest}
+            self.hints.append(f"this run keeps {listed} from {self.earlier.path}, which it goes on from.")
+        config = config.with_keys(**kept)
+        if config.bf16 is None and device != "cpu" and not has_bfloat16(device):
+            return config.with_keys(bf16=False)
+        return config
 
-        loraga_config = config.loraga_config()
-        self.sample_size = loraga_config.sample_size(config.per_device_train_batch_size, self.model.degrees.replicas)
+    def _open_data(self) -> None:
+        config, once = self.config, self.share or every_time
+        self.data = RunData(config, needs_answers=self.needs_answers, for_reward=self.for_reward, once=once)
+        self.data.open(self.model.architecture, self.earlier)
+        self.encoder, self.train_data = self.data.encoder, self.data.train
+        self.notes += self.data.notes()
+        self.hints += self.train_data.column_hints
+        # Whatever the run stores says in these two ways where its tokens came from.
+        self.data_source = DataSource(version=__version__, digest=self.data.source_digest)
+        tokenizer = config.tokenizer_name_or_path and portable_name(config.tokenizer_name_or_path)
+        self.prompting = Prompting(
+            **self.encoder.record(), tokenizer=tokenizer, src_field=config.src_field, tgt_field=config.tgt_field
+        )
+
+    def _draw_sample(self) -> None:
+        """The init's gradient, an automatic learning rate and the whitening are all measured on one sample."""
+        config, replicas = self.config, self.model.degrees.replicas
+        self.sample_size = config.loraga_config().sample_size(config.per_device_train_batch_size, replicas)
         tuning_needs_sample = self.needs_answers and (config.learning_rate == "auto" or config.optim != "adamw")
-        needs_sample = config.estimates or tuning_needs_sample
-        self._drawn: Sample | None
-        self._drawn, self.sample_notes = self._sample(self.train_data) if needs_sample else (None, [])
-        sample = self._drawn if config.estimates else None
-        self.base_folder = locate(config.model_name_or_path, revision=config.revision)
-        self._source = Checkpoint(self.base_folder, algorithm=config.weight_quantize_algo)
-        self.model = replace(self.model, quantized=self._source.schemes)
+        self._sample: Sample | None = None
+        self.sample_notes: list[str] = []
+        if config.estimates or tuning_needs_sample:
+            self._sample, self.sample_notes = self._draw_rows()
+
+    def _draw_rows(self) -> tuple[Sample, list[str]]:
+        return self.train_data.sample(self.sample_size, self.config.seed)
+
+    def _open_weights(self) -> None:
+        """Check the files against config.json. `convert_model` later makes them ready for loading."""
+        self.base_folder = locate(self.config.model_name_or_path, revision=self.config.revision)
+        self._weights = Checkpoint(self.base_folder, algorithm=self.config.weight_quantize_algo)
+        self._is_converted = False
+        self.model = replace(self.model, quantized=self._weights.schemes)
+        if self.model.quantized and self._weights.files[0].suffix == ".pdparams":
+            self.notes.append("a .pdparams model is read whole, in floats. Save it as safetensors to avoid that.")
+
+    def _request_init(self) -> InitRequest:
+        config = self.config
+        fingerprint = checkpoint_fingerprint(self._weights)
+        spec = Spec(
+            base_name=portable_name(config.model_name_or_path),
+            base_fingerprint=fingerprint,
+            base_digest=checkpoint_digests(self._weights, fingerprint, hide_progress=config.disable_tqdm).rounded,
+            base_revision=self.base_folder.name if config.revision else None,  # The Hub's cache names it by commit.
+            base_quantization=self._weights.quantization,
+            method=config.lora_init,
+            lora_rank=config.lora_rank,
+            lora_alpha=config.alpha,
+            rslora=config.rslora,
+        )
+        loraga_config = config.loraga_config()
         if config.loraga_estimator == "auto" and config.estimates:
-            loraga_config = replace(loraga_config, estimator=self._estimator())
-        is_sharded = self.model.degrees.sharding > 1
-        self.notes += unused_keys(given, is_sharded=is_sharded, estimator=loraga_config.estimator)
+            loraga_config = replace(loraga_config, estimator=self.earlier.estimator() or self._estimator_that_fits())
         if self.model.quantized:
             loraga_config = replace(loraga_config, keep_base=True)
-            if self._source.files[0].suffix == ".pdparams":
-                self.notes.append("a .pdparams model is read whole, in floats. Save it as safetensors to avoid that.")
-        fingerprint = checkpoint_fingerprint(self._source)
-        digest = checkpoint_digests(self._source, fingerprint, hide_progress=config.disable_tqdm).rounded
-        base = (portable_name(config.model_name_or_path), fingerprint)
-        spec = Spec(*base, config.lora_init, config.lora_rank, config.alpha, config.rslora)
-        spec = replace(spec, base_digest=digest, base_quantization=self._source.quantization)
-        if config.revision:  # The Hub's cache names a model's folder after its commit.
-            spec = replace(spec, base_revision=self._source.folder.name)
-        architecture = self.model.architecture
-        shown: dict[str, Any] = {"prompting": {"date": self.encoder.record()["date"]}, BASE_CONFIG: architecture.config}
-        shown[DATA_SOURCE] = self.data_source
+
+        sample = self._sample if config.estimates else None
+        shown: dict[str, Any] = {
+            "base_config": self.model.architecture.config,
+            "data_source": self.data_source,
+            "prompting": {"date": self.prompting.date},
+        }
         if config.has_auto_rate_gamma:
-            shown[FOR_AUTO_RATE] = True
+            shown["gamma_for_auto_rate"] = True
         if sample:
             shown["example"] = pieces_of(min(sample.rows[:8], key=lambda row: row.size), self.encoder.tokenizer)
-        self.request = InitRequest(
+        return InitRequest(
             spec,
             self.model.targets,
             loraga_config,
@@ -119,14 +154,11 @@ class Plan:
             sample,
             shown=shown,
             is_retokenized=self.is_retokenized,
-            architecture=architecture,
+            architecture=self.model.architecture,
             measures_curvature=config.optim == "whitened",
         )
 
-    def _estimator(self) -> Any:
-        """That of the init which this run goes on from, or else the one for which there is room."""
-        if stored := stored_estimator(self.config):
-            return stored
+    def _estimator_that_fits(self) -> Estimator:
         memory = process_memory(self.model.device, self.model.degrees.processes)
         estimator = choose_estimator(self.model, memory)
         if estimator == "sketch":
@@ -134,14 +166,23 @@ class Plan:
             self.hints.append(f"the init takes a sketch, as the exact gradient wouldn't fit into a process's {room}.")
         return estimator
 
-    def _sample(self, data: Dataset) -> tuple[Sample, list[str]]:
-        """The rows to estimate on."""
-        return data.sample(self.sample_size, self.config.seed)
+    # What a run takes from its plan
+
+    def convert_model(self) -> Checkpoint:
+        """The weights in the form that ranks load. A model is converted into the cache once, which can take minutes."""
+        if not self._is_converted:
+            fingerprint = str(self.request.spec.base_fingerprint)
+            self._weights = converted(self._weights, fingerprint, hide_progress=self.config.disable_tqdm)
+            self._is_converted = True
+        return self._weights
+
+    def engine_model(self) -> EngineModel:
+        return EngineModel(self.convert_model(), self.model.weight_dtype, self.model.fusion)
 
     def sample(self) -> Sample:
         """The rows on which the learning rate and the whitening are measured, whatever the init."""
-        assert self._drawn is not None
-        return self._drawn
+        assert self._sample is not None
+        return self._sample
 
     @property
     def run_size(self) -> RunSize:
@@ -154,34 +195,6 @@ class Plan:
         steps = config.max_steps if config.max_steps > 0 else config.num_train_epochs * math.ceil(all_rows / rows)
         return RunSize(min(rows, all_rows), steps)
 
-    def is_retokenized(self, stored: Mapping[str, Any]) -> bool:
-        """Whether a stored result has other tokens than this run only because another release made them.
-
-        `stored` is a manifest or a record, with its init's "sample". If so, the user is told.
-        """
-        if source := stored.get(DATA_SOURCE):
-            is_same = source["digest"] == self.data_source["digest"] and source["version"] != __version__
-            note = TOKENS_CHANGED
-        else:
-            then, now = stored.get("prompting", {}), self.encoder.record()
-            # The first release stored no date, and chose among a model's chat templates in another way.
-            keys = ["prompt_template", "chat_template"] if "date" in then else ["prompt_template"]
-            has_same_template = all(then.get(key, now[key]) == now[key] for key in keys)
-            is_same = self.train_data.has_text and has_same_template and self._draws_alike(stored.get("sample"))
-            note = TOKENS_CHANGED + _UNCHECKED
-        if is_same and note not in self.notes:
-            self.notes.append(note)
-        return is_same
-
-    def _draws_alike(self, sample: Mapping[str, Any] | None) -> bool:
-        """The positions of a sample's rows follow from the seed and the number of rows, so most must be the same."""
-        if not sample or not self._drawn or self.config.eval_split:  # The split itself may have changed.
-            return True
-        then, now = (list(dict.fromkeys(rows)) for rows in (sample["rows"], self._drawn.indices))
-        common = set(then) & set(now)
-        is_in_order = [row for row in then if row in common] == [row for row in now if row in common]
-        return is_in_order and 2 * len(common) >= min(len(then), len(now)) > 0
-
     @property
     def evaluates(self) -> bool:
         return self.data.has_held_out and self.config.do_eval is not False
@@ -189,34 +202,6 @@ class Plan:
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         return self.encoder.stop_ids(self.model.architecture.config)
-
-    @cached_property
-    def checkpoint(self) -> Checkpoint:
-        """The weights to load, converted on first use."""
-        fingerprint = str(self.request.spec.base_fingerprint)
-        checkpoint = converted(self._source, fingerprint, hide_progress=self.config.disable_tqdm)
-        del self._source
-        return checkpoint
-
-    @property
-    def engine_model(self) -> EngineModel:
-        return EngineModel(self.checkpoint, self.model.weight_dtype, self.model.fusion)
-
-    def facts(self) -> dict[str, Any]:
-        """What all hosts of a job must have in common, each under the name that a message gives it."""
-        facts = {"the version of loraga": __version__} | self.config.model_dump(mode="json", exclude=_PER_HOST_KEYS)
-        model = self.model.architecture.config
-        facts |= {f"{key} in the model's config.json": model[key] for key in model if key not in _CONFIG_METADATA_KEYS}
-        facts["the device"] = self.model.device
-        facts["the choice of loraga_estimator"] = self.request.config.estimator
-        facts["the digest of the model's weights"] = str(self.request.spec.base_digest)[:16]
-        facts["the date that the chat template prints"] = self.encoder.record()["date"]
-        facts["the number of training rows"] = len(self.train_data)
-        facts["the digest of the sampled tokens"] = self._drawn and self._drawn.record()["digest"][:16]
-        if self.config.loraga_init_path:
-            factors = Init.load(self.config.loraga_init_path).factors
-            facts["the digest of loraga_init_path"] = factors_digest(factors)
-        return facts
 
     def announce(self) -> None:
         config, model = self.config, self.model
@@ -233,3 +218,56 @@ class Plan:
             f"s = {config.scaling:.4g}{model.quantized_text}"
         )
         console.hint(*self.hints)
+
+    # Comparing the plan with other hosts' plans, and with stored results
+
+    def facts(self) -> dict[str, Any]:
+        """What all hosts of a job must have in common, each under the name that a message gives it."""
+        facts = {"the version of loraga": __version__} | self.config.model_dump(mode="json", exclude=_PER_HOST_KEYS)
+        model = self.model.architecture.config
+        facts |= {f"{key} in the model's config.json": model[key] for key in model if key not in _CONFIG_METADATA_KEYS}
+        facts["the device"] = self.model.device
+        facts["the choice of loraga_estimator"] = self.request.config.estimator
+        facts["the digest of the model's weights"] = str(self.request.spec.base_digest)[:16]
+        facts["the date that the chat template prints"] = self.prompting.date
+        facts["the number of training rows"] = len(self.train_data)
+        facts["the digest of the sampled tokens"] = self._sample and self._sample.record()["digest"][:16]
+        if self.config.loraga_init_path:
+            facts["the digest of loraga_init_path"] = factors_digest(Init.load(self.config.loraga_init_path).factors)
+        return facts
+
+    def is_retokenized(
+        self, source: DataSource | None, sample: SampleRecord | None, prompting: Prompting | None = None
+    ) -> bool:
+        """Whether a stored result has other tokens than this run only because another release made them.
+
+        The arguments are what that result says of its data. If the answer is yes, the user is told.
+        """
+        if source:
+            is_same = source.digest == self.data_source.digest and source.version != self.data_source.version
+        else:
+            has_same_templates = prompting is None or not prompting.other_templates(self.prompting)
+            is_same = self.train_data.has_text and has_same_templates and self._draws_alike(sample)
+        note = TOKENS_CHANGED if source else TOKENS_CHANGED + _UNCHECKED
+        if is_same and note not in self.notes:
+            self.notes.append(note)
+        return is_same
+
+    def _draws_alike(self, sample: SampleRecord | None) -> bool:
+        """The positions of a sample's rows follow from the seed and the number of rows, so most must be the same."""
+        if not sample or not self._sample or self.config.eval_split:  # The split itself may have changed.
+            return True
+        then, now = list(dict.fromkeys(sample.rows)), list(dict.fromkeys(self._sample.indices))
+        common = set(then) & set(now)
+        is_in_order = [row for row in then if row in common] == [row for row in now if row in common]
+        return is_in_order and 2 * len(common) >= min(len(then), len(now)) > 0
+
+
+def _checked_output_dir(config: RunConfig) -> Path:
+    missing = [key for key in ("dataset_name_or_path", "output_dir") if getattr(config, key) is None]
+    raise_problems([f"{key} is required: {config.meaning(key)}" for key in missing], "invalid config")
+    folder = Path(str(config.output_dir)).expanduser()
+    for path in (folder, *folder.parents):
+        if path.is_file():
+            raise InputError(f"output_dir: {path} is a file, not a folder")
+    return folder

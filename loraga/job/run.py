@@ -172,7 +172,7 @@ class Run:
         model = add_lora(decoder, targets, r=lora_rank, lora_alpha=lora_alpha, **options)
         with self.layout.all_or_raise():
             if twin is None:
-                load_weights(model, self.plan.checkpoint, hide_progress=config.disable_tqdm)
+                load_weights(model, self.plan.convert_model(), hide_progress=config.disable_tqdm)
             else:
                 share_weights(model, twin)
         # Fleet broadcasts the factors when it wraps a model, so they need some value.

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from loraga import console
 from loraga.adapter.files import Tensors
 from loraga.adapter.layers import applied_init
+from loraga.adapter.records import MeasuredRate
 from loraga.compat.patching import overridden
 from loraga.config.rates import AutoRate
 from loraga.data.batches.prefixes import NO_SHARING
@@ -51,7 +51,7 @@ def initialize(
 @dataclass(frozen=True)
 class Tuning:
     learning_rate: float
-    auto_rate: dict[str, Any] | None = None  # If the rate was measured, this is the record of how.
+    auto_rate: MeasuredRate | None = None  # If the rate was measured, this is the record of how.
     whitening: Tensors | None = None  # Only the whitened optimizer has one. It covers this process's modules.
 
 
@@ -74,12 +74,12 @@ def tune(run: Run, folder: Path, draw: Callable[[], Sample]) -> Tuning:
         if config.learning_rate != "auto":
             return Tuning(config.learning_rate, None, whitening)
         effect = measure_step(setup, sample, objective_on, whitening, config.lora_plus_scale)
-    rate = AutoRate(config.optim, effect, run.plan.run_size, init.spec.method)
-    console.say(describe_rate(rate.record(), init))
+    rate = MeasuredRate(**AutoRate(config.optim, effect, run.plan.run_size, init.spec.method).record())
+    console.say(describe_rate(rate, init))
     with run.layout.all_or_raise():
         if run.layout.is_first and init.path == folder / "init":
-            store_rate(init, rate.record())
-    return Tuning(rate.value, rate.record(), whitening)
+            store_rate(folder / "init", rate)
+    return Tuning(rate.value, rate, whitening)
 
 
 @contextmanager

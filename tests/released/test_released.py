@@ -60,6 +60,7 @@ def test_exports_give_the_released_results(name):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_fresh_run_gives_the_released_result(name):
     module, settings = COMMANDS[name]
+    settings = {"evaluation_strategy": "no"} | settings  # That release evaluated only at the start and the end.
     output, released = run(module, settings, output_dir="fresh"), Path("runs", name)
     assert worst_error(init_factors(output), init_factors(released)) < 1e-3
     for key in ("settings", "sample"):

@@ -45,6 +45,6 @@ def test_an_init_alone_is_reused_under_the_present_optimizer(name, capsys):
     run(INIT, SETTINGS, output_dir=name)
     adapter = Adapter.load(run(SFT, SETTINGS, output_dir=name) / "adapter")
     assert capsys.readouterr().out.count("Reusing the init") == 2
-    assert adapter.record["training"]["order"]["optim"] == "whitened"
+    assert adapter.record.training.order.optim == "whitened"
     for factors in (adapter.start, init_factors(name)):
         assert all(np.array_equal(factors[key], stored) for key, stored in init_factors(STORED / name).items())

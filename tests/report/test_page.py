@@ -4,8 +4,9 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from loraga.report.findings import sample_advice
+from loraga.adapter.records import Manifest
 from loraga.report.page import render_report
+from loraga.report.summary import sample_advice
 from tests.support import stock, tiny
 from tests.support.commands import INIT, manifest, run
 
@@ -48,7 +49,7 @@ def test_a_value_has_the_same_colour_in_every_report_and_in_the_legend(settings)
     stored = manifest(run(INIT, settings, lora_init="whitened"))
     for index, module in enumerate(stored["modules"].values()):
         module["halves_cosine"] = 0.99 if index else 0.75
-    page = render_report(stored)
+    page = render_report(Manifest(**stored))
     assert "Singular values of the whitened gradient" in page
     cosines = page.partition("Is the sample large enough?")[2]
     (cell,), (legend,) = (re.findall(rf'<{tag} style="([^"]*)">0.75</', cosines) for tag in ("td", "span"))
@@ -56,8 +57,8 @@ def test_a_value_has_the_same_colour_in_every_report_and_in_the_legend(settings)
 
 
 @pytest.mark.parametrize(
-    ("cosine", "advice"),
-    [(0.9, "enough rows"), (0.5, "about 136 rows"), (0.01, "mostly noise"), (None, "no two halves")],
+    ("cosines", "advice"),
+    [([0.9], "enough rows"), ([0.5], "about 136 rows"), ([0.01], "mostly noise"), ([], "no two halves")],
 )
-def test_advice(cosine, advice):
-    assert advice in sample_advice({"sample": {"rows": [0] * 64}, "modules": {"m": {"halves_cosine": cosine}}})
+def test_advice(cosines, advice):
+    assert advice in sample_advice(cosines, 64)

@@ -46,7 +46,7 @@ def note_logits(trainer, path):
 
     def keep(hidden, batch):
         if layout.tp_rank == layout.replica == 0 and len(batch.label_places):
-            head = plan.checkpoint.read("lm_head.weight").astype("float32")
+            head = plan.convert_model().read("lm_head.weight").astype("float32")
             logits, cap = hidden.numpy()[:16] @ (head.T if model.tied else head), model.logit_cap
             np.save(path, cap * np.tanh(logits / cap) if cap else logits)
 
@@ -64,7 +64,7 @@ def note_stream(trainer, output):
 
 
 def fit_and_note(trainer, fit=AdapterTrainer.fit):
-    output = trainer.checkpoints.folder
+    output = trainer.output.work_dir
     with mishaps.planned_for(output):
         fit(trainer)
     note_what_is_held(trainer, output)

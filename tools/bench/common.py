@@ -60,7 +60,8 @@ def settings(args: argparse.Namespace, output: Path) -> dict[str, Any]:
 def prepare(values: dict[str, Any], rows_file: Path) -> Plan:
     """Download and convert the model, and write the sample as tokenized rows that any tool can read."""
     plan = Plan(check_config(values, RunConfig))
-    assert plan.checkpoint and plan.request.sample
+    plan.convert_model()
+    assert plan.request.sample
     with rows_file.open("w") as file:
         for row in plan.request.sample.rows:
             print(json.dumps(as_torch_row(row)), file=file)

@@ -11,8 +11,8 @@ from trainer.sft import SFTCommand
 
 if TYPE_CHECKING:
     from loraga.job.run import Run
-    from trainer.checkpoints import Checkpoints
     from trainer.loop import AdapterTrainer
+    from trainer.output_folder import OutputFolder
 
 MEASURED = "measured.json"
 
@@ -20,14 +20,14 @@ MEASURED = "measured.json"
 class _TimedCommand(SFTCommand):
     module = "trainer.check.timed"
 
-    def make_trainer(self, run: "Run", checkpoints: "Checkpoints", cleanup: ExitStack) -> "AdapterTrainer":
+    def make_trainer(self, run: "Run", output: "OutputFolder", cleanup: ExitStack) -> "AdapterTrainer":
         import paddle
 
         from loraga.estimate.setup import peak_memory
         from loraga.job.run import kernel_verdicts
         from loraga.model.fused_check import LONG_ROWS
 
-        trainer = super().make_trainer(run, checkpoints, cleanup)
+        trainer = super().make_trainer(run, output, cleanup)
         ends: list[float] = []
 
         def note_time() -> None:

@@ -1,6 +1,5 @@
 """The outline of `loraga grpo` and `loraga ppo`."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
@@ -13,8 +12,8 @@ from trainer.command import TrainingCommand, start_adapter, tune_optimizer
 if TYPE_CHECKING:
     from loraga.job.plan import Plan
     from loraga.job.run import Run
-    from trainer.checkpoints import Checkpoints
     from trainer.loop import AdapterTrainer
+    from trainer.output_folder import OutputFolder
 
 
 class RLCommand(TrainingCommand):
@@ -28,12 +27,7 @@ class RLCommand(TrainingCommand):
         assert isinstance(config, RLConfig)
         return RLPlan(config, share)
 
-    def adjustable_keys(self) -> Sequence[str]:
-        from trainer.rl.plan import ADJUSTABLE
-
-        return ADJUSTABLE
-
-    def make_trainer(self, run: "Run", checkpoints: "Checkpoints", cleanup: ExitStack) -> "AdapterTrainer":
+    def make_trainer(self, run: "Run", output: "OutputFolder", cleanup: ExitStack) -> "AdapterTrainer":
         from loraga.adapter.live import set_factors
         from trainer.rl.loop import RLTrainer
         from trainer.rl.plan import RLPlan
@@ -42,13 +36,13 @@ class RLCommand(TrainingCommand):
         plan = run.plan
         assert isinstance(plan, RLPlan)
         rollouts = cleanup.enter_context(closing(Rollouts(run, plan)))
-        if plan.adapter and not checkpoints.resume:
-            run.start_from(plan.adapter.as_init({}))
+        if plan.adapter and not output.resume:
+            run.start_from(plan.adapter.as_init())
             set_factors(run.model, plan.adapter.factors)
         elif plan.config.init_from == "rollouts":
             # A reward may also depend on files or servers, so starting afresh takes new rollouts.
             afresh = plan.config.overwrite_output_dir and plan.config.estimates
-            start_adapter(run, checkpoints, rollouts.policy_gradient, afresh=afresh)
+            start_adapter(run, output, rollouts.policy_gradient, afresh=afresh)
         else:
-            start_adapter(run, checkpoints)
-        return RLTrainer(run, plan, checkpoints, tune_optimizer(run, checkpoints, rollouts.for_tuning), rollouts)
+            start_adapter(run, output)
+        return RLTrainer(run, plan, output, tune_optimizer(run, output, rollouts.for_tuning), rollouts)

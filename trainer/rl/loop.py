@@ -15,9 +15,9 @@ from loraga.job.run import Run
 from loraga.job.start import Tuning
 from loraga.objective import measure_labels
 from loraga.parallel.batches import MicroBatch
-from trainer.checkpoints import Checkpoints
 from trainer.divergence import DivergenceError, PolicyGuard
 from trainer.loop import AdapterTrainer
+from trainer.output_folder import OutputFolder
 from trainer.rl.critic import Critic
 from trainer.rl.objectives import Experience, PolicyLoss, group_advantages, mean_kl
 from trainer.rl.plan import RLPlan
@@ -32,12 +32,12 @@ class RLTrainer(AdapterTrainer):
     config: RLConfig
     plan: RLPlan
 
-    def __init__(self, run: Run, plan: RLPlan, checkpoints: Checkpoints, tuning: Tuning, rollouts: Rollouts) -> None:
+    def __init__(self, run: Run, plan: RLPlan, output: OutputFolder, tuning: Tuning, rollouts: Rollouts) -> None:
         self.rollouts, self.critic = rollouts, None
         if isinstance(plan.config, PPOConfig) and plan.config.do_train:
             self.critic = Critic(run, plan.config, plan.critic_targets, tuning.learning_rate)
         eval_digest = plan.eval_prompts.rows.digest if plan.eval_prompts else None
-        super().__init__(run, checkpoints, tuning, eval_digest, self.critic.parameters if self.critic else ())
+        super().__init__(run, output, tuning, eval_digest, self.critic.parameters if self.critic else ())
         self._warned_of = _MISMATCH / 10
         self._guard = PolicyGuard(next((line for line in self.results.log.lines if "kl" in line), None))
 
@@ -108,7 +108,7 @@ class RLTrainer(AdapterTrainer):
             if self.config.save_strategy != "no" and self.save_checkpoint(is_sound=True):
                 console.say(f"Step {self.step} is saved, and the same command resumes from it.")
                 if self.config.overwrite_output_dir:
-                    saved = self.checkpoints.folder / f"checkpoint-{self.step}"
+                    saved = self.output.work_dir / f"checkpoint-{self.step}"
                     console.say(f"If you edit the reward first, add resume_from_checkpoint: {saved}")
             raise
 

@@ -1,13 +1,14 @@
 """What a reinforcement-learning run knows, and checks, before any weights load."""
 
 import hashlib
+import math
 from dataclasses import replace
 from functools import cached_property
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from loraga.adapter.files import Adapter, Init, factors_digest
+from loraga.adapter.files import Adapter, factors_digest
 from loraga.adapter.request import misfits
 from loraga.config.rates import RunSize
 from loraga.config.rl import PPOConfig, RLConfig
@@ -22,24 +23,23 @@ from loraga.rollout.vllm import ServerError, VLLMEngine
 from loraga.spec.names import match_targets
 from loraga.spec.tensors import linear_modules
 from loraga.tensor_file import Shape
-from trainer.checkpoints import resume_folder
 from trainer.plan import TrainingPlan
 from trainer.rl.rewards import Rewards
 from trainer.steps import Steps
 
 _ROLLOUT_KEYS = ("reward", "reward_weights", "max_new_tokens", "temperature", "stop_tokens")
-# Settings that change the result, but that a run may change when it resumes.
-ADJUSTABLE = (
-    *_ROLLOUT_KEYS,
-    *("clip_range_ratio", "kl_coeff", "rollout_ahead", "importance_cap"),
-    *("gae_gamma", "gae_lambda", "clip_range_value", "critic_learning_rate"),
-)
 
 
 class RLPlan(TrainingPlan):
     config: RLConfig
     needs_answers = False
     headline = "reward"
+    adjustable_keys = [
+        *TrainingPlan.adjustable_keys,
+        *_ROLLOUT_KEYS,
+        *("clip_range_ratio", "kl_coeff", "rollout_ahead", "importance_cap"),
+        *("gae_gamma", "gae_lambda", "clip_range_value", "critic_learning_rate"),
+    ]
 
     def __init__(self, config: RLConfig, share: HostShare | None = None) -> None:
         self.reward = Rewards(config.rewards, config.reward_weights)
@@ -49,33 +49,42 @@ class RLPlan(TrainingPlan):
         self.steps = Steps(
             self.prompts.rows, config, model.degrees.replicas, config.num_generations, config.updates_per_rollout
         )
-        self.eval_prompts: Prompts | None = None
-        self.eval_rows = None  # These are the held-out rows that have an answer.
-        if self.evaluates:
-            data = self.data.held_out
-            prompts = self.eval_prompts = self._checked_prompts(data)
-            if any(prompts[index].answer for index in range(len(prompts))):
-                self.eval_rows, _ = data.tokenize(hide_progress=config.disable_tqdm)
         self.sampling = Sampling(config.max_new_tokens, config.temperature, self.stop_ids, config.rollout_batch_size)
+
+        self.eval_prompts = self._checked_prompts(self.data.held_out) if self.evaluates else None
+        self.eval_rows = None  # These are the held-out rows that have an answer.
+        if self.eval_prompts and any(_answers(self.eval_prompts)):
+            self.eval_rows, _ = self.data.held_out.tokenize(hide_progress=config.disable_tqdm)
+
         self.critic_targets: dict[str, Shape] = {}
         if isinstance(config, PPOConfig):
             modules = linear_modules(model.architecture, model.fusion)
             self.critic_targets = match_targets(modules, config.critic_target_modules, "critic_target_modules")
+
         self.adapter = self._open_adapter(Path(config.init_adapter_path)) if config.init_adapter_path else None
         # A run that resumes is past its init, so the settings that decided it may change.
-        if self.request.sample and config.init_from == "rollouts" and resume_folder(self) is None:
-            sampled = [self.prompts[index] for index in self.request.sample.indices]
-            answers = [[own.answer, own.for_reward] if own.for_reward else own.answer for own in sampled]
-            origin = {key: getattr(config, key) for key in ("init_from", "num_generations", *_ROLLOUT_KEYS)}
-            if config.reward_weights is None and isinstance(config.reward, str):
-                del origin["reward_weights"]
-            origin["answers_digest"] = _digest(repr(answers).encode())
-            self.request = replace(self.request, origin=origin, code=self.reward.code_digest)
-        if (config.rollout_device or "cpu") != "cpu" and model.device == "cpu":
+        if self.request.sample and config.init_from == "rollouts" and self.earlier.checkpoint_to_resume() is None:
+            self.request = replace(self.request, origin=self._origin_of_rollouts(), code=self.reward_code)
+        self._check_stored_init()
+        self._check_engine()
+
+    def _origin_of_rollouts(self) -> dict[str, Any]:
+        """What decides an init's rollouts and their rewards, besides the prompts and the reward's code."""
+        config = self.config
+        origin = {key: getattr(config, key) for key in ("init_from", "num_generations", *_ROLLOUT_KEYS)}
+        if config.reward_weights is None and isinstance(config.reward, str):
+            del origin["reward_weights"]
+        sampled = [self.prompts[index] for index in self.sample().indices]
+        answers = [[own.answer, own.for_reward] if own.for_reward else own.answer for own in sampled]
+        origin["answers_digest"] = _digest(repr(answers))
+        return origin
+
+    def _check_engine(self) -> None:
+        config = self.config
+        if (config.rollout_device or "cpu") != "cpu" and self.model.device == "cpu":
             raise InputError(f"rollout_device is {config.rollout_device}, but this run has no GPU or other accelerator")
-        self.check_stored_init()
         if config.rollout_url:
-            if config.rollout_refit == "merged" and not self._source.is_hugging_face:
+            if config.rollout_refit == "merged" and not self._weights.is_hugging_face:
                 raise InputError("rollout_refit: merged needs the base model in Hugging Face's format, as vLLM does")
             self.connect()
 
@@ -85,10 +94,9 @@ class RLPlan(TrainingPlan):
         try:
             client = VLLMEngine(url, config.rollout_timeout)
         except LoRAGAError as error:
-            is_locked = isinstance(error, ServerError) and error.status == HTTPStatus.UNAUTHORIZED
-            remedy = (
-                "Set VLLM_API_KEY to its --api-key" if is_locked else "Start vLLM there, and wait until it is ready"
-            )
+            remedy = "Start vLLM there, and wait until it is ready"
+            if isinstance(error, ServerError) and error.status == HTTPStatus.UNAUTHORIZED:
+                remedy = "Set VLLM_API_KEY to its --api-key"
             raise InputError(f"rollout_url: {error}. {remedy}.") from None
         prompts = filter(None, (self.prompts, self.eval_prompts))
         needed = max(max(part.rows.sizes) for part in prompts) + config.max_new_tokens
@@ -114,11 +122,11 @@ class RLPlan(TrainingPlan):
         self.reward.check(prompts[index] for index in range(len(prompts)))
         return prompts
 
-    def _sample(self, data: Dataset) -> tuple[Sample, list[str]]:
+    def _draw_rows(self) -> tuple[Sample, list[str]]:
         """For an init from rollouts, their prompts."""
         if self.config.init_from == "answers":
-            return super()._sample(data)
-        rows, count = self.prompts.rows, -(-self.sample_size // self.config.num_generations)
+            return super()._draw_rows()
+        rows, count = self.prompts.rows, math.ceil(self.sample_size / self.config.num_generations)
         indices = draw_order(len(rows), self.config.seed)[:count].tolist()
         return Sample(indices, [rows[index] for index in indices]), []
 
@@ -138,13 +146,11 @@ class RLPlan(TrainingPlan):
         if spec.base_fingerprint is None:
             self.notes.append(f"{folder} has no fingerprint of its base, so only the shapes were checked")
             spec = replace(spec, base_fingerprint=request.spec.base_fingerprint)
-        raise_problems(
-            misfits(Init(spec, adapter.factors), request.spec, request.modules),
-            f"the adapter in {folder} doesn't fit this run",
-        )
-        trained, now = adapter.record.get("prompting", {}), self.encoder.record()
-        for key in [key for key in ("chat_template", "prompt_template") if trained.get(key, now[key]) != now[key]]:
-            self.notes.append(f"{folder} was trained with another {key} than this run's")
+        problems = misfits(replace(adapter, spec=spec).as_init(), request.spec, request.modules)
+        raise_problems(problems, f"the adapter in {folder} doesn't fit this run")
+        for key in ("chat_template", "prompt_template"):
+            if adapter.prompting and getattr(adapter.prompting, key) != getattr(self.prompting, key):
+                self.notes.append(f"{folder} was trained with another {key} than this run's")
         spec = replace(request.spec, method=spec.method)
         self.request = replace(request, spec=spec)
         return replace(adapter, spec=spec)
@@ -158,22 +164,24 @@ class RLPlan(TrainingPlan):
         facts["the digest of the reward's code"] = self.reward.code_digest
         for kind, prompts in (("training", self.prompts), ("held-out", self.eval_prompts)):
             if prompts:
-                answers = [prompts[index].answer for index in range(len(prompts))]
-                facts[f"the digest of the {kind} prompts and answers"] = _digest(
-                    repr([prompts.rows.digest, answers]).encode()
-                )
+                content = repr([prompts.rows.digest, _answers(prompts)])
+                facts[f"the digest of the {kind} prompts and answers"] = _digest(content)
         return facts
 
-    def order(self) -> dict[str, object]:
+    def order(self) -> dict[str, Any]:
         config = self.config
-        order = self.steps.order() | {key: getattr(config, key) for key in ("num_generations", "updates_per_rollout")}
+        order = super().order() | {key: getattr(config, key) for key in ("num_generations", "updates_per_rollout")}
         order["algorithm"] = "PPO" if isinstance(config, PPOConfig) else "GRPO"
         order["init_adapter_digest"] = factors_digest(self.adapter.factors) if self.adapter else "unset"
         if isinstance(config, PPOConfig):
             order["critic_lora_rank"], order["critic_lora_alpha"] = config.critic_lora_rank, config.critic_alpha
-            order["critic_targets_digest"] = _digest(" ".join(self.critic_targets).encode())
+            order["critic_targets_digest"] = _digest(" ".join(self.critic_targets))
         return order
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
+def _answers(prompts: Prompts) -> list[Any]:
+    return [prompts[index].answer for index in range(len(prompts))]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -73,7 +73,7 @@ class Rollouts:
     def _start_engine(self) -> RefittedEngine:
         if self._config.rollout_engine == "local":
             return local_engine(self._run)
-        model, device = self._plan.engine_model, self._config.rollout_device or paddle.get_device()
+        model, device = self._plan.engine_model(), self._config.rollout_device or paddle.get_device()
         # Paddle has no 16-bit products on CPU.
         return ProcessEngine(replace(model, dtype="float32") if device == "cpu" else model, device)
 
