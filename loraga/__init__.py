@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from loraga.adapter.live import apply_init, save_adapter
     from loraga.adapter.merged import adapter_disabled, merged_weights
     from loraga.adapter.optimizer import WhitenedOptimizer
+    from loraga.api import ask, load_data, load_model
     from loraga.compat.distributed import setup_distributed
     from loraga.config.method import LoRAGAConfig
     from loraga.errors import InputError, LoRAGAError
@@ -29,6 +30,9 @@ __all__ = [
     "WhitenedOptimizer",
     "adapter_disabled",
     "apply_init",
+    "ask",
+    "load_data",
+    "load_model",
     "merged_weights",
     "save_adapter",
     "setup_distributed",
@@ -43,6 +47,9 @@ _HOMES = {
     "WhitenedOptimizer": "adapter.optimizer",
     "adapter_disabled": "adapter.merged",
     "apply_init": "adapter.live",
+    "ask": "api",
+    "load_data": "api",
+    "load_model": "api",
     "merged_weights": "adapter.merged",
     "save_adapter": "adapter.live",
     "setup_distributed": "compat.distributed",

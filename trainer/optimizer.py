@@ -74,7 +74,7 @@ class Optimizer:
         if layout.sharding_degree > 1 and config.sharding == "stage2":
             # This wrapper sends each gradient to its owner during the backward pass, so the passes go through it.
             groups = {"group": layout.sharding_group, "dp_group": layout.dp_group}
-            model, self._wrapped, _ = group_sharded_parallel(run.model, self._adam, "os_g", **groups)
+            model, self._wrapped, _ = group_sharded_parallel(run.decoder, self._adam, "os_g", **groups)
             self._passes = Passes(model, layout, run.autocast)
         elif run.args.use_hybrid_parallel:
             self._wrapped = fleet.distributed_optimizer(self._adam)
@@ -85,11 +85,11 @@ class Optimizer:
         shape = {"num_cycles": config.num_cycles, "lr_end": config.lr_end, "power": config.power}
         return get_scheduler(config.lr_scheduler_type, self.tuning.learning_rate, warmup, self._last_step, **shape)
 
-    def backward(self, objective: Objective, batches: list[MicroBatch], passes: Passes | None = None) -> float:
-        """Add the gradient of the objective's mean loss, and return that loss. `passes` are a critic's."""
+    def backward(self, objective: Objective, batches: list[MicroBatch]) -> float:
+        """Add the gradient of the objective's mean loss, and return that loss."""
         self._run.decoder.train()
         # The replicas' gradients are averaged later on, and it is their sum that is wanted.
-        return objective.backward(passes or self._passes, batches, self._loss_scale * self._layout.replicas)
+        return objective.backward(self._passes, batches, self._loss_scale * self._layout.replicas)
 
     def step(self) -> dict[str, float | None]:
         """Update the parameters, and return the step's metrics. In float16, a step that overflows is skipped."""

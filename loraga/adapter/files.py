@@ -201,7 +201,7 @@ def write_lora_folder(folder: Path, factors: Tensors, layers: int, options: dict
     # The patterns also name each module's other form, fused or unfused. On a model with that form, PaddleNLP
     # then reports missing factors, where it would otherwise load the rest of the adapter without a word.
     modules = {form for name in module_shapes(factors) for form in (name, *other_forms(name))}
-    patterns = _patterns(sorted(modules), layers)
+    patterns = target_patterns(sorted(modules), layers)
     config = {"target_modules": patterns, "lora_dropout": 0.0, "loraga": False, "tensor_parallel_degree": -1}
     write_json(folder / LORA_CONFIG, config | options)
 
@@ -218,7 +218,7 @@ def is_wide_save(folder: Path) -> bool:
     return record is not None and record.settings.lora_init == "lora_ga"
 
 
-def _patterns(modules: list[str], layers: int) -> list[str]:
+def target_patterns(modules: list[str], layers: int) -> list[str]:
     """Patterns for exactly `modules`. A Pipe model calls layer i just "i + 1", so they match that too."""
     patterns = []
     indices: dict[tuple[str, str], list[int]] = {}

@@ -1,6 +1,7 @@
 """Describes a live `LoRAModel` in the terms that stored inits use."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import paddle
 from paddle import nn
 
 from loraga.adapter.layers import applied_init
+from loraga.adapter.model import AdaptedModel
 from loraga.adapter.records import Spec
 from loraga.base.checkpoint import Checkpoint
 from loraga.base.hub import portable_name
@@ -34,6 +36,8 @@ _COPIED_ENTRIES = 2**22  # This many entries of a tensor are copied from the dev
 
 def describe_model(model: nn.Layer, method: str, layout: Layout) -> tuple[Spec, dict[str, Shape]]:
     """The spec, and the whole shape of every target on any stage. Call it on every rank."""
+    if isinstance(model, AdaptedModel):
+        return replace(model.spec, method=method), model.targets
     with layout.all_or_raise():
         _check_supported(model, layout)
         local = {target.name: target.weight.shape for target in find_targets(model)}
@@ -70,7 +74,7 @@ def _check_supported(model: nn.Layer, layout: Layout) -> None:
         if getattr(lora_model.lora_config, key, False)
     ]
     if lora_model.quantized:
-        problems.append("PaddleNLP's quantized layers are not supported. Use the commands, with weight_quantize_algo.")
+        problems.append("PaddleNLP's quantized layers are not supported. Use load_model's weight_quantize_algo.")
     if any(vars(layer).get("merged") for layer in lora_model.sublayers()):
         problems.append("the adapter is merged into the base weights. Call unmerge() first.")
     if any(hasattr(parameter, "fw_storage") for parameter in lora_model.parameters()):

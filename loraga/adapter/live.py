@@ -12,11 +12,13 @@ from paddlenlp.trainer import TrainingArguments
 from loraga.adapter.files import LORA_CONFIG, RECORD, Adapter, Init, Tensors
 from loraga.adapter.inspect import base_name, describe_model
 from loraga.adapter.layers import applied_init, cancel_start, mark_applied
+from loraga.adapter.model import AdaptedModel
 from loraga.adapter.request import misfits
-from loraga.adapter.stock_repairs import repair_fused_split, repair_stock_routing
+from loraga.adapter.stock_repairs import repair_factor_splits, repair_stock_routing
 from loraga.adapter.stock_saves import repair_stock_saves
 from loraga.compat.layers import dtype_name, set_parameter, to_array
 from loraga.errors import InputError, abbreviate, raise_problems
+from loraga.model.builder import Options
 from loraga.parallel.assemble import assemble
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import FACTORS, Placement, base_tensors, find_targets, lora_model_of, unwrap
@@ -93,7 +95,12 @@ def keeps_base(model: nn.Layer, method: str, setting: KeepBase) -> bool:
     dropout = lora_model_of(model).lora_config.lora_dropout > 0
     if method == "lora_ga" and setting is False and dropout:
         raise InputError("lora_dropout needs loraga_keep_base: it would stop the adapter from cancelling the offset")
-    return dropout or _weight_dtype(model) != "float32" if setting == "auto" else bool(setting)
+    options = model.model.builder.options if isinstance(model, AdaptedModel) else Options()
+    if setting is False and options.quantized:
+        raise InputError("keep_base is False, but a quantized base can't take an offset. Leave it out.")
+    if setting != "auto":
+        return bool(setting)
+    return bool(dropout or options.quantized or options.amp_dtype) or _weight_dtype(model) != "float32"
 
 
 def apply(model: nn.Layer, init: Init, keep_base: KeepBase, layout: Layout) -> None:
@@ -108,7 +115,7 @@ def apply(model: nn.Layer, init: Init, keep_base: KeepBase, layout: Layout) -> N
         for target in find_targets(model) if init.spec.method == "lora_ga" else []:
             cancel_start(target.layer, keep_base=keep)
         if layout.tp_degree > 1:
-            repair_fused_split(lora_model_of(model))
+            repair_factor_splits(lora_model_of(model))
         mark_applied(model, init)
         repair_stock_saves(lora_model_of(model))
 

@@ -13,6 +13,7 @@ from paddlenlp.transformers.qwen2_moe.modeling import Qwen2MoeSparseMoEBlock
 
 from loraga.compat.layers import full_precision
 from loraga.model.routing import mix, route
+from loraga.parallel.placement import FACTORS, find_targets, split_action
 
 
 def repair_stock_routing(model: nn.Layer) -> None:
@@ -33,19 +34,19 @@ def _routed(block: nn.Layer, x: paddle.Tensor) -> tuple[paddle.Tensor, None]:
     return mixed.reshape(x.shape), None
 
 
-def repair_fused_split(lora_model: LoRAModel) -> None:
-    """Make `LoRAModel` split and merge a fused layer's lora_B as it does the base weight.
+def repair_factor_splits(lora_model: LoRAModel) -> None:
+    """Make `LoRAModel` split and merge each factor as it does the base weight.
 
-    It cuts B into consecutive blocks, while each rank holds a block of each part, such as gate and up.
+    By itself it cuts B into consecutive blocks, while of a fused layer each rank holds a block of each part.
     """
-    stock = type(lora_model)._get_tensor_parallel_mappings
 
-    def mappings(config: PretrainedConfig, is_split: bool = True) -> dict[str, Callable]:
-        actions = stock(lora_model, config, is_split)
+    def mappings(config: PretrainedConfig, is_split: bool = True) -> dict[str, Callable | None]:
         of_base = lora_model.model._get_tensor_parallel_mappings(config, is_split=is_split)
-        for name in [name for name in actions if name.endswith(".lora_B")]:
-            weight = name.removesuffix("lora_B") + "weight"
-            actions[name] = of_base.get(weight) or of_base.get(weight.partition(".")[2]) or actions[name]
-        return actions
+        weights = [target.weight for target in find_targets(lora_model)]
+        return {
+            weight.name.removesuffix("weight") + FACTORS[weight.axis]: split_action(of_base, weight.name)
+            for weight in weights
+            if weight.axis is not None
+        }
 
     lora_model._get_tensor_parallel_mappings = mappings

@@ -8,6 +8,7 @@ PaddleNLP saves by `LoRAModel.save_pretrained` or as a unified checkpoint. Both 
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -84,6 +85,8 @@ def _saved_state(model: LoRAModel) -> State:
 
 def _has_fused_shards(model: LoRAModel) -> bool:
     """Whether a tensor shard holds columns of a target that don't lie side by side, as it does of gate and up."""
+    if (getattr(model.config, "num_key_value_heads", None) or 0) % model.config.tensor_parallel_degree:
+        return False  # The shards' files wouldn't show that the keys and values are not split.
     held = [target.weight.indices for target in find_targets(model)]
     return any((np.diff(indices) != 1).any() for indices in held if indices is not None)
 
@@ -101,12 +104,14 @@ def _joined_state(model: LoRAModel, state: State, layout: Layout, *, keep: bool)
 def _write_config(model: LoRAModel, folder: Path, shard_files: int) -> None:
     """Replace the stock `lora_config.json`. PaddleNLP skips the record's keys in it, and the export reads them."""
     init = applied_init(model)
-    assert init is not None
-    config = model.lora_config.to_dict() | {"scaling": init.spec.scaling, "tensor_parallel_degree": shard_files}
-    if init.spec.method == "lora_ga":
+    spec = init.spec if init else replace(model.spec, method="standard")  # Only our own model gets here without one.
+    config = model.lora_config.to_dict() | {"scaling": spec.scaling, "tensor_parallel_degree": shard_files}
+    if spec.method == "lora_ga":
         config["r"] *= 2
-        config["lora_alpha"] *= 2**0.5 if init.spec.rslora else 2
-    write_lines(folder / LORA_CONFIG, [json_text(config | init.spec.record())])
+        config["lora_alpha"] *= 2**0.5 if spec.rslora else 2
+    if vars(model).get("prompting"):
+        config["prompting"] = model.prompting
+    write_lines(folder / LORA_CONFIG, [json_text(config | spec.record())])
     (folder / RECORD).unlink(missing_ok=True)  # It would describe the adapter that this save has replaced.
 
 
@@ -153,13 +158,13 @@ def _floats(tensor: paddle.Tensor) -> np.ndarray:
 
 @cache
 def _patch_unified_checkpoints() -> None:
-    """A `Trainer` builds its own handler, so the class is patched. Models without an init are treated as before."""
+    """A `Trainer` builds its own handler, so the class is patched. Other models are treated as before."""
     stock_save = UnifiedCheckpointHandler.save_unified_checkpoint
     stock_load = unified_checkpoint.load_unified_checkpoint_dynamically
     stock_exchange = load_dynamic.distributed_send_recv
 
     def save(handler: Any, model: nn.Layer, optimizer: Any, output_dir: str, signal_dir: str | None = None) -> None:
-        if not _has_init(model):
+        if not _is_repaired(model):
             stock_save(handler, model, optimizer, output_dir, signal_dir)
             return
         state = _saved_state(model)
@@ -171,7 +176,7 @@ def _patch_unified_checkpoints() -> None:
     def load_from_peers(args: TrainingArguments, model: nn.Layer, folder: str, **options: Any) -> None:
         """A host that lacks a file receives its tensors into those of the model, which are too narrow."""
         exchange = stock_exchange
-        if _has_init(model) and any(Layout.current().gather(is_wide_save(Path(folder)))):
+        if _is_repaired(model) and any(Layout.current().gather(is_wide_save(Path(folder)))):
             exchange = partial(exchange_wide, model)
         with overridden(load_dynamic, distributed_send_recv=exchange):
             stock_load(args, model, folder, **options)
@@ -183,5 +188,5 @@ def _patch_unified_checkpoints() -> None:
     unified_checkpoint.load_unified_checkpoint_dynamically = load_from_peers
 
 
-def _has_init(model: nn.Layer) -> bool:
-    return isinstance(model, LoRAModel) and applied_init(model) is not None
+def _is_repaired(model: nn.Layer) -> bool:
+    return isinstance(model, LoRAModel) and "set_state_dict" in vars(model)

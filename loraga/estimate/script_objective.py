@@ -10,10 +10,12 @@ from paddle import nn
 from paddle.distributed import fleet
 from paddlenlp.trainer import Trainer
 
+from loraga.adapter.model import AdaptedModel
 from loraga.compat.layers import full_precision
 from loraga.data.batches.rows import IGNORE, Sample
 from loraga.errors import InputError
 from loraga.estimate.code import digest_of_callables
+from loraga.estimate.setup import Batcher, PackedBatches
 from loraga.estimate.stock_batches import StockBatches, label_count
 from loraga.objective import Objective
 from loraga.parallel.batches import MicroBatch
@@ -37,11 +39,12 @@ class ScriptObjective(Objective):
     def __init__(self, trainer: Trainer, layout: Layout) -> None:
         self._trainer, self._layout = trainer, layout
         model = self._model = unwrap(trainer.model)
-        self._is_stock_lm = _is_stock(model, "ForCausalLM", "ForCausalLMPipe", "LMHeadModel")
+        self._is_ours = isinstance(trainer.model, AdaptedModel)
+        self._is_known_lm = self._is_ours or _is_stock(model, "ForCausalLM", "ForCausalLMPipe", "LMHeadModel")
         self._is_token_classifier = _is_stock(model, "ForTokenClassification")
         criterion = model._loss_fn[0] if is_pipeline(model) else getattr(model, "criterion", None)
-        self._own_criterion = None if _is_stock(criterion, "PretrainingCriterion") else criterion
-        self._is_cross_entropy = (self._is_stock_lm or self._is_token_classifier) and self._own_criterion is None
+        self._own_criterion = None if self._is_ours or _is_stock(criterion, "PretrainingCriterion") else criterion
+        self._is_cross_entropy = (self._is_known_lm or self._is_token_classifier) and self._own_criterion is None
         self._trainer_has_loss = trainer.criterion is not None or type(trainer).compute_loss is not Trainer.compute_loss
         self._stage_loss = criterion if is_pipeline(model) and not self._is_cross_entropy else None
 
@@ -51,7 +54,7 @@ class ScriptObjective(Objective):
         A task's head is drawn at random when the model loads, so each process may have another.
         """
         layout = self._layout
-        for parameter in [] if self._is_stock_lm else self._model.parameters():
+        for parameter in [] if self._is_known_lm else self._model.parameters():
             groups = [] if is_expert_local(parameter) else [layout.dp_group, layout.sharding_group]
             for group in groups if parameter.is_distributed else [layout.tp_group, *groups]:
                 if group is not None and parameter._is_initialized():
@@ -59,11 +62,12 @@ class ScriptObjective(Objective):
 
     def draw(self, size: int, seed: int) -> Sample:
         if self._trainer_has_loss and is_pipeline(self._model):
-            raise InputError(
-                "a pipeline never calls a criterion or compute_loss. Give the loss to the model as its loss_fn."
-            )
+            remedy = "Remove it." if self._is_ours else "Give the loss to the model as its loss_fn."
+            raise InputError(f"a pipeline never calls a criterion or compute_loss. {remedy}")
         is_seq2seq = getattr(self._model.config, "is_encoder_decoder", False)
         per_token = not self._has_own_loss or (self.data.has_token_labels() and not is_seq2seq)
+        if self._is_ours and not self._has_own_loss:
+            self._trainer.model.labelled_rows(self.data.first_batch)  # It raises for what the model can't take.
         self.sample = self.data.sample(size, seed, per_token=per_token)
         return self.sample
 
@@ -71,7 +75,13 @@ class ScriptObjective(Objective):
         """A digest of all that the user wrote on the way from a batch to its loss, which is alike in every layout."""
         trainer = self._trainer
         criteria = [criterion for criterion in (trainer.criterion, self._own_criterion) if criterion is not None]
-        return digest_of_callables([trainer.compute_loss, self._model.forward, *criteria])
+        forward = [] if self._is_ours else [self._model.forward]
+        return digest_of_callables([trainer.compute_loss, *forward, *criteria])
+
+    @property
+    def batcher(self) -> Batcher:
+        """Our decoder takes the sample packed, as in the commands, unless the user's own loss needs their batches."""
+        return PackedBatches(self._trainer.model) if self._is_ours and not self._has_own_loss else self.data
 
     def call(self, model: nn.Layer, batch: MicroBatch) -> paddle.Tensor:
         """The logits or, where the loss is not ours, that loss summed over the batch's labels."""
@@ -87,11 +97,14 @@ class ScriptObjective(Objective):
     def summed_loss(self, output: paddle.Tensor, batch: MicroBatch) -> paddle.Tensor:
         labels = batch.labels
         if self._stage_loss is not None:
-            if count := label_count({"labels": labels}):
+            count = label_count({"labels": labels})
+            if count:
                 return self._stage_loss(output, labels).astype("float32") * count
             return paddle.utils.flatten(output)[0].astype("float32").sum() * 0  # This batch only fills the schedule.
         if output.ndim == 0:
             return output
+        if self._is_ours:
+            return -self._model.score(output, labels)[0].sum()
         with full_precision():
             logits, labels = output.astype("float32"), labels.astype("int64").unsqueeze(-1)
             may_be_split = self._layout.tp_degree > 1 and not self._is_token_classifier

@@ -11,10 +11,16 @@ from typing import Protocol
 import paddle
 from paddlenlp.peft import LoRAModel
 
+from loraga.adapter.model import AdaptedModel
+from loraga.data.batches.prefixes import NO_SHARING
 from loraga.data.batches.rows import Sample
-from loraga.parallel.batches import MicroBatch
+from loraga.parallel.batches import MicroBatch, Packer
 from loraga.parallel.layout import Layout
 from loraga.parallel.passes import Passes
+from loraga.spec.names import expert_index
+
+# On CPU, larger micro-batches are a few percent quicker, but their peak memory grows more with the rows.
+_CPU_BATCH_TOKENS = 256
 
 
 class Batcher(Protocol):
@@ -27,6 +33,31 @@ class Batcher(Protocol):
 
         With `separate`, no rows share a prefix.
         """
+
+
+class PackedBatches:
+    """Packs a sample for our decoder, into micro-batches of about `tokens` each."""
+
+    is_padded = False
+
+    def __init__(self, model: AdaptedModel) -> None:
+        self._builder = model.model.builder
+        # An accelerator must have room for a row of max_length anyway.
+        self.tokens = _CPU_BATCH_TOKENS if paddle.get_device() == "cpu" else model.run_config.max_length
+        # The init records how many tokens each expert saw, so those must all be computed, and one by one.
+        self._counts_tokens = any(expert_index(name) is not None for name in model.targets)
+
+    def halves(self, sample: Sample, middle: int, *, separate: bool) -> tuple[list[MicroBatch], list[MicroBatch]]:
+        builder = self._builder
+        sharing = NO_SHARING if separate or self._counts_tokens else builder.sharing
+        halves, budget = (slice(middle), slice(middle, None)), self.tokens * builder.layout.replicas
+        counts = [-(-sharing.size(sample.rows[half]) // budget) for half in halves]
+        packer = Packer(builder.layout, builder.options.sequence_parallel, sharing)
+        batches = packer.batches_by_part(sample.rows, list(zip(halves, counts, strict=True)))
+        if self._counts_tokens:
+            for batch in batches:
+                del batch.inputs["label_rows"]  # Without it, the last layer computes the unlabelled tokens too.
+        return batches[: counts[0]], batches[counts[0] :]
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,8 @@ class StockBatches:
         for index, item in self._candidates(seed):
             batch = self._collate([item])
             row = _token_row(batch) if per_token else _unlabelled_row(batch)
-            if count := row.label_count if per_token else label_count(batch):
+            count = row.label_count if per_token else label_count(batch)
+            if count:
                 indices.append(index)
                 rows.append(row)
                 digests.append(b"" if per_token else _digest(batch))

@@ -93,7 +93,7 @@ class LoRAGATrainer(Trainer):
         loss_scale = float(self.args.scale_loss) if self.do_grad_scaling else 1.0
         is_mixed = self.enable_autocast_context_manager and paddle.get_device() != "cpu"
         product_dtype = self.amp_dtype if is_mixed else "float32"
-        return Setup(self.model, passes, objective.data, product_dtype, loss_scale, Phases(), self.args.disable_tqdm)
+        return Setup(self.model, passes, objective.batcher, product_dtype, loss_scale, Phases(), self.args.disable_tqdm)
 
     def train(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise LoRAGAError("LoRAGATrainer has no optimizer. Call initialize(), then train with a Trainer.")

@@ -1,8 +1,11 @@
-"""What follows from the config and the model's config.json alone."""
+"""What is known of a model before its weights load."""
 
 from dataclasses import dataclass
 
-from loraga.base.hub import locate
+from loraga.adapter.records import Spec
+from loraga.base.checkpoint import Checkpoint
+from loraga.base.hub import locate, portable_name
+from loraga.base.identity import checkpoint_digests, checkpoint_fingerprint
 from loraga.config.schema import RunConfig
 from loraga.errors import InputError, raise_problems
 from loraga.families import open_architecture
@@ -71,3 +74,19 @@ class ModelPlan:
         """A clause about the quantized weights, to end a message with. It is empty for a float model."""
         names = " and ".join(sorted({scheme.name for scheme in self.quantized.values()}))
         return names and f", with {len(self.quantized)} weights quantized to {names}"
+
+
+def identify(base: Checkpoint, config: RunConfig) -> Spec:
+    """What factors that are made for `base` under `config` mean."""
+    fingerprint = checkpoint_fingerprint(base)
+    return Spec(
+        base_name=portable_name(config.model_name_or_path),
+        base_fingerprint=fingerprint,
+        base_digest=checkpoint_digests(base, fingerprint, hide_progress=config.disable_tqdm).rounded,
+        base_revision=base.folder.name if config.revision else None,  # The Hub's cache names a folder by its commit.
+        base_quantization=base.quantization,
+        method=config.lora_init,
+        lora_rank=config.lora_rank,
+        lora_alpha=config.alpha,
+        rslora=config.rslora,
+    )

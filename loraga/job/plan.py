@@ -8,12 +8,11 @@ from typing import Any
 
 from loraga import __version__, console
 from loraga.adapter.files import Init, factors_digest
-from loraga.adapter.records import DataSource, Prompting, SampleRecord, Spec
+from loraga.adapter.records import DataSource, Prompting, SampleRecord
 from loraga.adapter.request import InitRequest
 from loraga.base.cache import converted
 from loraga.base.checkpoint import Checkpoint
 from loraga.base.hub import locate, portable_name
-from loraga.base.identity import checkpoint_digests, checkpoint_fingerprint
 from loraga.config.method import Estimator
 from loraga.config.rates import RunSize
 from loraga.config.schema import RunConfig
@@ -26,7 +25,7 @@ from loraga.job.data import RunData
 from loraga.job.devices import choose_device, has_bfloat16, process_memory
 from loraga.job.earlier import EarlierResults
 from loraga.job.memory import choose_estimator
-from loraga.job.model_plan import ModelPlan
+from loraga.job.model_plan import ModelPlan, identify
 from loraga.launch.sharing import HostShare
 from loraga.rollout.interface import EngineModel
 
@@ -118,18 +117,7 @@ class Plan:
 
     def _request_init(self) -> InitRequest:
         config = self.config
-        fingerprint = checkpoint_fingerprint(self._weights)
-        spec = Spec(
-            base_name=portable_name(config.model_name_or_path),
-            base_fingerprint=fingerprint,
-            base_digest=checkpoint_digests(self._weights, fingerprint, hide_progress=config.disable_tqdm).rounded,
-            base_revision=self.base_folder.name if config.revision else None,  # The Hub's cache names it by commit.
-            base_quantization=self._weights.quantization,
-            method=config.lora_init,
-            lora_rank=config.lora_rank,
-            lora_alpha=config.alpha,
-            rslora=config.rslora,
-        )
+        spec = identify(self._weights, config)
         loraga_config = config.loraga_config()
         if config.loraga_estimator == "auto" and config.estimates:
             loraga_config = replace(loraga_config, estimator=self.earlier.estimator() or self._estimator_that_fits())

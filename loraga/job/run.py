@@ -1,33 +1,23 @@
 """Brings a plan to life in one process: fleet, the model and the init."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import paddle
 from filelock import FileLock, Timeout
-from paddlenlp.peft import LoRAModel
 from paddlenlp.trainer import TrainingArguments
 
-from loraga import console
 from loraga.adapter.files import Init
 from loraga.adapter.live import apply, keep_base_under
 from loraga.compat.distributed import setup_distributed
 from loraga.compat.imports import muted
 from loraga.compat.stores import visit_job_store
 from loraga.config.schema import TrainerKeys
-from loraga.data.batches.prefixes import NO_SHARING
 from loraga.errors import InputError
 from loraga.estimate.setup import Phases
-from loraga.job.model_plan import ModelPlan
+from loraga.job.loading import load_planned_model
 from loraga.job.plan import Plan
-from loraga.model.attention import exact_sharing
-from loraga.model.build import add_lora, build_decoder, load_weights, share_weights
-from loraga.model.builder import Options
-from loraga.model.decoder import Decoder
-from loraga.model.fused import Kernel
-from loraga.model.fused_check import SHORT_ROWS, Verdict, check_kernels
 from loraga.parallel.batches import Packer
 from loraga.parallel.layout import Layout
 from loraga.parallel.passes import Passes
@@ -106,33 +96,18 @@ def _training_arguments(plan: Plan) -> TrainingArguments:
     return TrainingArguments(**values)
 
 
-def kernel_verdicts(plan: ModelPlan, rows: Sequence[int] = SHORT_ROWS) -> dict[Kernel, Verdict]:
-    if plan.amp_dtype is None:
-        return {}
-    attention = plan.config.use_flash_attention is not False
-    return check_kernels(plan.architecture, plan.amp_dtype, plan.weight_dtype, attention=attention, rows=rows)
-
-
 class Run:
     """This process's part of the model, ready for its init."""
 
     def __init__(self, plan: Plan, args: TrainingArguments, layout: Layout) -> None:
         self.plan, self.args, self.layout = plan, args, layout
         self.phases = Phases()
-        config = plan.config
-        with layout.all_or_raise():
-            verdicts = kernel_verdicts(plan.model)
-        self._kernels = frozenset(kernel for kernel, verdict in verdicts.items() if verdict.is_usable)
-        for kernel, verdict in verdicts.items():
-            if not verdict.is_usable:
-                console.warn(f"this run has the plain, slower form of Paddle's fused {kernel}, because {verdict}")
-        self.sharing = exact_sharing(plan.model.architecture, self._kernels)
-        # Each row draws its own dropout mask, so under dropout no two rows compute the same.
-        self.packer = Packer(layout, args.sequence_parallel, NO_SHARING if config.lora_dropout else self.sharing)
         with self.phases.measure("load"):
-            self.model, self.decoder = self.load(
-                plan.model.targets, config.lora_rank, config.alpha, lora_dropout=config.lora_dropout
-            )
+            with layout.all_or_raise():
+                base = plan.convert_model()
+            self.model = load_planned_model(plan.model, base, plan.request.spec, layout)
+        self.decoder = self.model.model
+        self.packer = Packer(layout, args.sequence_parallel, self.model.sharing)
         self.passes = Passes(self.decoder, layout, self.autocast)
 
     def autocast(self) -> AbstractContextManager[object]:
@@ -144,42 +119,6 @@ class Run:
         in_16_bits.update(config.amp_custom_white_list or ())
         in_32_bits = {"reduce_sum", "c_softmax_with_cross_entropy", *(config.amp_custom_black_list or ())}
         return paddle.amp.auto_cast(True, in_16_bits, in_32_bits, config.fp16_opt_level, dtype)
-
-    def load(
-        self,
-        targets: Collection[str],
-        lora_rank: int,
-        lora_alpha: float,
-        *,
-        twin: LoRAModel | None = None,
-        **options: Any,
-    ) -> tuple[LoRAModel, Decoder]:
-        """A `LoRAModel` and the decoder inside it. With a `twin`, it shares the memory of that model's base weights."""
-        config, plan = self.plan.config, self.plan.model
-        how = Options(
-            dtype=plan.weight_dtype,
-            fusion=plan.fusion,
-            virtual_stages=plan.degrees.virtual,
-            sequence_parallel=self.args.sequence_parallel,
-            spread_experts=plan.degrees.spread_experts,
-            recompute=config.recompute,
-            amp_dtype=plan.amp_dtype,
-            kernels=self._kernels,
-            quantized=plan.quantized,
-        )
-        decoder = build_decoder(plan.architecture, self.layout, how)
-        options |= {"rslora": config.rslora, "lora_plus_scale": config.lora_plus_scale}
-        model = add_lora(decoder, targets, r=lora_rank, lora_alpha=lora_alpha, **options)
-        with self.layout.all_or_raise():
-            if twin is None:
-                load_weights(model, self.plan.convert_model(), hide_progress=config.disable_tqdm)
-            else:
-                share_weights(model, twin)
-        # Fleet broadcasts the factors when it wraps a model, so they need some value.
-        for parameter in model.parameters():
-            if not parameter._is_initialized():
-                parameter.initialize()
-        return model, decoder
 
     def start_from(self, init: Init) -> None:
         """Apply an init that is known to fit."""

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -13,21 +13,15 @@ from loraga.adapter.layers import applied_init
 from loraga.adapter.records import MeasuredRate
 from loraga.compat.patching import overridden
 from loraga.config.rates import AutoRate
-from loraga.data.batches.prefixes import NO_SHARING
 from loraga.data.batches.rows import Sample
 from loraga.estimate.record import store_rate
-from loraga.estimate.setup import Setup
+from loraga.estimate.setup import PackedBatches, Setup
 from loraga.estimate.steps import measure_whitening
 from loraga.estimate.trainer import LoRAGATrainer
 from loraga.estimate.trial import measure_step
 from loraga.job.run import Run
 from loraga.objective import CrossEntropy, Objective
-from loraga.parallel.batches import MicroBatch
 from loraga.report.summary import describe_init, describe_rate
-from loraga.spec.names import expert_index
-
-# On CPU, larger micro-batches are a few percent quicker, but their peak memory grows more with the rows.
-_CPU_BATCH_TOKENS = 256
 
 
 def initialize(
@@ -39,7 +33,6 @@ def initialize(
     """
     args = copy.copy(run.args)
     args.output_dir = str(folder)
-    args.fp16_opt_level = "O1"  # Each tensor has its dtype already, and under O2 a Trainer would cast the factors.
     trainer = LoRAGATrainer(model=run.model, args=args)
     objective_on = objective_on or partial(CrossEntropy, run.decoder)
     with _measuring(run) as setup:
@@ -85,32 +78,7 @@ def tune(run: Run, folder: Path, draw: Callable[[], Sample]) -> Tuning:
 @contextmanager
 def _measuring(run: Run) -> Iterator[Setup]:
     config, amp_dtype = run.plan.config, run.plan.model.amp_dtype
-    # An accelerator must have room for a row of max_length anyway.
-    tokens = _CPU_BATCH_TOKENS if run.plan.model.device == "cpu" else config.max_length
     loss_scale = config.scale_loss if amp_dtype == "float16" else 1.0
-    batcher = _PackedBatches(run, tokens)
-    with overridden(run.decoder, activation_tokens=tokens):
+    batcher = PackedBatches(run.model)
+    with overridden(run.decoder, activation_tokens=batcher.tokens):
         yield Setup(run.model, run.passes, batcher, amp_dtype or "float32", loss_scale, run.phases, config.disable_tqdm)
-
-
-@dataclass(frozen=True)
-class _PackedBatches:
-    """Packs a sample into micro-batches of about `tokens` each."""
-
-    run: Run
-    tokens: int
-    is_padded = False
-
-    def halves(self, sample: Sample, middle: int, *, separate: bool) -> tuple[list[MicroBatch], list[MicroBatch]]:
-        run = self.run
-        # The init records how many tokens each expert saw, so those must all be computed, and one by one.
-        counts_tokens = any(expert_index(name) is not None for name in run.plan.model.targets)
-        sharing = NO_SHARING if separate or counts_tokens else run.sharing
-        halves, budget = (slice(middle), slice(middle, None)), self.tokens * run.layout.replicas
-        counts = [-(-sharing.size(sample.rows[half]) // budget) for half in halves]
-        packer = replace(run.packer, sharing=sharing)
-        batches = packer.batches_by_part(sample.rows, list(zip(halves, counts, strict=True)))
-        if counts_tokens:
-            for batch in batches:
-                del batch.inputs["label_rows"]  # Without it, the last layer computes the unlabelled tokens too.
-        return batches[: counts[0]], batches[counts[0] :]

@@ -2,11 +2,9 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import paddle
 from paddle import nn
-from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.transformers.model_utils import dtype_guard
 
 from loraga import console
@@ -15,7 +13,7 @@ from loraga.compat.layers import set_parameter
 from loraga.compat.patching import overridden
 from loraga.model.builder import Builder, Options
 from loraga.model.decoder import Decoder, StageDecoder, WholeDecoder
-from loraga.model.linear import MAIN, Linear
+from loraga.model.linear import Linear
 from loraga.model.quantized import QuantizedWeight
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import FACTORS, Placement, base_tensors, find_targets, quantized_layers
@@ -27,15 +25,6 @@ def build_decoder(architecture: Architecture, layout: Layout, options: Options) 
     container = StageDecoder if layout.stages > 1 else WholeDecoder
     with paddle.LazyGuard(), dtype_guard(options.dtype):
         return container(Builder(architecture, layout, options))
-
-
-def add_lora(decoder: Decoder, targets: Collection[str], **options: Any) -> LoRAModel:
-    """Wrap `decoder` with the main adapter on the modules with these single-model names."""
-    config = LoRAConfig(dtype="float32", tensor_parallel_degree=decoder.config.tensor_parallel_degree, **options)
-    lora_model = LoRAModel(decoder, config)
-    sizes = dict.fromkeys(targets, (config.r, config.scaling))
-    add_adapter(decoder, MAIN, sizes, dropout=config.lora_dropout, lora_plus_scale=config.lora_plus_scale)
-    return lora_model
 
 
 def add_adapter(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import paddle
 from paddle import nn
 
+from loraga.model.attention import exact_sharing
 from loraga.model.fused import Kernel
 from loraga.model.linear import Linear, Split
 from loraga.model.quantized import QuantizedWeight
@@ -40,6 +41,7 @@ class Builder:
     def __init__(self, architecture: Architecture, layout: Layout, options: Options) -> None:
         self.architecture, self.layout, self.options = architecture, layout, options
         self.table = tensor_table(architecture, options.fusion, layout.tp_degree)
+        self.sharing = exact_sharing(architecture, options.kernels)
         self._schemes = table_schemes(architecture, self.table, options.quantized)
 
     def is_split(self, name: str) -> bool:

@@ -6,6 +6,7 @@ There are two because fleet's `PipelineLayer` can't be built in one process.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -18,7 +19,7 @@ from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 from paddlenlp.transformers.conversion_utils import split_or_merge_func
 from paddlenlp.transformers.model_utils import PipelinePretrainedModel
 
-from loraga.compat.layers import needing_gradient
+from loraga.compat.layers import is_mixed_precision, needing_gradient
 from loraga.data.batches.packing import NO_ROW, PADDING
 from loraga.data.batches.rows import IGNORE
 from loraga.model.attention import AttentionContext, PackedRows
@@ -53,6 +54,13 @@ class Decoder(PretrainedModel):
     def _context(self, table: np.ndarray) -> PackedRows:
         wanted = np.flatnonzero(table[1] != NO_ROW) if len(table) > 1 else None
         return PackedRows(table[0], self.builder.options.kernels, wanted)
+
+    def _autocast(self) -> AbstractContextManager[object]:
+        """The model's own mixed precision, for a caller that has not turned it on."""
+        options = self.builder.options
+        if options.amp_dtype is None or is_mixed_precision():
+            return nullcontext()
+        return paddle.amp.auto_cast(level="O1" if options.dtype == "float32" else "O2", dtype=options.amp_dtype)
 
     def init_weights(self) -> None:
         """Weights always come from a checkpoint, so PaddleNLP is kept from drawing random ones."""
@@ -107,10 +115,11 @@ class WholeDecoder(Decoder):
         if self.activation_tokens and not options.spread_experts:
             kept = len(body.layers) * self.activation_tokens // len(input_ids)
             recomputed = max(recomputed, len(body.layers) - kept)
-        x = body.embed_tokens(input_ids)
-        for index, block in enumerate(body.layers):
-            x = _run_block(block, x, context, recomputed=index < recomputed)
-        return body.norm(x)
+        with self._autocast():
+            x = body.embed_tokens(input_ids)
+            for index, block in enumerate(body.layers):
+                x = _run_block(block, x, context, recomputed=index < recomputed)
+            return body.norm(x)
 
 
 class StageDecoder(Decoder, PipelinePretrainedModel, PipelineLayer):
@@ -136,8 +145,10 @@ class StageDecoder(Decoder, PipelinePretrainedModel, PipelineLayer):
         chunks = self.get_model_chunks()
         return (chunks[-1].get_run_function() if chunks else self.run_function)[-1]
 
-    def forward(self, inputs: Pair, chunk_id: int | None = None) -> Pair | paddle.Tensor:
+    def forward(self, inputs: Pair | paddle.Tensor, chunk_id: int | None = None) -> Pair | paddle.Tensor:
         """Maps ids or activations, with their `_position_table`, to the next stage's input or to final states."""
+        if isinstance(inputs, paddle.Tensor):  # A Trainer that has not trained evaluates on bare [rows, tokens] ids.
+            inputs = inputs.flatten(), paddle.arange(inputs.shape[1]).tile([1, len(inputs)])
         (x, sent), options = inputs, self.builder.options
         # Stages exchange tensors of one length, but compute only on the part that holds rows.
         shards = self.builder.layout.tp_degree if options.sequence_parallel else 1
@@ -147,11 +158,13 @@ class StageDecoder(Decoder, PipelinePretrainedModel, PipelineLayer):
         used += -used % shards
         x, context = x[: used * len(x) // len(positions)], self._context(table[:, :used])
         self.update_run_function(chunk_id)
-        for part in self.run_function:
-            if isinstance(part, Head):
-                return needing_gradient(x)  # The schedule calls backward also on a stage with nothing to train.
-            x = _run_block(part, x, context, recomputed=options.recompute) if isinstance(part, Block) else part(x)
-        if padding := (len(positions) - used) // shards:
+        with self._autocast():
+            for part in self.run_function:
+                if isinstance(part, Head):
+                    return needing_gradient(x)  # The schedule calls backward also on a stage with nothing to train.
+                x = _run_block(part, x, context, recomputed=options.recompute) if isinstance(part, Block) else part(x)
+        padding = (len(positions) - used) // shards
+        if padding:
             x = paddle.concat([x, paddle.zeros([padding, x.shape[1]], x.dtype)])
         return needing_gradient(x), sent.clone()  # Fleet frees what it has sent.
 

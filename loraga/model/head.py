@@ -14,6 +14,7 @@ import paddle.nn.functional as F
 from paddle import nn
 from paddle.autograd import PyLayer, PyLayerContext
 from paddle.distributed.communication.group import Group
+from paddle.distributed.fleet.layers.mpu import mp_ops
 
 from loraga.compat.layers import full_precision
 from loraga.model.builder import Builder
@@ -43,11 +44,15 @@ class Head(nn.Layer):
         self._product_dtype = builder.options.product_dtype
 
     def logits(self, hidden: paddle.Tensor) -> paddle.Tensor:
-        """This process's part of the logits, all at once and in float32."""
+        """The logits of the whole vocabulary, all at once and in float32."""
+        if self._shards:
+            hidden = mp_ops._c_identity(hidden, group=self._shards)
         if self._vocab_axis == 0:  # For the few rows of a decoding step, this order is a quarter quicker on CPU.
             logits = paddle.matmul(self.weight, hidden, transpose_y=True).T.contiguous().astype("float32")
         else:
             logits = paddle.matmul(hidden, self.weight).astype("float32")
+        if self._shards:
+            logits = mp_ops._c_concat(logits, group=self._shards)
         return paddle.tanh(logits / self._cap) * self._cap if self._cap else logits
 
     def forward(

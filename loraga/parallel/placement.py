@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -82,6 +83,11 @@ def quantized_layers(model: nn.Layer) -> list[tuple[Placement, nn.Layer]]:
     return [(place(layer.quantized_weight.name, layer.quantized_weight), layer) for layer in layers]
 
 
+def split_action(actions: dict[str, partial], name: str) -> partial | None:
+    """PaddleNLP's tensor-parallel mappings may leave out the model's prefix."""
+    return actions.get(name) or actions.get(name.partition(".")[2])
+
+
 def _placer(model: nn.Layer) -> Callable[[str, Any], Placement]:
     """The held indices come from running the tensor's own split action on an array of indices."""
     model = unwrap(model)
@@ -90,7 +96,7 @@ def _placer(model: nn.Layer) -> Callable[[str, Any], Placement]:
 
     def place(name: str, held: Any) -> Placement:
         shape, expert_local = list(held.shape), is_expert_local(held)
-        action = actions.get(name) or actions.get(name.partition(".")[2])
+        action = split_action(actions, name)
         if action is None:
             if degree > 1 and getattr(held, "is_distributed", False):
                 raise InputError(f"{name} is split, but {type(model).__name__} has no tensor-parallel mapping for it")

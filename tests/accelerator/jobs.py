@@ -22,7 +22,7 @@ from loraga import console  # noqa: E402
 from loraga.compat import fleet_cpu  # noqa: E402
 from loraga.estimate import collect, spectra  # noqa: E402
 from tests.accelerator.simulator import meter  # noqa: E402
-from tests.support import mishaps, stock, tiny, user_script  # noqa: E402
+from tests.support import api_script, mishaps, stock, tiny, user_script  # noqa: E402
 from tests.support.commands import flags  # noqa: E402
 from trainer.sft import SFTCommand  # noqa: E402
 
@@ -93,7 +93,7 @@ def described(variables=(), **settings):
             trainer = super().make_trainer(run, *args)
             weight = run.decoder.state_dict()["llama.layers.0.mlp.up_proj.weight"]
             dtypes = {"weights": weight.dtype.name, "bf16": run.args.bf16}
-            write_counts(settings["output_dir"], dtypes | {"kernels": sorted(run._kernels)})
+            write_counts(settings["output_dir"], dtypes | {"kernels": sorted(run.decoder.builder.options.kernels)})
             return trainer
 
     with patch.dict(os.environ, variables), mishaps.planned_for(settings["output_dir"]):
@@ -103,6 +103,14 @@ def described(variables=(), **settings):
 def script(**arguments):
     paddle.set_device("sim")
     user_script.main(**arguments)
+
+
+def loaded(**arguments):
+    """A script on `load_model`. It notes the dtypes that the Trainer has left the model in."""
+    paddle.set_device("sim")
+    model = api_script.main(**arguments)
+    dtypes = {name: tensor.dtype.name for name, tensor in model.model.state_dict().items()}
+    write_counts(arguments["output"], dtypes)
 
 
 def refused(module, **settings):

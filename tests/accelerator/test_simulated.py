@@ -11,7 +11,7 @@ import pytest
 from paddlenlp.peft import LoRAModel
 
 from tests.accelerator import simulator
-from tests.support import families, mishaps, prefixed, quantized, stock, tiny, user_script
+from tests.support import api_script, families, mishaps, prefixed, quantized, stock, tiny, user_script
 from tests.support.commands import (
     GRPO,
     PPO,
@@ -222,6 +222,20 @@ def test_a_users_script(bench, in_one_process):
     adapters = (str(bench.folder / name / "adapter") for name in ("script", "script on cpu"))
     found, expected = (float(stock.loss(LoRAModel.from_pretrained(stock.load(base), x), rows)) for x in adapters)
     assert found == pytest.approx(expected, rel=1e-2) and expected < 0.97 * float(stock.loss(stock.load(base), rows))
+
+
+def test_load_model_keeps_its_own_precision_whatever_the_trainer_has(bench):
+    script = {"base": bench.models["mixtral"], "data": bench.settings["dataset_name_or_path"], "layout": {}, "keys": {}}
+    cases = {"unaware": {}, "trainer O2": {"bf16": True, "fp16_opt_level": "O2"}}
+    outputs = {name: {"output": str(bench.folder / name), "device": "sim"} for name in cases}
+    bench.launch(1, [("loaded", script | outputs[name] | options) for name, options in cases.items()])
+    api_script.main(**script, output=bench.folder / "loaded on cpu")
+    expected = json.loads((bench.folder / "loaded on cpu" / "found-0.json").read_text())["eval_loss"]
+    for name in cases:
+        found = json.loads((bench.folder / name / "found-0.json").read_text())
+        assert found["eval_loss"] == pytest.approx(expected, rel=1e-2) and all(found["answers"])
+        for tensor, dtype in bench.counts(name).items():
+            assert dtype == ("FLOAT32" if ".lora_" in tensor or ".gate." in tensor else "BFLOAT16"), tensor
 
 
 def test_two_stages_of_two_shards_with_recompute_and_sequence_parallelism(bench):

@@ -9,7 +9,7 @@ from loraga.adapter.stock_repairs import repair_stock_routing
 from loraga.data.batches.packing import NO_ROW, deal, pack
 from loraga.data.batches.prefixes import NO_SHARING, Sharing, token_paths
 from loraga.data.batches.rows import IGNORE, Row
-from loraga.job import run as job
+from loraga.model import builder
 from loraga.model.attention import AttentionPlan
 from loraga.model.decoder import WholeDecoder
 from tests.support import families, ours, prefixed, stock, tiny
@@ -201,6 +201,6 @@ def test_grpo_gives_the_unshared_run_on_fewer_tokens(settings, passes, tmp_path,
     settings |= tiny.ROLLOUTS | {"learning_rate": 1e-4, "per_device_train_batch_size": 4, "loraga_init_samples": 16}
     output, shared = run(GRPO, settings), sum(passes)
     passes.clear()
-    monkeypatch.setattr(job, "exact_sharing", lambda *_: NO_SHARING)
+    monkeypatch.setattr(builder, "exact_sharing", lambda *_: NO_SHARING)
     assert_same_run(output, run(GRPO, settings, output_dir=tmp_path / "unshared"))
     assert shared < 0.75 * sum(passes)

@@ -229,7 +229,7 @@ class Runs:
     def reference(self, case):
         twin = next(name for name, other in CASES.items() if other[:2] == CASES[case][:2])
         output = self.folder / "one-process" / twin
-        with patch("loraga.job.run.exact_sharing", return_value=NO_SHARING), mishaps.planned_for(output):
+        with patch("loraga.model.builder.exact_sharing", return_value=NO_SHARING), mishaps.planned_for(output):
             return output if output.exists() else run(command(twin), self.settings(twin, output))
 
     def result(self, layout, name):

@@ -24,7 +24,7 @@ class _TimedCommand(SFTCommand):
         import paddle
 
         from loraga.estimate.setup import peak_memory
-        from loraga.job.run import kernel_verdicts
+        from loraga.job.loading import kernel_verdicts
         from loraga.model.fused_check import LONG_ROWS
 
         trainer = super().make_trainer(run, output, cleanup)

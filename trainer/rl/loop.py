@@ -73,7 +73,8 @@ class RLTrainer(AdapterTrainer):
         updates = config.updates_per_rollout - self.step % config.updates_per_rollout
         for _ in range(min(updates, self.last_step - self.step)):
             if self.critic:
-                metrics["value_loss"] = self.optimizer.backward(value_loss, batches, self.critic.passes)
+                with self.critic.active():
+                    metrics["value_loss"] = self.optimizer.backward(value_loss, batches)
             objective = PolicyLoss(run.decoder, config, experience.sample, advantages, engine, reference, old)
             metrics["loss"] = self.backward(objective, batches)
             log_probs = objective.log_probs.gather(self.layout)

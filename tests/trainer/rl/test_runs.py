@@ -180,10 +180,8 @@ def test_the_reward_rises_and_the_base_stays_bit_identical(settings, llama, trai
     for name, original in ours.load(llama).state_dict().items():
         assert live[name].numpy().tobytes() == original.numpy().tobytes(), name
     if module == PPO:
-        name = "llama.layers.1.self_attn.v_proj"
-        assert (
-            trainers[0].critic.model.model.state_dict()[f"{name}.weight"]._is_shared_buffer_with(live[f"{name}.weight"])
-        )
+        layer = trainers[0].run.decoder.llama.layers[1].self_attn.v_proj
+        assert set(layer.adapters) == {"main", "critic"}  # One weight serves both.
         stored = load_file(output / "checkpoint-30" / "optimizer_state.safetensors")
         factors = {n: t for n, t in stored.items() if n.startswith("critic.") and n.endswith("lora_B")}
         assert len(factors) == 4 and all(t.shape == (2, 32) and t.any() for t in factors.values())
