@@ -33,8 +33,6 @@ def _export(args: argparse.Namespace) -> None:
         download_licence(str(adapter.spec.base_name), base.folder)
     with staged_folder(output.resolve()) as staging:
         formats.WRITERS[args.format](adapter, base, staging, FLOAT_DTYPES.get(args.dtype))
-        if args.format in _WHOLE_MODELS:
-            formats.describe_merge(adapter.spec, base)
-        else:
+        if args.format not in _WHOLE_MODELS:
             formats.describe_expected_base(adapter.spec, base, args.format, staging)
     console.say(f"Wrote the {args.format} export to {output}")

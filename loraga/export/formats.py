@@ -258,14 +258,6 @@ def _report_rounding(rounding: Rounding, dtype: np.dtype, what: str) -> None:
             console.warn(f"--dtype {dtype.name} lost much of the {what}. Leave --dtype out to keep it.")
 
 
-def describe_merge(spec: Spec, base: Checkpoint) -> None:
-    if spec.base_quantization and not base.quantization:
-        console.warn(
-            "this is the adapter on the float weights, which is not the function that was trained: its base was "
-            f"quantized to {spec.base_quantization}. Evaluate it before you rely on it."
-        )
-
-
 def describe_expected_base(spec: Spec, base: Checkpoint, format_name: str, folder: Path) -> None:
     """An adapter loads on the float base as well, so the folder itself has to say which base is right."""
     if not (quantization := spec.base_quantization):

@@ -38,27 +38,33 @@ _VARIANTS = ("pissa", "use_mora", "lora_use_mixer", "do_qat")
 
 def open_source(args: argparse.Namespace, *, float_base: bool = False) -> tuple[Adapter, Checkpoint]:
     """The base is quantized as it was in training, unless the `float_base` is asked for."""
-    adapter = open_adapter(args.adapter.expanduser(), args.init)
+    folder = args.adapter.expanduser()
+    adapter = open_adapter(folder, args.init)
     if broken := [name for name, factor in adapter.factors.items() if not np.isfinite(factor).all()]:
         raise InputError(
-            f"{args.adapter} has NaN or infinite values in {abbreviate(broken)}, so its training diverged. "
+            f"{folder} has NaN or infinite values in {abbreviate(broken)}, so its training diverged. "
             "Use an earlier checkpoint."
         )
     spec = adapter.spec
-    name = args.base or spec.base_name or _configured_base(args.adapter.expanduser())
+    name = args.base or spec.base_name
+    if not name and (folder / LORA_CONFIG).is_file():
+        name = read_json(folder / LORA_CONFIG).get("base_model_name_or_path")
     if name is None:
-        raise InputError(f"{args.adapter} doesn't record where its base model is. Name it with --base.")
+        raise InputError(f"{folder} doesn't record where its base model is. Name it with --base.")
     key = "--base" if args.base else "the recorded base (name another place with --base)"
     revision = spec.base_revision if name == spec.base_name else None
     algorithm = None if float_base else spec.base_quantization.algorithm
     base = Checkpoint(locate(name, key=key, revision=revision), algorithm=algorithm)
     if float_base and not spec.base_quantization:
-        raise InputError(
-            f"--float_base is for an adapter of a quantized base, and {args.adapter} isn't one. Remove it."
-        )
+        raise InputError(f"--float_base is for an adapter of a quantized base, and {folder} isn't one. Remove it.")
     if float_base and base.quantization:
         raise InputError(
             f"--float_base: {name} is stored in NF4. Name the float model that it was made from in --base."
+        )
+    if float_base:
+        console.warn(
+            "this is the adapter on the float weights, which is not the function that was trained: its base was "
+            f"quantized to {spec.base_quantization}. Evaluate it before you rely on it."
         )
 
     shapes = linear_modules(base.architecture) | linear_modules(base.architecture, FUSED)
@@ -68,20 +74,15 @@ def open_source(args: argparse.Namespace, *, float_base: bool = False) -> tuple[
     digest = checkpoint_digests(base, fingerprint).rounded
     found = replace(spec, base_fingerprint=fingerprint, base_digest=digest)
     if spec.base_fingerprint is None:
-        console.warn(f"{args.adapter} has no fingerprint of its base, so only the shapes of {name} were checked")
+        console.warn(f"{folder} has no fingerprint of its base, so only the shapes of {name} were checked")
     elif float_base and spec.base_quantization.is_stored_in_nf4:
-        console.warn(f"{args.adapter} has the fingerprint of an NF4 model, so only the shapes of {name} were checked")
+        console.warn(f"{folder} has the fingerprint of an NF4 model, so only the shapes of {name} were checked")
     elif not spec.has_same_base(found):
         raise InputError(
             f"{name} is not this adapter's base: its weights have another fingerprint. Give --base the model "
             f"that the adapter was made for{f', {spec.base_name}' * bool(spec.base_name)}."
         )
     return replace(adapter, spec=replace(found, base_name=portable_name(name), base_revision=revision)), base
-
-
-def _configured_base(folder: Path) -> str | None:
-    path = folder / LORA_CONFIG
-    return read_json(path).get("base_model_name_or_path") if path.is_file() else None
 
 
 def tokenizer_folder(adapter: Adapter, base: Checkpoint) -> Path:
