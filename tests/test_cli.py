@@ -36,6 +36,7 @@ def test_the_overview_the_version_and_a_wrong_command(capsys):
     names = "init sft grpo ppo eval generate chat export preview prepare check compare recipe"
     assert sorted(listed) == sorted(names.split())
     assert cli.main(["--version"]) == 0 and capsys.readouterr().out == f"loraga {loraga.__version__}\n"
+    assert cli.main(["eval", "--adapter", "a"]) == 2 and "needs the run's config" in capsys.readouterr().err
     for words, message in (([], "usage: loraga"), (["exprot"], "Did you mean export?"), (["sft"], "usage: loraga sft")):
         assert cli.main(words) == 2 and message in capsys.readouterr().err
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from loraga.config.loading import check_config, read_arguments, schema_for
 from loraga.config.rl import PPOConfig, RLConfig
 from loraga.config.schema import RunConfig
+from loraga.errors import InputError
 from loraga.job.command import Command
 from loraga.launch.sharing import HostShare
 from trainer.rl.command import RLCommand
@@ -21,17 +22,19 @@ class _EvalCommand(Command):
     def read_config(self, argv: list[str]) -> RunConfig:
         # A checkpoint that the config's file names is where the run started, and not its result.
         values = read_arguments(argv, PPOConfig, ignored_in_file=["resume_from_checkpoint", "do_eval"])
-        schema = schema_for(values)
+        if "model_name_or_path" not in values:
+            raise InputError("eval needs the run's config for its model and data: loraga eval CONFIG [--adapter DIR]")
         values |= {"do_train": False, "overwrite_output_dir": False}
         adapter = values.pop("adapter", None)
         if adapter == "none":
-            values.pop("init_adapter_path", None)
+            if "init_adapter_path" in values:
+                values["init_adapter_path"] = None
             if values.get("output_dir"):  # A folder without an adapter gives the base model's scores.
                 values["output_dir"] = f"{values['output_dir']}/base"
         elif adapter is not None:
             folder = Path(str(adapter)).expanduser()
             values["resume_from_checkpoint"] = str(folder / "adapter" if (folder / "adapter").is_dir() else folder)
-        return check_config(values, schema)
+        return check_config(values, schema_for(values))
 
     def plan(self, config: RunConfig, share: HostShare | None) -> "Plan | None":
         return _training_command(config).plan(config, share)

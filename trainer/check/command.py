@@ -65,7 +65,9 @@ def _run_all(config: RunConfig, scratch: Path, results: Path) -> None:
     layout = config.model_dump(include=set(_LAYOUT), exclude_unset=True)
     common = config.model_dump(include=set(_ARITHMETIC), exclude_unset=True)
     common["optim"] = config.optim  # The rates below would otherwise change it.
-    common.update(max_steps=_STEPS, save_strategy="no", overwrite_output_dir=True, scale_loss=256.0)
+    common.update(max_steps=_STEPS, save_strategy="no", overwrite_output_dir=True, do_eval=False)
+    if config.fp16:
+        common["scale_loss"] = 256.0  # At the default scale, the few steps could all overflow.
     small = common | _small_job(degrees, scratch)
 
     console.say("--- A small random model")
