@@ -285,6 +285,7 @@ def main():
     connection, before = Connection(int(sys.argv[1])), dict(os.environ)
     gc.disable()
     import matplotlib.backends.backend_agg  # noqa: F401
+    import matplotlib.figure  # noqa: F401
     import paddlenlp  # noqa: F401
 
     gc.freeze()
