@@ -1,5 +1,7 @@
 """Python runs this at its start. It completes the simulated device as soon as Paddle has been imported."""
 
+import ctypes
+import os
 import sys
 from importlib.machinery import PathFinder
 
@@ -13,6 +15,7 @@ class AfterPaddle:
         execute = spec.loader.exec_module
 
         def execute_and_complete(module):
+            ctypes.CDLL(os.environ["SIMULATOR_LOADS_FIRST"], ctypes.RTLD_GLOBAL)
             execute(module)
             if "sim" in (module.device.get_all_custom_device_type() or []):
                 from tests.accelerator.simulator import paddle_gaps
