@@ -3,6 +3,10 @@ PYTHON ?= python3
 EXTRAS ?= cpu,dev
 BIN := .venv/bin
 PEERS := .venv-peers
+# Each worker takes whole files, in the order of tests/conftest.py.
+PYTEST := $(BIN)/python -m pytest --dist loadfile --no-loadscope-reorder
+# The tests start hundreds of processes, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-wide test-peers lint format
 
@@ -18,10 +22,11 @@ demo: install
 	$(BIN)/loraga sft configs/demo.yaml --overwrite_output_dir
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) --numprocesses 2
 
+# Many of these tests wait for a timeout, so a third worker keeps two cores busy.
 test-wide: install
-	$(BIN)/python -m pytest -m wide --numprocesses 2 --dist loadfile
+	$(PYTEST) -m wide --numprocesses 3
 
 # Transformers 5 and PaddleNLP need different versions of tokenizers, so the peers have their own environment.
 $(PEERS)/installed: tests/peers/requirements.txt
@@ -32,7 +37,7 @@ $(PEERS)/installed: tests/peers/requirements.txt
 	touch $@
 
 test-peers: install $(PEERS)/installed
-	$(BIN)/python -m pytest -m peers --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m peers --numprocesses 2
 
 lint: install
 	$(BIN)/ruff check .

@@ -12,11 +12,6 @@ from tests.support.commands import ROOT, TIMEOUT
 PEERS = ROOT / ".venv-peers"
 
 
-def pytest_collection_modifyitems(items):
-    """The slowest file starts first, so that the other worker has the rest to do meanwhile."""
-    items.sort(key=lambda item: item.path.name != "test_smollm2.py")
-
-
 class Peer:
     def __init__(self, scratch, **environment):
         assert (PEERS / "bin" / "python").exists(), "run these tests with `make test-peers`"
