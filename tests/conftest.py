@@ -1,11 +1,12 @@
 import gc
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
 from loraga.compat.cpu import choose_mkl_kernels
-from tests.support import forks, tiny
+from tests.support import forks, shortcuts, tiny
 
 choose_mkl_kernels()
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads
@@ -13,6 +14,34 @@ os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads
 FIRST_PORT = 20000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 os.environ["PORT_RANGE"] = f"{FIRST_PORT}:{FIRST_PORT + 499}"
 forks.install()
+shortcuts.install()
+
+# The workers take the files in this order, and then all others, so that they end together.
+SLOWEST_FILES = [
+    "peers/test_smollm2.py",
+    "parallel/test_layouts.py",
+    "accelerator/test_simulated.py",
+    "launch/test_hosts.py",
+    "launch/test_faults.py",
+    "peers/test_families.py",
+    "peers/test_exports.py",
+    "peers/test_real_defaults.py",
+    "trainer/test_sft.py",
+    "model/test_quantized.py",
+    "trainer/rl/test_runs.py",
+    "adapter/test_stock_saves.py",
+    "test_packaging.py",
+    "parallel/test_user_script.py",
+    "trainer/rl/test_vllm.py",
+    "trainer/test_divergence.py",
+    "trainer/test_output_dir.py",
+    "trainer/test_defaults.py",
+]
+
+
+def pytest_collection_modifyitems(items):
+    places = {Path(__file__).parent / name: place for place, name in enumerate(SLOWEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 def pytest_collection_finish():
@@ -48,5 +77,15 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture
-def settings(llama, data, tmp_path):
-    return tiny.settings(llama, data, tmp_path / "out")
+def settings(llama, data, tmp_path, request):
+    """A short run. `pytest.mark.settings(key=value)` changes it for a file or a test."""
+    keys = tiny.settings(llama, data, tmp_path / "out")
+    for mark in reversed(list(request.node.iter_markers("settings"))):
+        keys |= mark.kwargs
+    return keys
+
+
+@pytest.fixture
+def drawn_plots(monkeypatch):
+    """Without this, a run's loss.png or reward.png holds only the curves' numbers."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", shortcuts.save_figure)

@@ -22,7 +22,7 @@ from loraga import console  # noqa: E402
 from loraga.compat import fleet_cpu  # noqa: E402
 from loraga.estimate import collect, spectra  # noqa: E402
 from tests.accelerator.simulator import meter  # noqa: E402
-from tests.support import api_script, mishaps, stock, tiny, user_script  # noqa: E402
+from tests.support import api_script, mishaps, shortcuts, stock, tiny, user_script  # noqa: E402
 from tests.support.commands import flags  # noqa: E402
 from trainer.sft import SFTCommand  # noqa: E402
 
@@ -118,6 +118,7 @@ def refused(module, **settings):
 
 
 if __name__ == "__main__":
+    shortcuts.install()
     for name, arguments in json.loads(Path(sys.argv[1]).read_text()):
         print("job", name, arguments, flush=True)
         if name in globals():

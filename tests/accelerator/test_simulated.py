@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from tests.support.commands import (
     finish,
     flags,
     launch,
+    launch_with_paddle,
     manifest,
     metrics,
     run,
@@ -38,6 +40,7 @@ NF4, INT8 = {"weight_quantize_algo": "nf4"}, {"weight_quantize_algo": "weight_on
 ENGINE_ON_CPU = {"rollout_engine": "process", "rollout_device": "cpu"}
 RETRY = {"learning_rate": "auto", "max_steps": 6, "save_steps": 3}
 THIN = 64  # Products up to this width are the factors', the probes' and the curvature's, and may be float32.
+LAUNCH_FORKS = partial(launch, device="sim")
 
 
 class Bench(NamedTuple):
@@ -61,14 +64,14 @@ class Bench(NamedTuple):
             ),
         )
 
-    def launch(self, processes, jobs):
+    def launch(self, processes, jobs, start=LAUNCH_FORKS):
         (self.folder / "jobs.json").write_text(json.dumps(jobs))
         script = [Path(__file__).with_name("jobs.py"), self.folder / "jobs.json"]
         variables = simulator.environment(self.folder)
         if processes == 1:
             code, output = finish(spawn([sys.executable, *script], env=variables))
         else:
-            code, output = launch(processes, *script, logs=self.folder / "logs", env=variables, device="sim")
+            code, output = start(processes, *script, logs=self.folder / "logs", env=variables)
         assert code == 0, output[-6000:]
         return output
 
@@ -241,7 +244,7 @@ def test_load_model_keeps_its_own_precision_whatever_the_trainer_has(bench):
 def test_two_stages_of_two_shards_with_recompute_and_sequence_parallelism(bench):
     layout = {"pipeline_parallel_degree": 2, "tensor_parallel_degree": 2, "sequence_parallel": True, "recompute": True}
     jobs = {"PP bf16": BF16_O2 | WHITENED, "PP fp16": OVERFLOWING, "PP nf4": BF16_O2 | NF4}
-    bench.launch(4, [(SFT, bench.job(name, **layout, **keys)) for name, keys in jobs.items()])
+    bench.launch(4, [(SFT, bench.job(name, **layout, **keys)) for name, keys in jobs.items()], launch_with_paddle)
     assert_near(bench.folder / "PP bf16", bench.reference(**WHITENED))
     assert_near(bench.folder / "PP nf4", bench.reference(**NF4))
     assert_near(bench.folder / "PP fp16", bench.reference())

@@ -17,11 +17,7 @@ from tests.support.commands import ROOT, SFT, assert_same_run, finish, flags, la
 
 TWO_STAGES = {"pipeline_parallel_degree": 2}
 NEEDS_COMPILER = pytest.mark.skipif(not shutil.which("g++"), reason="the simulated device is built with g++")
-
-
-@pytest.fixture
-def settings(settings):
-    return settings | {"max_steps": 6, "save_steps": 2}
+pytestmark = pytest.mark.settings(max_steps=6, save_steps=2)
 
 
 @pytest.fixture

@@ -38,7 +38,17 @@ ROOT = str(Path(__file__).parents[2])
 # Variables with these prefixes are read once, as Python or a library starts. A server serves only its own values.
 _READ_AT_START = (
     *("PYTHON", "LD_", "LC_", "LANG", "HOME", "XDG_", "OMP_", "MKL_", "FLAGS_", "GLOG_", "CUSTOM_DEVICE_ROOT"),
-    *("HF_HOME", "HF_HUB_", "HF_ENDPOINT", "HUGGINGFACE_", "TRANSFORMERS_", "TQDM_", "MPL", "SIMULATOR_LACKS"),
+    *(
+        "HF_HOME",
+        "HF_HUB_",
+        "HF_ENDPOINT",
+        "HUGGINGFACE_",
+        "TRANSFORMERS_",
+        "TQDM_",
+        "MPL",
+        "SIMULATOR_LACKS",
+        "SIMULATOR_LOADS",
+    ),
 )
 _QUIET = {"GLOG_minloglevel": "2"}  # The commands set this before they import Paddle, which in a fork is too late.
 _ROOM = " " * 16384  # It pads the server's arguments and environment, which its forks overwrite with their own.

@@ -17,7 +17,7 @@ import_frameworks(mute=False)  # as the commands do: it saves each rank seconds
 import paddle  # noqa: E402
 
 from loraga.parallel.placement import quantized_layers  # noqa: E402
-from tests.support import mishaps, ours  # noqa: E402
+from tests.support import mishaps, ours, shortcuts  # noqa: E402
 from trainer.loop import AdapterTrainer  # noqa: E402
 
 PROBE = {"input_ids": list(range(20, 36)), "labels": list(range(20, 36))}
@@ -84,6 +84,7 @@ def refuse_pickles(*args, **kwargs):
 
 
 if __name__ == "__main__":
+    shortcuts.install()
     AdapterTrainer.fit = fit_and_note
     for name in ("all_gather_object", "broadcast_object_list", "scatter_object_list"):
         setattr(paddle.distributed, name, refuse_pickles)

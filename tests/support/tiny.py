@@ -166,6 +166,9 @@ PUBLIC_FILES = {
     "src_tgt/multi_turn.jsonl": 60,
 }
 
+# Added to `settings`: the same eight rows a step, in half as many passes.
+TWO_PASSES = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+
 # Added to `settings`: four steps of two prompts with four rollouts each, and two updates on each batch.
 ROLLOUTS = {
     "reward": "tests.support.rewards:letters",

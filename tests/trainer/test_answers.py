@@ -218,7 +218,7 @@ def test_the_preview_and_the_report_mark_what_is_learned(trained, tmp_path, caps
 @pytest.mark.parametrize("module", [SFT, GRPO, PPO])
 def test_the_training_commands_take_dry_run(settings, module, capsys):
     assert status(module, settings, dry_run=True, pipeline_parallel_degree=2) == 0
-    assert "stage 1: layers 2-3" in capsys.readouterr().out and not os.path.exists(settings["output_dir"])
+    assert "stage 1: layers 1," in capsys.readouterr().out and not os.path.exists(settings["output_dir"])
 
 
 @pytest.mark.parametrize("degree", ["data_parallel_degree", "pipeline_parallel_degree"])

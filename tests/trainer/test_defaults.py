@@ -21,6 +21,8 @@ from tests.support.commands import (
     worst_error,
 )
 
+pytestmark = pytest.mark.settings(**tiny.TWO_PASSES)
+
 
 @pytest.fixture
 def unset(settings):
@@ -83,6 +85,6 @@ def test_the_sketch_is_taken_where_the_exact_gradient_has_no_room(settings, tmp_
         return manifest(run(INIT, settings, output_dir=tmp_path / name, **keys))["settings"]["loraga_estimator"]
 
     assert estimator("roomy") == "exact" and "sketch" not in capsys.readouterr().out.replace(str(tmp_path), "")
-    monkeypatch.setattr(plan, "process_memory", lambda *unused: 1_500_000)  # The weights take 0.9 MB.
-    assert estimator("tight") == "sketch" and "wouldn't fit into a process's 1.5 MB" in capsys.readouterr().out
+    monkeypatch.setattr(plan, "process_memory", lambda *unused: 800_000)  # The weights take 0.5 MB.
+    assert estimator("tight") == "sketch" and "wouldn't fit into a process's 0.8 MB" in capsys.readouterr().out
     assert estimator("roomy") == estimator("asked", loraga_estimator="exact") == "exact"

@@ -138,7 +138,7 @@ def test_an_extended_run_remembers_that_its_first_end_was_the_best(settings, dat
     settings |= {"eval_steps": 2, "save_steps": 2, "save_total_limit": 1, "load_best_model_at_end": True}
     settings |= {"eval_dataset_name_or_path": data / "train.jsonl", "lr_scheduler_type": "constant"}
     first = adapter_factors(run(SFT, settings, max_steps=3) / "adapter")
-    output = run(SFT, settings, max_steps=4, learning_rate=0.1)
+    output = run(SFT, settings, max_steps=4, learning_rate=0.3)
     losses = metrics(output, "eval_loss")
     assert losses[3] < min(losses[2], losses[4])
     assert json.loads((output / "adapter" / "loraga.json").read_text())["training"]["step"] == 3

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -21,6 +22,19 @@ from tests.support.commands import (
     status,
     worst_error,
 )
+
+pytestmark = pytest.mark.settings(**tiny.TWO_PASSES)
+
+
+@pytest.fixture(scope="module")
+def finished_once(llama, data, tmp_path_factory):
+    return run(SFT, tiny.settings(llama, data, tmp_path_factory.mktemp("finished")) | tiny.TWO_PASSES, save_steps=2)
+
+
+@pytest.fixture
+def finished(finished_once, settings):
+    """`output_dir`, as a finished run with `settings` and two checkpoints has left it."""
+    return Path(shutil.copytree(finished_once, settings["output_dir"]))
 
 
 def snapshot(folder):
@@ -68,7 +82,7 @@ def test_follows_a_plain_adamw_loop_on_the_stock_model(settings, llama, data):
     [
         ({}, 8),
         ({"rslora": False, "lora_dropout": 0.2}, 8),
-        ({"target_modules": ["layers.[12].mlp.up_proj", "q_proj"]}, 8),
+        ({"target_modules": ["layers.[1].mlp.up_proj", "q_proj"]}, 8),
         ({"lora_init": "standard"}, 4),
         ({"lora_init": "lora_one"}, 4),
     ],
@@ -129,7 +143,7 @@ def test_a_run_that_died_after_its_last_checkpoint_only_saves(settings):
         ({"do_train": False}, 0, "step 4: held-out loss"),
         ({"learning_rate": 0.01}, 2, "learning_rate was 0.001 and is now 0.01"),
         ({"max_steps": 2}, 2, "already past"),
-        ({"max_steps": 9, "gradient_accumulation_steps": 2}, 2, "global batch size was 8 and is now 4"),
+        ({"max_steps": 9, "gradient_accumulation_steps": 1}, 2, "global batch size was 8 and is now 4"),
         ({"loraga_direction": "ArBr"}, 2, "loraga_direction was ArB2r and is now ArBr"),
         ({"loraga_init_samples": 12}, 2, "sampled tokens differ"),
         ({"lora_rank": 2}, 2, "lora_rank was 4"),
@@ -137,12 +151,11 @@ def test_a_run_that_died_after_its_last_checkpoint_only_saves(settings):
         ({"fuse_attention_qkv": True}, 2, "fuse_attention_qkv"),
     ],
 )
-def test_a_result_is_never_overwritten(settings, capsys, change, code, message):
-    output = run(SFT, settings, save_steps=2)
-    before = snapshot(output)
+def test_a_result_is_never_overwritten(settings, finished, capsys, change, code, message):
+    before = snapshot(finished)
     capsys.readouterr()
     assert status(SFT, settings | {"save_steps": 2}, **change) == code
-    assert message in "".join(capsys.readouterr()) and snapshot(output) == before
+    assert message in "".join(capsys.readouterr()) and snapshot(finished) == before
 
 
 def test_overwrite_output_dir_starts_afresh_and_spares_other_files(settings, tmp_path):
@@ -190,8 +203,8 @@ def test_an_init_is_reused_or_named(settings, tmp_path, capsys):
         "checkpoint-4/loraga.json",
     ],
 )
-def test_a_truncated_file_is_named(settings, capsys, file):
-    path = run(SFT, settings, save_steps=4) / file
+def test_a_truncated_file_is_named(settings, finished, capsys, file):
+    path = finished / file
     path.write_bytes(path.read_bytes()[:-9])
     assert status(SFT, settings, max_steps=6) == 2
     assert f"{path} is truncated" in capsys.readouterr().err
@@ -261,7 +274,7 @@ def test_zero_padding_counts_sequences_and_keeps_rows_apart(settings, data, tmp_
         gradient_accumulation_steps=1,
         output_dir=tmp_path / "b",
     )
-    assert_same_run(run(SFT, settings, zero_padding=True, max_length=200, per_device_train_batch_size=1), whole, 1e-4)
+    assert_same_run(run(SFT, settings, zero_padding=True, max_length=200, per_device_train_batch_size=2), whole, 1e-4)
 
 
 def test_a_stock_paddlenlp_recipe_runs_with_only_its_paths_changed(llama, tmp_path, capsys):
@@ -300,7 +313,7 @@ def test_accuracy_and_exact_match_are_those_of_the_likeliest_tokens(settings, ll
     assert (metrics(output, "eval_accuracy"), metrics(output, "eval_exact_match")) == ({0: 0.5}, {0: 2 / 6})
 
 
-def test_visualdl_and_the_plots(settings, tmp_path):
+def test_visualdl_and_the_plots(settings, tmp_path, drawn_plots):
     from matplotlib.image import imread
     from visualdl import LogReader
 
@@ -354,6 +367,5 @@ def test_a_changed_metric_is_not_compared_with_the_old_best(settings, capsys):
     assert json.loads((output / "adapter" / "loraga.json").read_text())["training"]["step"] > 4
 
 
-def test_overwriting_with_the_standard_init_leaves_no_other_init(settings):
-    run(SFT, settings)
+def test_overwriting_with_the_standard_init_leaves_no_other_init(settings, finished):
     assert not (run(SFT, settings, lora_init="standard", overwrite_output_dir=True) / "init").exists()

@@ -87,7 +87,7 @@ def test_the_init_is_the_top_of_the_densely_whitened_gradient(trained, llama, ro
         assert not factors[f"{name}.lora_B"].any()
     typical = geometric_mean(levels.values())
     expected = {name: np.clip((typical / level) ** 0.3, 1 / 4, 4) for name, level in levels.items()}
-    assert len(paces) == 28 and paces == pytest.approx(expected, rel=1e-3)
+    assert len(paces) == 14 and paces == pytest.approx(expected, rel=1e-3)
 
 
 def test_a_wide_enough_sketch_gives_the_same_init(trained, tmp_path):

@@ -32,10 +32,7 @@ from trainer.rl.loop import RLTrainer
 from trainer.rl.plan import RLPlan
 from trainer.rl.rollouts import Rollouts
 
-
-@pytest.fixture
-def settings(settings):
-    return settings | tiny.ROLLOUTS
+pytestmark = pytest.mark.settings(**tiny.ROLLOUTS, **tiny.TWO_PASSES)
 
 
 @pytest.fixture
@@ -85,7 +82,7 @@ def test_the_init_takes_the_top_directions_of_the_policy_gradient(settings, llam
     model = stock.load(llama)
     (-stock_log_probs(model, batches[0]) * paddle.to_tensor(relative_rewards(batches[0]), "float32")).mean().backward()
     factors, modules = init_factors(output), manifest(output)["modules"]
-    assert len(batches[0].rewards) == 32 and len(modules) == 28
+    assert len(batches[0].rewards) == 32 and len(modules) == 14
     for name, module in modules.items():
         gradient = model.state_dict()[f"{name}.weight"].grad.numpy()
         values, a = np.linalg.svd(gradient, compute_uv=False), factors[f"{name}.lora_A"]
@@ -184,7 +181,7 @@ def test_the_reward_rises_and_the_base_stays_bit_identical(settings, llama, trai
         assert set(layer.adapters) == {"main", "critic"}  # One weight serves both.
         stored = load_file(output / "checkpoint-30" / "optimizer_state.safetensors")
         factors = {n: t for n, t in stored.items() if n.startswith("critic.") and n.endswith("lora_B")}
-        assert len(factors) == 4 and all(t.shape == (2, 32) and t.any() for t in factors.values())
+        assert len(factors) == 2 and all(t.shape == (2, 32) and t.any() for t in factors.values())
 
 
 def test_a_stale_engine_is_caught(settings, monkeypatch, capsys):

@@ -34,7 +34,7 @@ def verl(settings, tmp_path):
     return settings | tiny.ROLLOUTS | {"dataset_name_or_path": tmp_path / "rows.parquet", "max_steps": 2}
 
 
-def test_each_reward_gets_its_columns_its_weight_and_its_own_curve(verl, tmp_path, capsys):
+def test_each_reward_gets_its_columns_its_weight_and_its_own_curve(verl, tmp_path, capsys, drawn_plots):
     names = [f"{tmp_path / 'own.py'}:{name}" for name in ("length", "from_the_row")] + ["final_number"]
     output = run(GRPO, verl, reward=names, reward_weights=[0.5, -2, 0], eval_split=4)
     assert "is not read" not in capsys.readouterr().err

@@ -23,19 +23,14 @@ MERGED = {"rollout_refit": "merged"}
 QUICK = {"lora_init": "standard", "learning_rate": 1e-2}  # This is for tests that don't concern the init.
 EXACT = 1e-8  # Float32 gives log-probabilities to about 1e-5, and gen_kl_error is half the square of that.
 REQUESTS, SAMPLING = [Request((5, 6, 7), seed) for seed in range(6)], Sampling(4, 0.8, frozenset(), batch_size=2)
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return tiny.write_model(tmp_path_factory.mktemp("two-layers"), num_hidden_layers=2)
+pytestmark = pytest.mark.settings(**tiny.ROLLOUTS, **tiny.TWO_PASSES)
 
 
 @pytest.fixture
-def serve(model, monkeypatch):
+def serve(llama, monkeypatch):
     monkeypatch.setattr(vllm, "_POLL_SECONDS", 0.02)
-    monkeypatch.setattr("trainer.results.Results.plot", lambda *arguments: None)  # It takes much of so short a run.
     with ExitStack() as stack:
-        yield lambda folder=model, **flags: stack.enter_context(closing(StandIn(folder, **flags)))
+        yield lambda folder=llama, **flags: stack.enter_context(closing(StandIn(folder, **flags)))
 
 
 @pytest.fixture
@@ -44,11 +39,10 @@ def server(serve):
 
 
 @pytest.fixture
-def settings(model, data, tmp_path, server):
+def settings(settings, server):
     """Three steps, each on rollouts of its own."""
     keys = {"rollout_engine": "vllm", "rollout_url": server.url, "rollout_timeout": 20, "do_eval": False}
-    keys |= {"max_steps": 3, "updates_per_rollout": 1, "save_steps": 100, "gradient_accumulation_steps": 2}
-    return tiny.settings(model, data, tmp_path / "out") | tiny.ROLLOUTS | keys | {"per_device_train_batch_size": 4}
+    return settings | keys | {"max_steps": 3, "updates_per_rollout": 1, "save_steps": 100}
 
 
 def once(server, condition, fault):
@@ -69,14 +63,14 @@ def samples_from(refit):
     return lambda path, body: path == COMPLETIONS and body.get("cache_salt", "").endswith(f"-{refit}")
 
 
-def assert_left_as_found(server, model, output):
-    assert not server.adapters and server.weights_path == model and not (output / ".rollout").exists()
+def assert_left_as_found(server, llama, output):
+    assert not server.adapters and server.weights_path == llama and not (output / ".rollout").exists()
 
 
 @pytest.mark.parametrize(
     ("module", "keys"), [(GRPO, {"fuse_attention_qkv": True}), (GRPO, MERGED), (PPO, {"lora_init": "standard"})]
 )
-def test_the_server_follows_the_policy_and_holds_one_version(settings, server, model, module, keys):
+def test_the_server_follows_the_policy_and_holds_one_version(settings, server, llama, module, keys):
     held = []
 
     def note(path, body):
@@ -84,13 +78,13 @@ def test_the_server_follows_the_policy_and_holds_one_version(settings, server, m
             held.append((len(server.adapters), len(list(Path(settings["output_dir"], ".rollout").iterdir()))))
 
     server.before = note
-    output = run(module, settings | keys, do_eval=True, rollout_url=f"{server.url}/v1/")
+    output = run(module, settings | keys, do_eval=True, evaluation_strategy="no", rollout_url=f"{server.url}/v1/")
     assert metrics(output, "kl")[3] > 1e4 * EXACT and max(metrics(output, "gen_kl_error").values()) < EXACT
     assert list(metrics(output, "eval_reward")) == [0, 3]
     assert set(held) == {(0 if keys == MERGED else 1, 1)}
     # The set-up and the weights after 0 to 3 steps. The first evaluation and the first step share theirs.
     assert len({body["cache_salt"] for _, body in server.requests if "cache_salt" in body}) == 5
-    assert_left_as_found(server, model, output)
+    assert_left_as_found(server, llama, output)
 
 
 def test_a_server_that_ignores_its_adapter_is_caught(settings, server, capsys):
@@ -154,10 +148,10 @@ def test_the_servers_death_saves_the_step_and_the_run_resumes(settings, server, 
         assert metrics(output, key) == pytest.approx(metrics(whole, key), rel=1e-4, abs=1e-8)
 
 
-def test_what_a_killed_run_left_is_cleared_and_other_adapters_stay(settings, server, model, tmp_path):
+def test_what_a_killed_run_left_is_cleared_and_other_adapters_stay(settings, server, llama, tmp_path):
     left = tmp_path / "out" / ".rollout" / "earlier"
     left.mkdir(parents=True)
-    server.adapters = {name: {"root": str(root), "updates": {}} for name, root in [("ours", left), ("theirs", model)]}
+    server.adapters = {name: {"root": str(root), "updates": {}} for name, root in [("ours", left), ("theirs", llama)]}
     server.answer("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": other_model(left)}}, None)
     run(GRPO, settings | QUICK | MERGED, max_steps=1)
     assert list(server.adapters) == ["theirs"] and not left.parent.exists()
@@ -180,7 +174,7 @@ def test_a_prefix_cache_of_other_weights_is_emptied_or_stops_the_run(settings, s
     assert COMPLETIONS not in [path for path, _ in server.requests]
 
 
-def test_a_merged_refit_never_rounds_the_update_away(settings, serve, model, tmp_path, capsys):
+def test_a_merged_refit_never_rounds_the_update_away(settings, serve, llama, tmp_path, capsys):
     """At this rate, a step moves a weight by far less than bfloat16's spacing."""
     settings |= QUICK | MERGED | {"learning_rate": 1e-5, "max_steps": 2}
     server = serve(dtype="bfloat16")
@@ -188,7 +182,7 @@ def test_a_merged_refit_never_rounds_the_update_away(settings, serve, model, tmp
     said = capsys.readouterr()
     assert "bfloat16 weights would keep only" in said.err and "--dtype float32" in said.err
     assert "Step 1 is saved" in said.out
-    assert_left_as_found(server, model, tmp_path / "out")
+    assert_left_as_found(server, llama, tmp_path / "out")
     assert metrics(run(GRPO, settings, rollout_url=serve(tells_dtype=False).url), "gen_kl_error")[2] < EXACT
     assert "doesn't tell its dtype" in capsys.readouterr().err
     run(GRPO, settings, rollout_url=server.url, learning_rate=1e-2, output_dir=tmp_path / "large steps")
@@ -259,19 +253,19 @@ def other_model(folder):
         ({"api_key": "a-test-key"}, {}, "Set VLLM_API_KEY"),
     ],
 )
-def test_a_server_that_lacks_a_flag_is_refused(settings, serve, model, tmp_path, capsys, flags, keys, remedy):
+def test_a_server_that_lacks_a_flag_is_refused(settings, serve, llama, tmp_path, capsys, flags, keys, remedy):
     server = serve(**flags)
     assert status(GRPO, settings | keys, rollout_url=server.url) == 2 and remedy in capsys.readouterr().err
     assert not (tmp_path / "out" / "init").exists()
-    assert_left_as_found(server, model, tmp_path / "out")
+    assert_left_as_found(server, llama, tmp_path / "out")
 
 
 @pytest.mark.parametrize("keys", [{}, MERGED])
-def test_a_server_with_another_model_is_refused(settings, serve, model, tmp_path, capsys, keys):
+def test_a_server_with_another_model_is_refused(settings, serve, llama, tmp_path, capsys, keys):
     server = serve(other_model(tmp_path / "other"))
     assert status(GRPO, settings | keys, rollout_url=server.url) == 2
     error = capsys.readouterr().err
-    assert "doesn't hold this run's base model" in error and f"Start it with `vllm serve {model}`" in error
+    assert "doesn't hold this run's base model" in error and f"Start it with `vllm serve {llama}`" in error
 
 
 def test_a_key_opens_the_server_and_temperature_1_needs_no_flag(settings, serve, monkeypatch):
