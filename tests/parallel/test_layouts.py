@@ -82,7 +82,7 @@ CASES = {
     "sketch": ("llama", {"loraga_estimator": "sketch", "loraga_sketch_width": 24}, {}),
     "tied-sketch": ("tied", {"loraga_estimator": "sketch", "loraga_sketch_width": 24}, {}),
     "lora-one": ("llama", {"lora_init": "lora_one"}, {}),
-    "standard": ("llama", {"lora_init": "standard"}, {}),
+    "standard": ("llama", {"lora_init": "standard", "save_steps": 2}, {}),
     "one-row": ("llama", {"loraga_init_samples": 1}, {"loraga_gradient_offload": True}),
     "moe": ("qwen2-moe", {}, {}),
     "deep-moe": ("deep-moe", {"target_modules": "up_proj"}, {}),
@@ -205,6 +205,23 @@ def degrees(layout):
     return Degrees(*(LAYOUTS[layout][0].get(key, 1) for key in keys))
 
 
+def is_long(layout, case):
+    """A layout's first case takes six steps of four micro-batches, into a second epoch, and is resumed halfway.
+
+    The others take the first epoch's three steps, of which the last is short.
+    """
+    return case in (LAYOUTS[layout][1][0], "retry")
+
+
+def layout_keys(layout, case):
+    """Two micro-batches on a replica are enough to accumulate, and to take two stages through their whole schedule."""
+    split = degrees(layout)
+    micro_batches = 4 if is_long(layout, case) or split.pp > 2 or split.replicas > 1 else 2
+    sizes = {"per_device_train_batch_size": 8 // micro_batches}
+    sizes["gradient_accumulation_steps"] = micro_batches // split.replicas
+    return LAYOUTS[layout][0] | sizes | CASES[case][2]
+
+
 def command(case):
     return GRPO if "grpo" in case else PPO if "ppo" in case else SFT
 
@@ -219,30 +236,27 @@ class Runs:
         self.models["family-mxfp4"] = quantized.pack_experts_at_random(families.write(folder / "mxfp4", "gpt-oss"))
         self.launched = {}
 
-    def settings(self, case, output):
+    def settings(self, layout, case, output):
         model, decisive, _ = CASES[case]
         # Adam's first step is g / (|g| + ε), so it multiplies the rounding of a gradient near zero by up to 1 / ε.
         # That rounding is about 1e-9 here and differs between processors. At ε = 1e-8 it can be a tenth of a step.
-        common = {"max_steps": 6, "save_steps": 3, "adam_epsilon": 1e-5}
-        return tiny.settings(self.models[model], self.data, output) | common | decisive
+        common = {"adam_epsilon": 1e-5, "save_steps": 3}
+        common |= {"max_steps": 6} if is_long(layout, case) else {"max_steps": 3, "evaluation_strategy": "no"}
+        return tiny.settings(self.models[model], self.data, output) | tiny.TWO_PASSES | common | decisive
 
-    def reference(self, case):
+    def reference(self, layout, case):
         twin = next(name for name, other in CASES.items() if other[:2] == CASES[case][:2])
-        output = self.folder / "one-process" / twin
+        output = self.folder / "one-process" / ("long" if is_long(layout, case) else "short") / twin
         with patch("loraga.model.builder.exact_sharing", return_value=NO_SHARING), mishaps.planned_for(output):
-            return output if output.exists() else run(command(twin), self.settings(twin, output))
+            return output if output.exists() else run(command(case), self.settings(layout, case, output))
 
     def result(self, layout, name):
         if layout not in self.launched:
             self.launched[layout] = False
-            keys, cases = LAYOUTS[layout]
-            keys = keys | {"gradient_accumulation_steps": 4 // degrees(layout).replicas}
-            jobs = [
-                (command(case), self.settings(case, self.folder / layout / case) | CASES[case][2] | keys)
-                for case in cases
-            ]
-            resumed = cut_back_to_step_3(self.reference(cases[0]), self.folder / layout / "resumed")
-            jobs.append((SFT, self.settings(cases[0], resumed) | keys))
+            cases = LAYOUTS[layout][1]
+            resumed = cut_back_to_step_3(self.reference(layout, cases[0]), self.folder / layout / "resumed")
+            outputs = [*((case, self.folder / layout / case) for case in cases), (cases[0], resumed)]
+            jobs = [(command(c), self.settings(layout, c, output) | layout_keys(layout, c)) for c, output in outputs]
             on_ranks(degrees(layout).processes, jobs, self.folder / layout / "logs")
             self.launched[layout] = True
         assert self.launched[layout], "the launch failed in an earlier test"
@@ -267,7 +281,7 @@ def runs(tmp_path_factory):
 
 
 def test_the_micro_batches_of_these_runs_hold_shared_prefixes(runs):
-    """In every layout, a step's eight rows are dealt into four micro-batches."""
+    """In every layout, a step's eight rows are dealt into four micro-batches, or into two."""
     rows = ours.as_rows(tiny.read_jsonl(runs.data / "train.jsonl"))
     for start in range(len(rows) - 7):
         step = rows[start : start + 8]
@@ -276,7 +290,7 @@ def test_the_micro_batches_of_these_runs_hold_shared_prefixes(runs):
 
 @every_case()
 def test_gives_the_one_process_result(runs, layout, case):
-    output, expected = runs.result(layout, case), runs.reference(case)
+    output, expected = runs.result(layout, case), runs.reference(layout, case)
     if case != "standard":
         assert worst_error(init_factors(output), init_factors(expected)) < 1e-3
         tokens = [
@@ -304,21 +318,21 @@ def test_every_rank_went_back_twice(runs, layout, case):
     assert training["learning_rate"] == training["auto_rate"]["value"] / 4
 
 
-@pytest.mark.parametrize("case", ["standard", "plain"])
+@pytest.mark.parametrize(("case", "step"), [("standard", 2), ("plain", 3)])
 @pytest.mark.wide
-def test_the_comparison_catches_one_shard_of_one_factor_that_stopped_training(runs, case, tmp_path):
+def test_the_comparison_catches_one_shard_of_one_factor_that_stopped_training(runs, case, step, tmp_path):
     output, name = shutil.copytree(runs.result("tp2", case), tmp_path / "copy"), "llama.layers.3.mlp.gate_proj.lora_B"
     factors = adapter_factors(output / "adapter")
-    factors[name][:, 88:] = adapter_factors(output / "checkpoint-3")[name][:, 88:]
+    factors[name][:, 88:] = adapter_factors(output / f"checkpoint-{step}")[name][:, 88:]
     save_file(factors, output / "adapter" / "peft_model-00001-of-00001.safetensors")
     with pytest.raises(AssertionError):
-        assert_same_run(output, runs.reference(case))
+        assert_same_run(output, runs.reference("tp2", case))
 
 
 @every_case(lambda case: command(case) == SFT and case not in ("standard", "one-row"))
 def test_the_dry_run_predicts_what_each_rank_holds(runs, layout, case):
     output = runs.result(layout, case)
-    settings = runs.settings(case, output) | CASES[case][2] | LAYOUTS[layout][0]
+    settings = runs.settings(layout, case, output) | layout_keys(layout, case)
     config = check_config(settings, RunConfig)
     stages = stage_memory(ModelPlan.make(config, "cpu"))
     ranks = [json.loads(path.read_text()) for path in sorted(output.glob("weights-*.json"))]
@@ -331,9 +345,9 @@ def test_the_dry_run_predicts_what_each_rank_holds(runs, layout, case):
 @pytest.mark.parametrize("layout", [row(layout) for layout in LAYOUTS])
 def test_resumes_from_and_into_one_process(runs, layout, tmp_path):
     case = LAYOUTS[layout][1][0]
-    expected = runs.reference(case)
+    expected = runs.reference(layout, case)
     back = cut_back_to_step_3(runs.result(layout, case), tmp_path / "back")
-    run(SFT, runs.settings(case, back), loraga_keep_base=True)  # the other base mode, too
+    run(SFT, runs.settings(layout, case, back), loraga_keep_base=True)  # the other base mode, too
     for output, source in ((runs.result(layout, "resumed"), expected), (back, runs.result(layout, case))):
         assert_same_run(output, expected)
         assert [line["step"] for line in tiny.read_jsonl(output / "metrics.jsonl")] == list(range(7))
@@ -390,4 +404,4 @@ def test_each_replicas_engine_gives_the_policys_logits(runs, layout, case):
     assert max(metrics(output, "gen_kl_error").values()) < 1e-5
     if command(case) == PPO:
         file = "checkpoint-2/optimizer_state.safetensors"
-        assert worst_error(load_file(output / file), load_file(runs.reference(case) / file)) < 2e-3
+        assert worst_error(load_file(output / file), load_file(runs.reference(layout, case) / file)) < 2e-3
