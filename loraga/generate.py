@@ -13,7 +13,6 @@ from loraga.base.hub import locate
 from loraga.compat.imports import import_frameworks
 from loraga.data.dataset import Dataset
 from loraga.data.examples.columns import Fields
-from loraga.data.examples.loading import Reading
 from loraga.data.examples.messages import Conversation
 from loraga.data.files.sources import find_files, missing_shards
 from loraga.data.tokens.chat import ChatTemplate, choose_template
@@ -117,8 +116,8 @@ def _answer_file(args: argparse.Namespace) -> None:
     if not args.src_field and not args.tgt_field:
         columns = (trained.src_field, trained.tgt_field) if trained else (None, None)
         fields = Fields(*columns, needs_answer=False, if_present=True)
-    reading = Reading(args.dataset_encoding, keeps_blank_rows=True)
-    data = Dataset(paths, fields, encoder, model.vocab_size, reading=reading, context_length=model.context_length)
+    fields = replace(fields, encoding=args.dataset_encoding, keeps_blank_rows=True)
+    data = Dataset(paths, fields, encoder, model.vocab_size, context_length=model.context_length)
     prompts, notes = data.prompts(MAX_TOKENS, keep_all=True)
     console.warn(*notes, *filter(None, [missing_shards(paths)]))
     console.hint(*data.column_hints)

@@ -1,8 +1,9 @@
 """The built-in rewards. Evaluation and `loraga generate` score answers with the same functions.
 
-Each takes the keywords `prompt`, `completion` and `answer`, and looks only at what follows any reasoning.
+Each reward takes the keywords `prompt`, `completion` and `answer`, and looks only at what follows any reasoning.
 """
 
+import json
 import logging
 import re
 import threading
@@ -132,3 +133,46 @@ def _parsed(result: str) -> list[Any]:
 def _timeout(keyword: str) -> dict[str, Any]:
     """math-verify's timeouts are signals, which only the main thread can use."""
     return {keyword: 10 if threading.current_thread() is threading.main_thread() else None}
+
+
+def makes_same_calls(prediction: str, calls: str) -> bool:
+    """Whether a model's text makes the tool calls `calls`, which are in whatever form the template writes them.
+
+    Their names and arguments must agree. Text before the first call, white space between its parts, the order of a
+    mapping's keys and the calls' ids make no difference. Nor does the order of calls whose JSON holds their names.
+    """
+    text, opening = final_part(prediction), re.split(r"[\s{]", calls, maxsplit=1)[0] or "{"
+    if opening not in text:
+        return False
+    frames, found = _taken_apart(text[text.index(opening) :])
+    right_frames, wanted = _taken_apart(calls)
+    are_whole_calls = all("name" in call and ("arguments" in call or "parameters" in call) for call in wanted)
+
+    def spelled(mappings: list[dict[str, Any]]) -> list[str]:
+        """They are compared as JSON, since in Python true equals 1."""
+        if not are_whole_calls:
+            return [json.dumps(mapping, sort_keys=True) for mapping in mappings]
+        return sorted(json.dumps(call | {"id": None}, sort_keys=True) for call in mappings)
+
+    return frames == right_frames and spelled(found) == spelled(wanted)
+
+
+def _json_number(text: str) -> float:
+    value = float(text)
+    return int(value) if value.is_integer() else value
+
+
+def _taken_apart(text: str) -> tuple[list[str], list[dict[str, Any]]]:
+    """The JSON objects in `text`, and the text around them."""
+    frames, mappings, position, decoder = [], [], 0, json.JSONDecoder(parse_float=_json_number)
+    for brace in re.finditer("{", text):
+        if brace.start() >= position:
+            try:
+                mapping, end = decoder.raw_decode(text, brace.start())
+            except (ValueError, RecursionError):
+                continue
+            frames.append(text[position : brace.start()])
+            mappings.append(mapping)
+            position = end
+    # Only white space between two words counts, since it may be inside an argument that is not JSON.
+    return [re.sub(r"\B\s+|\s+\B", "", frame).strip() for frame in (*frames, text[position:])], mappings

@@ -6,7 +6,8 @@ import os
 from pathlib import Path
 
 from loraga.compat.cpu import choose_mkl_kernels
-from loraga.errors import InputError, LoRAGAError
+from loraga.errors import InputError, LoRAGAError, errors_at
+from loraga.storage import reading
 
 LAUNCHER_VARIABLES = ("PADDLE_", "FLAGS_selected_")  # With these, a child process would take itself for a rank.
 SERVED_STORE_VARIABLE = "LORAGA_STORE_IS_SERVED"  # It is set for ranks whose supervisor serves the job's store.
@@ -22,10 +23,8 @@ def shared_token(purpose: str) -> bytes | None:
     name = os.environ.get(SECRET_VARIABLE)
     if not name:
         return None
-    try:
+    with errors_at(SECRET_VARIABLE), reading(Path(name)):
         secret = Path(name).read_bytes().strip()
-    except OSError as error:
-        raise InputError(f"{SECRET_VARIABLE}: could not read {name}: {error.strerror}") from error
     if not secret:
         raise InputError(f"{SECRET_VARIABLE}: {name} is empty")
     return hmac.digest(secret, purpose.encode(), "sha256")

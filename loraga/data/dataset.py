@@ -14,15 +14,13 @@ import numpy.typing as npt
 from loraga import console, seeding
 from loraga.data.batches.rows import Row, Sample, draw_order
 from loraga.data.examples.columns import Fields
-from loraga.data.examples.loading import EXAMPLE_COLUMNS, Reading, load_examples
+from loraga.data.examples.loading import EXAMPLE_COLUMNS, load_examples
 from loraga.data.examples.records import Example, conversation_of, has_empty_turn
 from loraga.data.files.readers import Source
 from loraga.data.files.row_file import Once, every_time
 from loraga.data.tokens.encoder import Encoder
 from loraga.data.tokens.stored import TOKEN_COLUMNS, Prompt, Prompts, StoredRows, store_tokens
 from loraga.errors import InputError, errors_at
-
-_USUAL_READING = Reading()
 
 
 class _Tally:
@@ -52,15 +50,14 @@ class Dataset:
         encoder: Encoder,
         vocab_size: int,
         *,
-        reading: Reading = _USUAL_READING,
         context_length: int | None = None,
         once: Once = every_time,
     ) -> None:
         self._sources = sources = list(sources) if isinstance(sources, Sequence) else [sources]
         self.name = f"{sources[0]} and {len(sources) - 1} more" if len(sources) > 1 else str(sources[0])
         self._encoder, self._vocab_size, self._context_length = encoder, vocab_size, context_length
-        self._once, self._key = once, repr((sources, fields, reading))
-        self._examples = once(self._key, EXAMPLE_COLUMNS, partial(load_examples, sources, fields, vocab_size, reading))
+        self._once, self._key = once, repr((sources, fields))
+        self._examples = once(self._key, EXAMPLE_COLUMNS, partial(load_examples, sources, fields, vocab_size))
         summary = self._examples.summary
         self.column_notes: list[str] = summary["warnings"]
         self.column_hints: list[str] = summary["hints"]

@@ -11,7 +11,7 @@ from typing import Any
 
 from loraga.errors import InputError, raise_problems
 from loraga.families._config import Config, Family
-from loraga.families._rotary import rope_settings
+from loraga.families._parts import rope_settings
 from loraga.spec.architecture import Architecture
 from loraga.storage import read_json
 

@@ -1,8 +1,7 @@
 """GPT-OSS: attention sinks, a window on every other layer, and experts with biases and clamped activations."""
 
 from loraga.families._config import Config, Family
-from loraga.families._parts import read_attention, read_experts, read_mlp, read_model, read_windows
-from loraga.families._rotary import rope_settings
+from loraga.families._parts import read_attention, read_experts, read_mlp, read_model, read_windows, rope_settings
 from loraga.spec.architecture import Architecture, ClampedSwiGLU, Layer
 from loraga.spec.names import Fusion
 from loraga.spec.storage import Stack, Storage

@@ -1,8 +1,7 @@
 """Phi-3, Phi-3.5 and Phi-4: Llama with its projections stored fused, and a rotary embedding that may be partial."""
 
 from loraga.families._config import Config, Family
-from loraga.families._parts import read_attention, read_mlp, read_model, read_windows
-from loraga.families._rotary import rope_settings
+from loraga.families._parts import read_attention, read_mlp, read_model, read_windows, rope_settings
 from loraga.spec.architecture import Architecture, Layer
 from loraga.spec.names import FUSED
 from loraga.spec.storage import Join, Storage

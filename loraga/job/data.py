@@ -11,7 +11,6 @@ from loraga.base.hub import locate
 from loraga.config.schema import RunConfig
 from loraga.data.dataset import Dataset
 from loraga.data.examples.columns import Fields
-from loraga.data.examples.loading import Reading
 from loraga.data.files.readers import GivenRows, Source
 from loraga.data.files.row_file import Once, every_time
 from loraga.data.files.sources import find_files, find_sources, missing_shards
@@ -79,9 +78,8 @@ class RunData:
     ) -> None:
         """`rows` take the place of `dataset_name_or_path`."""
         self._config, self._rows, self._once = config, rows, once
-        self._fields = Fields(
-            config.src_field, config.tgt_field, needs_answers, config.text_field, for_reward=for_reward
-        )
+        columns = config.src_field, config.tgt_field, needs_answers, config.text_field
+        self._fields = Fields(*columns, for_reward=for_reward, encoding=config.dataset_encoding)
         name = [] if rows else config.dataset_name_or_path
         if name is None:
             raise InputError(f"dataset_name_or_path is required: {config.meaning('dataset_name_or_path')}")
@@ -110,7 +108,7 @@ class RunData:
     def held_out(self) -> Dataset:
         # An earlier run's held_out.jsonl has conversations in UTF-8, whatever the training data has.
         if [path.name for path in self._held_out_files] == [HELD_OUT]:
-            return self._read(self._held_out_files, replace(self._fields, if_present=True), Reading())
+            return self._read(self._held_out_files, replace(self._fields, if_present=True, encoding=None))
         try:
             return self.split_off or self._read(self._held_out_files)
         except InputError as error:
@@ -123,8 +121,8 @@ class RunData:
         """The rows that `do_predict` answers. They need no answers of their own."""
         if not self._sources.test:
             return self.held_out
-        fields = replace(self._fields, needs_answer=False, if_present=True)
-        return self._read(self._sources.test, fields, Reading(self._config.dataset_encoding, keeps_blank_rows=True))
+        fields = replace(self._fields, needs_answer=False, if_present=True, keeps_blank_rows=True)
+        return self._read(self._sources.test, fields)
 
     @property
     def source_digest(self) -> str:
@@ -153,13 +151,7 @@ class RunData:
             notes += self.held_out.overlap_with(self.train)
         return notes
 
-    def _read(self, sources: Sequence[Source], fields: Fields | None = None, reading: Reading | None = None) -> Dataset:
-        return Dataset(
-            sources,
-            fields or self._fields,
-            self.encoder,
-            self._architecture.vocab_size,
-            reading=reading or Reading(self._config.dataset_encoding),
-            context_length=self._architecture.context_length,
-            once=self._once,
-        )
+    def _read(self, sources: Sequence[Source], fields: Fields | None = None) -> Dataset:
+        vocab_size, context = self._architecture.vocab_size, self._architecture.context_length
+        fields = fields or self._fields
+        return Dataset(sources, fields, self.encoder, vocab_size, context_length=context, once=self._once)

@@ -9,8 +9,7 @@ from typing import Any
 from loraga import console, seeding
 from loraga.data.tokens.stored import Prompt, Prompts
 from loraga.data.tokens.tokenizer import Tokenizer
-from loraga.rewards import exact_match
-from loraga.rollout.calls import makes_same_calls
+from loraga.rewards import exact_match, makes_same_calls
 from loraga.rollout.interface import Completion, Request, Sampling
 from loraga.storage import write_lines
 

@@ -6,8 +6,7 @@ import subprocess
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
@@ -88,23 +87,20 @@ def serve(descriptor: int) -> None:
 
     # The trainer needs rollouts to finish its step. Importing Paddle would have replaced this setting.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    connection = Connection(descriptor)
-    held, device = connection.recv()
-    paddle.set_device(device)
-    engine = _answer(connection, partial(LocalEngine, held), send_result=False)
+    connection, engine = Connection(descriptor), None
     while True:
-        name, *arguments = connection.recv()
-        _answer(connection, partial(getattr(engine, name), *arguments))
-
-
-def _answer(connection: Connection, call: Callable[[], Any], *, send_result: bool = True) -> Any:
-    """Make the call, and tell the trainer its result or why it failed."""
-    result, failure = None, None
-    try:
-        result = call()
-    except LoRAGAError as error:
-        failure = str(error)
-    except Exception:
-        failure = f"the rollout engine failed:\n{traceback.format_exc()}"
-    connection.send((result if send_result else None, failure))
-    return result
+        message = connection.recv()
+        result, failure = None, None
+        try:
+            if engine is None:  # The first message says what to load.
+                held, device = message
+                paddle.set_device(device)
+                engine = LocalEngine(held)
+            else:
+                name, *arguments = message
+                result = getattr(engine, name)(*arguments)
+        except LoRAGAError as error:
+            failure = str(error)
+        except Exception:
+            failure = f"the rollout engine failed:\n{traceback.format_exc()}"
+        connection.send((result, failure))

@@ -47,7 +47,7 @@ def is_blank(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class Fields:
-    """The columns that the user named."""
+    """The columns that the user named, and how their rows are read."""
 
     src: str | None = None
     tgt: str | None = None
@@ -55,6 +55,8 @@ class Fields:
     text: str | None = None
     if_present: bool = False  # A row without a named column is then read as if that had not been named.
     for_reward: tuple[str, ...] = ()  # A reward takes the values of these names, from a column or from inside one.
+    encoding: str | None = None  # This is the encoding of text files. By default they are Unicode.
+    keeps_blank_rows: bool = False  # A row whose values are all empty then counts as one with an empty prompt.
 
     def names_all_columns(self, names: Iterable[str]) -> bool:
         """Whether the user has named all the columns to read, and these are among `names`."""

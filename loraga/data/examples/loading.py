@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,16 +19,8 @@ _MOST_REMARKS = 20  # Further remarks about the same data set are dropped.
 _sorted_json = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 
 
-@dataclass(frozen=True)
-class Reading:
-    """How the files are read."""
-
-    encoding: str | None = None  # This is the encoding of text files. By default they are Unicode.
-    keeps_blank_rows: bool = False  # A row whose values are all empty then counts as one with an empty prompt.
-
-
 def load_examples(
-    sources: Sequence[Source], fields: Fields, vocab_size: int, reading: Reading, append: Callable[..., None]
+    sources: Sequence[Source], fields: Fields, vocab_size: int, append: Callable[..., None]
 ) -> dict[str, Any]:
     """Append each example as the values of `EXAMPLE_COLUMNS`, and return a summary of them all."""
     digest, has_text = hashlib.sha256(), False
@@ -44,9 +35,9 @@ def load_examples(
     def examples_of(source: Source) -> Iterator[tuple[str, Example]]:
         count, has_prompts, say_here = 0, False, partial(say, source)
         last_record: Record = {}
-        for place, record in read_records(source, fields.used_columns, reading.encoding, say_here):
+        for place, record in read_records(source, fields.used_columns, fields.encoding, say_here):
             if _is_blank(record, fields):
-                if reading.keeps_blank_rows and record:
+                if fields.keeps_blank_rows and record:
                     count += 1
                     yield place, {"messages": []}
                 continue

@@ -94,7 +94,7 @@ class Encoder:
             decode = partial(self.tokenizer.decode_answer, stop_ids=self.stop_ids())
             return ids[:start], decode(ids[:start]), decode(ids[start:end]) or None
         if "text" in example:
-            return self._plain.document(example["text"]).ids[:-1], example["text"], None
+            return self._plain.document(example["text"])[:-1], example["text"], None
         conversation, messages, answer, prefill = conversation_of(example), example["messages"], "", ""
         if messages and messages[-1]["role"] == "assistant":
             answer, prefill = self._reference(conversation), prefill_of(messages[-1])
@@ -124,11 +124,11 @@ class Encoder:
             return None
         return final_part(answer).removeprefix(final_part(last["content"].removeprefix(prefill_of(last)))).strip()
 
-    def _pieces(self, whole: Written) -> list[Written]:
+    def _pieces(self, whole: list[int]) -> list[Written]:
         """A long text becomes several rows. Each begins with the last token of the one before, so all are learned."""
-        starts = range(0, len(whole.ids) - 1, self.max_length - 1)
+        starts = range(0, len(whole) - 1, self.max_length - 1)
         notes = [f"were split into several, to fit max_length {self.max_length}"] if len(starts) > 1 else []
-        pieces = (whole.ids[start : start + self.max_length] for start in starts)
+        pieces = (whole[start : start + self.max_length] for start in starts)
         return [Written(ids, ids, notes) for ids in pieces]
 
     def _conversation(self, conversation: Conversation) -> list[Written]:

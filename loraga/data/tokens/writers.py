@@ -11,9 +11,8 @@ from loraga.data.batches.rows import IGNORE
 from loraga.data.examples.messages import REASONING_KEYS, Conversation, Message, prefill_of, reasoning_of
 from loraga.data.examples.values import map_texts
 from loraga.data.tokens.chat import ChatTemplate
-from loraga.data.tokens.chat_style import ChatStyle
 from loraga.data.tokens.tokenizer import Tokenizer, text_keeper
-from loraga.data.tokens.turns import Turn, Turns, hidden_ranges
+from loraga.data.tokens.turns import ChatStyle, Turn, Turns, hidden_ranges
 from loraga.errors import InputError
 
 # Rendering each learned turn after its whole history takes quadratic time. So a conversation with more learned turns
@@ -96,13 +95,12 @@ class PlainWriter:
         add_waiting()
         return written
 
-    def document(self, text: str) -> Written:
-        """A row of plain text, all of which is learned."""
-        tokenizer, written = self._tokenizer, Written()
+    def document(self, text: str) -> list[int]:
+        """The tokens of a plain text, with the end token."""
+        tokenizer = self._tokenizer
         text, end = self._as_text(text), tokenizer.spelling(tokenizer.eos_id)
         ids = tokenizer.encode_start(text.rstrip() if end and text.rstrip().endswith(end) else text)
-        written.add(ids if tokenizer.eos_id in ids[-1:] else [*ids, tokenizer.eos_id], learned=True)
-        return written
+        return ids if tokenizer.eos_id in ids[-1:] else [*ids, tokenizer.eos_id]
 
 
 class ChatWriter:

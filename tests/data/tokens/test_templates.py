@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from loraga import InputError
-from loraga.data.tokens import sandbox
 from loraga.data.tokens.chat import ChatTemplate
 from loraga.data.tokens.encoder import Encoder
 from loraga.data.tokens.tokenizer import Tokenizer
@@ -199,7 +198,7 @@ def test_special_tokens_spelt_in_a_message(model, tmp_path, source, split, token
     ids=lambda value: value[:20],
 )
 def test_a_bad_template_is_refused(encode, monkeypatch, source, cause):
-    monkeypatch.setattr(sandbox, "_SECONDS", 0.2 if cause == "takes over" else 60)
+    monkeypatch.setattr("loraga.data.tokens.chat._SECONDS", 0.2 if cause == "takes over" else 60)
     with pytest.raises(InputError, match=cause):
         encode(source, chat("Q", "A"))
 

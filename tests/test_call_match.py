@@ -2,8 +2,8 @@
 
 import pytest
 
+from loraga.rewards import makes_same_calls
 from loraga.rollout.answers import Tally, answer_all
-from loraga.rollout.calls import makes_same_calls
 from loraga.rollout.interface import Completion, Sampling
 from tests.support import rows, tiny
 
