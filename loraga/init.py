@@ -1,24 +1,19 @@
 """`loraga init CONFIG` estimates the gradient and writes `<output_dir>/init/`."""
 
 import sys
-from typing import TYPE_CHECKING
 
 from loraga import console
 from loraga.compat.imports import import_frameworks
 from loraga.config.schema import RunConfig
 from loraga.job.command import Command
+from loraga.job.plan import Plan
 from loraga.launch.sharing import HostShare
-
-if TYPE_CHECKING:
-    from loraga.job.plan import Plan
 
 
 class _InitCommand(Command):
     module = "loraga.init"
 
-    def plan(self, config: RunConfig, share: HostShare | None) -> "Plan | None":
-        from loraga.job.plan import Plan
-
+    def plan(self, config: RunConfig, share: HostShare | None) -> Plan | None:
         plan = Plan(config, share)
         stored = plan.request.find_stored(plan.output_dir / "init", overwrite=config.overwrite_output_dir)
         estimates = plan.request.sample is not None and (stored is None or config.overwrite_output_dir)
@@ -31,7 +26,7 @@ class _InitCommand(Command):
             console.say(f"Reusing {stored.path}: it already holds this init.")
         return None
 
-    def run(self, plan: "Plan") -> None:
+    def run(self, plan: Plan) -> None:
         import_frameworks(mute=not plan.config.verbose)
         from loraga.job.run import started
         from loraga.job.start import initialize, tune

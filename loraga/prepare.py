@@ -7,9 +7,9 @@ from loraga import console
 from loraga.base.cache import converted
 from loraga.base.checkpoint import Checkpoint
 from loraga.base.hub import locate
-from loraga.base.identity import checkpoint_digests, checkpoint_fingerprint
 from loraga.config.loading import load_training_keys
 from loraga.data.tokens.chat import choose_template
+from loraga.job.model_plan import identify
 from loraga.launch.exits import config_command
 
 
@@ -25,9 +25,8 @@ def _prepare(argv: list[str]) -> None:
     if config.tokenizer_name_or_path not in (None, name):
         tokenizer = locate(str(config.tokenizer_name_or_path), weights=False, key="tokenizer_name_or_path")
     choose_template(config.chat_template, name, tokenizer)
-    fingerprint = checkpoint_fingerprint(source)
-    checkpoint_digests(source, fingerprint, hide_progress=config.disable_tqdm)  # The job finds them in the cache.
-    ready = converted(source, fingerprint, hide_progress=config.disable_tqdm)
+    spec = identify(source, config)  # The job finds the weights' digest in the cache.
+    ready = converted(source, str(spec.base_fingerprint), hide_progress=config.disable_tqdm)
     console.say(f"{name} is ready. Runs will load its weights from {ready.folder}.")
 
 

@@ -1,19 +1,16 @@
 """`loraga eval` scores a run's adapter, or its base model, as the run itself does. It trains and replaces nothing."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from loraga.config.loading import check_config, read_arguments, schema_for
 from loraga.config.rl import PPOConfig, RLConfig
 from loraga.config.schema import RunConfig
 from loraga.errors import InputError
 from loraga.job.command import Command
+from loraga.job.plan import Plan
 from loraga.launch.sharing import HostShare
 from trainer.rl.command import RLCommand
 from trainer.sft import SFTCommand
-
-if TYPE_CHECKING:
-    from loraga.job.plan import Plan
 
 
 class _EvalCommand(Command):
@@ -36,10 +33,10 @@ class _EvalCommand(Command):
             values["resume_from_checkpoint"] = str(folder / "adapter" if (folder / "adapter").is_dir() else folder)
         return check_config(values, schema_for(values))
 
-    def plan(self, config: RunConfig, share: HostShare | None) -> "Plan | None":
+    def plan(self, config: RunConfig, share: HostShare | None) -> Plan | None:
         return _training_command(config).plan(config, share)
 
-    def run(self, plan: "Plan") -> None:
+    def run(self, plan: Plan) -> None:
         _training_command(plan.config).run(plan)
 
 

@@ -6,8 +6,7 @@ from typing import Any
 from loraga import console
 from loraga.data.tokens.stored import Prompts
 from loraga.data.tokens.tokenizer import Tokenizer
-from loraga.job.engines import holds_engine, local_engine, refit
-from loraga.job.run import Run
+from loraga.job.run import Run, holds_engine, local_engine, refit
 from loraga.rewards import final_part
 from loraga.rollout.answers import Answer, Tally, answer_all
 from loraga.rollout.interface import Completion, Request, Sampling

@@ -15,9 +15,10 @@ from loraga import console, seeding
 from loraga.adapter.layers import applied_init
 from loraga.adapter.live import set_factors
 from loraga.adapter.records import Best, Progress
-from loraga.errors import JobFailedError, LoRAGAError
+from loraga.data.batches.rows import Sample
+from loraga.errors import InputError, JobFailedError, LoRAGAError
 from loraga.job.run import Run
-from loraga.job.start import Tuning
+from loraga.job.start import Tuning, initialize, tune
 from loraga.launch.launcher import TERMINATED, DeferredSigterm
 from loraga.objective import Objective
 from loraga.parallel.batches import MicroBatch
@@ -32,12 +33,10 @@ _MOST_HALVINGS = 4  # An automatic rate that diverges at a sixteenth of its size
 
 
 class AdapterTrainer(ABC):
-    """Call its methods on every rank."""
+    """A subclass's constructor calls `start_adapter` and `make_optimizer`. Call all methods on every rank."""
 
-    def __init__(
-        self, run: Run, output: OutputFolder, tuning: Tuning, eval_digest: str | None, critic: Parameters = ()
-    ) -> None:
-        """The model has its init. `eval_digest` identifies the held-out data, if there is any."""
+    def __init__(self, run: Run, output: OutputFolder, eval_digest: str | None) -> None:
+        """`eval_digest` identifies the held-out data, if there is any."""
         assert isinstance(run.plan, TrainingPlan)
         self.run, self.plan, self.config, self.layout = run, run.plan, run.plan.config, run.layout
         self.output = output
@@ -51,9 +50,6 @@ class AdapterTrainer(ABC):
         self._best = _BestStep(run.plan, output, eval_digest)
         # A run that diverges goes back to this step, at which the best step was this one.
         self._sound_step, self._best_when_sound = self.step, self._best.record
-        self.results = Results(run, output)
-        if self.config.do_train:
-            self.optimizer = Optimizer(run, tuning, self.last_step, critic)
 
     @abstractmethod
     def train(self) -> None:
@@ -70,11 +66,40 @@ class AdapterTrainer(ABC):
         """
         return True
 
+    # Before the first step
+
+    def start_adapter(self, objective_on: Callable[[Sample], Objective] | None = None, *, afresh: bool = False) -> None:
+        """Apply the start that the resumed checkpoint holds, the stored init, or a new one."""
+        if self.output.resume:
+            self.run.start_from(self.output.resume.init())
+        elif not self.config.do_train and self.config.loraga_init_path is None:  # B stays zero.
+            console.say("There is no trained adapter in output_dir, so this evaluates the base model.")
+        else:
+            initialize(self.run, self.output.work_dir, objective_on, afresh=afresh)
+
+    def make_optimizer(self, draw: Callable[[], Sample], critic: Parameters = ()) -> None:
+        """Its rate and whitening are measured on the rows of `draw`, unless the resumed checkpoint has them."""
+        config, resume = self.config, self.output.resume
+        if not config.do_train:
+            return
+        if resume is None:
+            tuning = tune(self.run, self.output.work_dir, draw)
+        else:
+            whitening = resume.whitening() if config.optim == "whitened" else None
+            if config.learning_rate == "auto":
+                tuning = Tuning(resume.training.learning_rate, resume.training.auto_rate, whitening)
+                console.say(f"learning_rate: auto keeps the checkpoint's {tuning.learning_rate:g}.")
+            else:
+                tuning = Tuning(config.learning_rate, None, whitening)
+        if config.lr_scheduler_type == "polynomial" and config.lr_end >= tuning.learning_rate:
+            raise InputError(f"lr_end must be below learning_rate, for which auto chose {tuning.learning_rate:g}")
+        self.optimizer = Optimizer(self.run, tuning, self.last_step, critic)
+
     # The run
 
     def fit(self) -> None:
         """Train, evaluate, and write `adapter/`. Afterwards the model holds that result, and `step` is its step."""
-        resume = self.output.resume
+        resume, self.results = self.output.resume, Results(self.run, self.output)
         if not self.config.do_train:
             if resume:
                 set_factors(self.run.model, resume.adapter.factors)

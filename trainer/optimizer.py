@@ -49,6 +49,8 @@ class Optimizer:
         self.tuning = tuning
         self._factors, self._critic = factor_parameters(run.model), critic
         self._trained = [*self._factors, *critic]
+        for _, parameter in critic:  # One schedule serves both, and Paddle multiplies its rate by each parameter's.
+            parameter.optimize_attr["learning_rate"] /= tuning.learning_rate
         self._is_float16 = run.plan.model.amp_dtype == "float16"
         self._loss_scale = config.scale_loss if self._is_float16 else 1.0
         self._steps_at_loss_scale = 0

@@ -6,30 +6,25 @@ from typing import TYPE_CHECKING
 
 from loraga.config.schema import RunConfig
 from loraga.launch.sharing import HostShare
-from trainer.command import TrainingCommand, start_adapter, tune_optimizer
+from trainer.command import TrainingCommand
+from trainer.output_folder import OutputFolder
+from trainer.plan import SFTPlan
 
 if TYPE_CHECKING:
-    from loraga.job.plan import Plan
     from loraga.job.run import Run
     from trainer.loop import AdapterTrainer
-    from trainer.output_folder import OutputFolder
 
 
 class SFTCommand(TrainingCommand):
     module = "trainer.sft"
 
-    def plan(self, config: RunConfig, share: HostShare | None) -> "Plan":
-        from trainer.plan import SFTPlan
-
+    def plan(self, config: RunConfig, share: HostShare | None) -> SFTPlan:
         return SFTPlan(config, share)
 
-    def make_trainer(self, run: "Run", output: "OutputFolder", cleanup: ExitStack) -> "AdapterTrainer":
-        from trainer.plan import SFTPlan
+    def make_trainer(self, run: "Run", output: OutputFolder, cleanup: ExitStack) -> "AdapterTrainer":
         from trainer.supervised import SFTTrainer
 
-        assert isinstance(run.plan, SFTPlan)
-        start_adapter(run, output)
-        return SFTTrainer(run, run.plan, output, tune_optimizer(run, output, run.plan.sample))
+        return SFTTrainer(run, output)
 
 
 main = SFTCommand.main

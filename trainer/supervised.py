@@ -6,7 +6,6 @@ from loraga import console
 from loraga.data.batches.rows import Row, Sample
 from loraga.data.tokens.stored import StoredRows
 from loraga.job.run import Run
-from loraga.job.start import Tuning
 from loraga.objective import CrossEntropy
 from trainer.divergence import LossGuard
 from trainer.loop import AdapterTrainer
@@ -17,9 +16,12 @@ _EVAL_MICRO_BATCHES = 16  # So many go through a pipeline's schedule at once.
 
 
 class SFTTrainer(AdapterTrainer):
-    def __init__(self, run: Run, plan: SFTPlan, output: OutputFolder, tuning: Tuning) -> None:
-        super().__init__(run, output, tuning, plan.eval_rows.digest if plan.eval_rows else None)
-        self._guard = LossGuard(run.model, plan.steps, self._loss_of)
+    def __init__(self, run: Run, output: OutputFolder) -> None:
+        assert isinstance(run.plan, SFTPlan)
+        super().__init__(run, output, run.plan.eval_rows.digest if run.plan.eval_rows else None)
+        self.start_adapter()
+        self.make_optimizer(run.plan.sample)
+        self._guard = LossGuard(run.model, run.plan.steps, self._loss_of)
 
     def train(self) -> None:
         while self.step < self.last_step:

@@ -8,9 +8,9 @@ from statistics import geometric_mean
 import numpy as np
 import paddle
 
+from loraga.estimate.accumulate import has_gradient
 from loraga.estimate.gradients import TestMatrices, ThinSums
 from loraga.estimate.sizes import curvature_width
-from loraga.estimate.taps import has_gradient
 from loraga.factors.svd import Operator
 from loraga.factors.whitening import Side, WhitenedGradient, fit_side
 from loraga.parallel.layout import Layout

@@ -10,17 +10,45 @@ import paddle
 from loraga import console, seeding
 from loraga.adapter.records import Findings
 from loraga.adapter.request import InitRequest
-from loraga.estimate.collect import Modules
-from loraga.estimate.curvature import Curvature
-from loraga.estimate.gradients import Holders
+from loraga.estimate.curvature import Curvature, SecondMoments
+from loraga.estimate.gradients import Gradient, Holders
 from loraga.estimate.setup import Setup
 from loraga.estimate.sizes import PROBES
 from loraga.factors.methods import Directions
 from loraga.factors.svd import Operator, Solver, solve_together, top_singular_vectors
 from loraga.parallel.layout import Layout
+from loraga.parallel.placement import Target
 
 _BATCH_MODULES = 32
 _BATCH_ENTRIES = 2**28  # An offloaded gradient returns to the device with its batch, which this keeps to 1 GB.
+
+
+@dataclass
+class ModuleSums:
+    """What the init collects about one module in its pass over the sample."""
+
+    gradient: Gradient
+    moments: SecondMoments | None  # The whitened init and the whitened optimizer need them.
+    first_half: paddle.Tensor | None = None  # This is `gradient.probe()` as it stood after half of the sample.
+
+    def add(self, x: paddle.Tensor, dy: paddle.Tensor) -> None:
+        self.gradient.add(x, dy)
+        if self.moments:
+            self.moments.add(x, dy)
+
+    def is_finite(self) -> bool:
+        return self.gradient.is_finite() and (self.moments is None or self.moments.is_finite())
+
+    def note_first_half(self) -> None:
+        self.first_half = self.gradient.probe()
+
+    @property
+    def byte_count(self) -> int:
+        kept = [self.first_half, *self.gradient.state, *(self.moments.state if self.moments else [])]
+        return 4 * sum(int(tensor.size) for tensor in kept if tensor is not None)
+
+
+Modules = list[tuple[Target, ModuleSums, int]]  # The number is of the tokens that reached the module.
 
 
 @dataclass(frozen=True)
@@ -51,10 +79,8 @@ def _next_batch(modules: Modules, layout: Layout) -> Modules:
     """Modules that are solved together share their all-reduces, whose cost is mostly their number."""
     batch = [modules.pop(0)]
     while modules and layout.tp_degree * layout.replicas > 1 and len(batch) < _BATCH_MODULES:
-        if (
-            sum(math.prod(target.weight.shape) for target, _, _ in (*batch, modules[0]))
-            > _BATCH_ENTRIES * layout.tp_degree
-        ):
+        entries = sum(math.prod(target.weight.shape) for target, _, _ in (*batch, modules[0]))
+        if entries > _BATCH_ENTRIES * layout.tp_degree:
             break
         batch.append(modules.pop(0))
     return batch
@@ -67,7 +93,8 @@ def _solve(batch: Modules, request: InitRequest, layout: Layout) -> list[Spectru
         operator, holders = sums.gradient.operator()
         curvature = sums.moments.curvature() if sums.moments else None
         assert sums.first_half is not None
-        halves_cosine = _cosine(first := sums.first_half.numpy().astype(np.float64), probed - first)
+        first_half = sums.first_half.numpy().astype(np.float64)
+        halves_cosine = _cosine(first_half, probed - first_half)
         solver = _spectrum(target.name, operator, probed, curvature, halves_cosine, tokens, request)
         solvers.setdefault(holders, {})[index] = solver
     solved: dict[int, Spectrum] = {}

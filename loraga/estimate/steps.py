@@ -1,4 +1,4 @@
-"""The init from start to end: collect the gradients, find their spectra, and make the factors."""
+"""The init from start to end: collect the gradients, find their spectra, make the factors and store them."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,35 +6,66 @@ from pathlib import Path
 import numpy as np
 
 from loraga import console
-from loraga.adapter.files import Init
-from loraga.adapter.records import Findings
+from loraga.adapter.files import MANIFEST, REPORT, Init, write_init
+from loraga.adapter.records import Findings, Manifest, MeasuredRate, Process
 from loraga.adapter.request import InitRequest
 from loraga.errors import InputError, abbreviate
-from loraga.estimate.accumulate import accumulate
-from loraga.estimate.collect import collect
+from loraga.estimate.accumulate import Collected, accumulate
 from loraga.estimate.curvature import SecondMoments, choose_paces, whitening_tensors
-from loraga.estimate.gradients import TestMatrices, ThinSums
-from loraga.estimate.record import store_init
+from loraga.estimate.gradients import ExactGradient, SketchedGradient, TestMatrices, ThinSums
 from loraga.estimate.setup import Setup
-from loraga.estimate.spectra import Spectrum, find_spectra
+from loraga.estimate.spectra import ModuleSums, Spectrum, find_spectra
 from loraga.factors import methods
 from loraga.objective import Objective
+from loraga.parallel.assemble import assemble
 from loraga.parallel.layout import Layout
+from loraga.parallel.placement import Placement, Target
+from loraga.report.page import render_report
 from loraga.spec.names import expert_index
+from loraga.storage import json_text, write_lines
 
 
 def create_init(setup: Setup, request: InitRequest, objective: Objective, folder: Path) -> Init:
     """Make the init from the gradient of `objective`, and store it in `folder`. Call it on every rank."""
     request = replace(request, sample=objective.sample)
-    modules, totals = collect(setup, request, objective)
-    spectra = find_spectra(setup, request, modules)
+    collected, gradient_bytes = _collect(setup, request, objective)
+    spectra = find_spectra(setup, request, collected.modules)
     findings = _checked_findings(spectra, setup.layout)
     curvatures = {name: spectrum.curvature for name, spectrum in spectra.items() if spectrum.curvature}
     paces = choose_paces(curvatures, setup.layout)
     tensors: dict[str, np.ndarray] = {}
     for name, spectrum in spectra.items():
         tensors |= _tensors(name, spectrum, paces.get(name, 1.0), request)
-    return store_init(setup, request, tensors, findings, totals, folder)
+
+    layout = setup.layout
+    own = {"stage": layout.stage, "gradient_bytes": gradient_bytes, "phases": dict(setup.phases)}
+    processes = [Process.model_validate(process) for process in layout.gather(own)]
+    modules = {name: findings[name] for name in request.modules}
+    manifest = Manifest(**request.record().stored(), loss=collected.loss, modules=modules, processes=processes)
+    whole = assemble([(Placement(name, tensor.shape), tensor) for name, tensor in tensors.items()], layout, folder)
+    with layout.all_or_raise():
+        if layout.is_first:
+            write_init(folder, whole, manifest, render_report(manifest))
+    layout.sees(folder / MANIFEST)
+    return Init.load(folder)
+
+
+def _collect(setup: Setup, request: InitRequest, objective: Objective) -> tuple[Collected[ModuleSums], int]:
+    """The one pass over the sample, and the bytes that this process holds of its sums."""
+    config, matrices = request.config, TestMatrices(request.seed)
+    whitens = config.method == "whitened" or request.measures_curvature
+
+    def start(target: Target) -> ModuleSums:
+        sums = ThinSums.of(target, setup)
+        moments = SecondMoments(sums, matrices) if whitens else None
+        if config.estimator == "sketch":
+            width = config.sketch_columns(target.layer.r)
+            return ModuleSums(SketchedGradient(sums, matrices, setup.product_dtype, width=width), moments)
+        return ModuleSums(ExactGradient(sums, matrices, setup.product_dtype, offload=config.gradient_offload), moments)
+
+    with setup.phases.measure("estimate"):
+        found = accumulate(setup, objective, start, halfway=ModuleSums.note_first_half, separate=whitens)
+    return found, matrices.byte_count + sum(sums.byte_count for _, sums, _ in found.modules)
 
 
 def _checked_findings(spectra: dict[str, Spectrum], layout: Layout) -> dict[str, Findings]:
@@ -79,3 +110,12 @@ def measure_whitening(setup: Setup, objective: Objective, seed: int) -> dict[str
         for name, curvature in curvatures.items()
         for key, tensor in whitening_tensors(name, curvature, paces[name]).items()
     }
+
+
+def store_rate(folder: Path, rate: MeasuredRate) -> None:
+    """Add an automatic learning rate to the manifest and the report of the init in `folder`."""
+    manifest = Manifest.read(folder / MANIFEST)
+    if manifest.learning_rate != rate:
+        manifest = manifest.model_copy(update={"learning_rate": rate})
+        write_lines(folder / REPORT, [render_report(manifest)])
+        write_lines(folder / MANIFEST, [json_text(manifest.stored())])

@@ -16,10 +16,10 @@ from loraga.adapter.stock_repairs import repair_stock_routing
 from loraga.config.method import LoRAGAConfig
 from loraga.data.batches.rows import Sample
 from loraga.errors import LoRAGAError
+from loraga.estimate.accumulate import random_state_kept
 from loraga.estimate.script_objective import ScriptObjective
 from loraga.estimate.setup import Phases, Setup
 from loraga.estimate.steps import create_init
-from loraga.estimate.taps import random_state_kept
 from loraga.factors.methods import standard_factors
 from loraga.objective import Objective
 from loraga.parallel.layout import Layout

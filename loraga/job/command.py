@@ -3,21 +3,20 @@
 import gc
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from loraga import console
 from loraga.compat import cpu
 from loraga.compat.imports import silence_dependencies
 from loraga.config.loading import load_config
 from loraga.config.schema import RunConfig
+from loraga.job.dry_run import describe_plan
+from loraga.job.plan import Plan
 from loraga.launch.degrees import Degrees, is_rank, launched_processes
 from loraga.launch.exits import config_command
 from loraga.launch.launcher import end_with_starter, is_supervised, launch, starter_of_ranks
 from loraga.launch.peers import Peers
 from loraga.launch.sharing import HostShare
-
-if TYPE_CHECKING:
-    from loraga.job.plan import Plan
 
 
 class Command(ABC):
@@ -33,11 +32,11 @@ class Command(ABC):
     _peers: Peers | None = None
 
     @abstractmethod
-    def plan(self, config: RunConfig, share: HostShare | None) -> "Plan | None":
+    def plan(self, config: RunConfig, share: HostShare | None) -> Plan | None:
         """Check what can be checked without Paddle. None means that there is nothing left to do."""
 
     @abstractmethod
-    def run(self, plan: "Plan") -> None:
+    def run(self, plan: Plan) -> None:
         """Do this process's part. Call `import_frameworks` before anything imports PaddleNLP."""
 
     def read_config(self, argv: list[str]) -> RunConfig:
@@ -64,8 +63,6 @@ class Command(ABC):
         degrees = Degrees.from_config(config)
         prepare_process(self.busy_processes(config, degrees), verbose=config.verbose)
         if config.dry_run:
-            from loraga.job.dry_run import describe_plan
-
             console.say(describe_plan(config))
             return
 

@@ -1,4 +1,4 @@
-"""Brings a plan to life in one process: fleet, the model and the init."""
+"""Brings a plan to life in one process: fleet, the model and the rollout engine."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -9,7 +9,9 @@ from filelock import FileLock, Timeout
 from paddlenlp.trainer import TrainingArguments
 
 from loraga.adapter.files import Init
-from loraga.adapter.live import apply, keep_base_under
+from loraga.adapter.layers import applied_init
+from loraga.adapter.live import apply, keep_base_under, keeps_base
+from loraga.adapter.merged import adapter_updates
 from loraga.compat.distributed import setup_distributed
 from loraga.compat.imports import muted
 from loraga.compat.stores import visit_job_store
@@ -21,6 +23,8 @@ from loraga.job.plan import Plan
 from loraga.parallel.batches import Packer
 from loraga.parallel.layout import Layout
 from loraga.parallel.passes import Passes
+from loraga.rollout.engine import LocalEngine
+from loraga.rollout.interface import RefittedEngine
 from loraga.storage import clear_leftovers, writing
 
 _RESULTS = r"init|adapter|shared-\w+|checkpoint-\d+|replacement-\d+|(metrics|held_out|predictions)\.jsonl|\w+\.png"
@@ -124,3 +128,27 @@ class Run:
         """Apply an init that is known to fit."""
         init = self.plan.request.with_base_digest(init)
         apply(self.model, init, keep_base_under(self.args, self.plan.request.config.keep_base), self.layout)
+
+
+def holds_engine(layout: Layout) -> bool:
+    """Each data replica has one engine, on its first process."""
+    return layout.stage == 0 and layout.tp_rank == 0
+
+
+def local_engine(run: Run) -> LocalEngine:
+    """It shares this process's base weights, except those that the init has offset or is going to."""
+    request, init = run.plan.request, applied_init(run.model)
+    if init is None and request.config.init_path is not None:
+        init = Init.load(request.config.init_path)  # Its method need not be the one in the config.
+    method = (init or request).spec.method
+    is_kept = keeps_base(run.model, method, keep_base_under(run.args, request.config.keep_base))
+    is_offset = method == "lora_ga" and not is_kept
+    return LocalEngine(run.plan.engine_model(), run.model, run.plan.model.targets if is_offset else ())
+
+
+def refit(run: Run, engine: RefittedEngine | None) -> None:
+    """Give this process's engine, if it has one, the present adapter. Call it on every rank."""
+    updates = {module: pair for module, pair in adapter_updates(run.model) if engine}
+    with run.layout.all_or_raise():
+        if engine:
+            engine.refit(updates)

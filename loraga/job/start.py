@@ -14,9 +14,8 @@ from loraga.adapter.records import MeasuredRate
 from loraga.compat.patching import overridden
 from loraga.config.rates import AutoRate
 from loraga.data.batches.rows import Sample
-from loraga.estimate.record import store_rate
 from loraga.estimate.setup import PackedBatches, Setup
-from loraga.estimate.steps import measure_whitening
+from loraga.estimate.steps import measure_whitening, store_rate
 from loraga.estimate.trainer import LoRAGATrainer
 from loraga.estimate.trial import measure_step
 from loraga.job.run import Run

@@ -20,7 +20,7 @@ from paddlenlp.trainer import Trainer, TrainerCallback  # noqa: E402
 
 from loraga import console  # noqa: E402
 from loraga.compat import fleet_cpu  # noqa: E402
-from loraga.estimate import collect, spectra  # noqa: E402
+from loraga.estimate import spectra, steps  # noqa: E402
 from tests.accelerator.simulator import meter  # noqa: E402
 from tests.support import api_script, mishaps, shortcuts, stock, tiny, user_script  # noqa: E402
 from tests.support.commands import flags  # noqa: E402
@@ -66,7 +66,7 @@ def count(**settings):
         return call
 
     with (
-        patch.object(collect, "accumulate", counted("estimate", collect.accumulate)),
+        patch.object(steps, "accumulate", counted("estimate", steps.accumulate)),
         patch.object(spectra, "_solve", counted("svd", spectra._solve)),
     ):
         assert Counted().main(flags(settings | {"max_steps": 2, "evaluation_strategy": "no"})) == 0

@@ -197,8 +197,8 @@ def test_the_loss_scale_is_removed_and_an_overflow_is_retried(model, llama, rows
 
 
 def test_16_bit_activations_accumulate_in_float32():
+    from loraga.estimate.accumulate import Tap
     from loraga.estimate.gradients import ExactGradient, TestMatrices, ThinSums
-    from loraga.estimate.taps import Tap
     from loraga.parallel.layout import Layout
     from loraga.parallel.placement import Placement, Target
 

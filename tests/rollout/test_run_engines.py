@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from loraga.job.engines import local_engine, refit
+from loraga.job.run import local_engine, refit
 from loraga.parallel.placement import base_tensors
 from tests.support import ours, tiny
 from tests.support.commands import GRPO, INIT, metrics, run

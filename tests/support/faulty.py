@@ -12,7 +12,7 @@ from loraga.compat.imports import import_frameworks
 from trainer import sft
 
 PLACES = {
-    "estimate": ("loraga.estimate.taps", "Tap._add", 20),
+    "estimate": ("loraga.estimate.accumulate", "Tap._add", 20),
     "init-save": ("loraga.adapter.files", "write_json", 1),
     "checkpoint-save": ("trainer.output_folder", "write_json", 2),
     "step": ("trainer.loop", "AdapterTrainer.backward", 4),

@@ -7,20 +7,21 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from loraga.storage import write_json
+from trainer.output_folder import OutputFolder
 from trainer.sft import SFTCommand
 
 if TYPE_CHECKING:
     from loraga.job.run import Run
     from trainer.loop import AdapterTrainer
-    from trainer.output_folder import OutputFolder
 
 MEASURED = "measured.json"
 
 
 class _TimedCommand(SFTCommand):
     module = "trainer.check.timed"
+    keeps_result = False
 
-    def make_trainer(self, run: "Run", output: "OutputFolder", cleanup: ExitStack) -> "AdapterTrainer":
+    def make_trainer(self, run: "Run", output: OutputFolder, cleanup: ExitStack) -> "AdapterTrainer":
         import paddle
 
         from loraga.estimate.setup import peak_memory

@@ -23,7 +23,7 @@ _ADAPTER = "critic"
 
 
 class Critic:
-    def __init__(self, run: Run, config: PPOConfig, targets: dict[str, Shape], policy_rate: float) -> None:
+    def __init__(self, run: Run, config: PPOConfig, targets: dict[str, Shape]) -> None:
         self._config, self._layout = config, run.layout
         self._run, lora_rank = run, config.critic_lora_rank
         sizes = dict.fromkeys(targets, (lora_rank, lora_scaling(config.critic_alpha, lora_rank, config.rslora)))
@@ -37,8 +37,8 @@ class Critic:
             self._head = [paddle.create_parameter(s, "float32", default_initializer=zero) for s in shapes.values()]
             own += [(Placement(f"value_head.{n}", s), p) for (n, s), p in zip(shapes.items(), self._head, strict=True)]
         self.parameters = [(replace(placement, name=f"critic.{placement.name}"), p) for placement, p in own]
-        for _, parameter in self.parameters:  # One optimizer and one schedule serve both adapters.
-            parameter.optimize_attr["learning_rate"] *= config.critic_learning_rate / policy_rate
+        for _, parameter in self.parameters:  # The optimizer makes this relative to the policy's rate.
+            parameter.optimize_attr["learning_rate"] *= config.critic_learning_rate
 
     def active(self) -> AbstractContextManager[None]:
         """In this block, the run's decoder is the critic's."""

@@ -2,17 +2,17 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import numpy as np
 
 from loraga import console
+from loraga.adapter.live import set_factors
 from loraga.adapter.merged import adapter_disabled
 from loraga.config.rl import PPOConfig, RLConfig
 from loraga.errors import JobFailedError, LoRAGAError, PeerLostError
 from loraga.job.run import Run
-from loraga.job.start import Tuning
 from loraga.objective import measure_labels
 from loraga.parallel.batches import MicroBatch
 from trainer.divergence import DivergenceError, PolicyGuard
@@ -32,16 +32,27 @@ class RLTrainer(AdapterTrainer):
     config: RLConfig
     plan: RLPlan
 
-    def __init__(self, run: Run, plan: RLPlan, output: OutputFolder, tuning: Tuning, rollouts: Rollouts) -> None:
-        self.rollouts, self.critic = rollouts, None
-        if isinstance(plan.config, PPOConfig) and plan.config.do_train:
-            self.critic = Critic(run, plan.config, plan.critic_targets, tuning.learning_rate)
-        eval_digest = plan.eval_prompts.rows.digest if plan.eval_prompts else None
-        super().__init__(run, output, tuning, eval_digest, self.critic.parameters if self.critic else ())
+    def __init__(self, run: Run, output: OutputFolder, cleanup: ExitStack) -> None:
+        """`cleanup` ends the rollout engines."""
+        plan = run.plan
+        assert isinstance(plan, RLPlan)
+        super().__init__(run, output, plan.eval_prompts.rows.digest if plan.eval_prompts else None)
+        config = self.config
+        self.rollouts = cleanup.enter_context(closing(Rollouts(run, plan)))
+        if plan.adapter and not output.resume:
+            run.start_from(plan.adapter.as_init())
+            set_factors(run.model, plan.adapter.factors)
+        elif config.init_from == "rollouts":
+            # A reward may also depend on files or servers, so starting afresh takes new rollouts.
+            self.start_adapter(self.rollouts.policy_gradient, afresh=config.overwrite_output_dir and config.estimates)
+        else:
+            self.start_adapter()
+        self.critic = Critic(run, config, plan.critic_targets) if isinstance(config, PPOConfig) else None
+        self.make_optimizer(self.rollouts.for_tuning, self.critic.parameters if self.critic else ())
         self._warned_of = _MISMATCH / 10
-        self._guard = PolicyGuard(next((line for line in self.results.log.lines if "kl" in line), None))
 
     def train(self) -> None:
+        self._guard = PolicyGuard(next((line for line in self.results.log.lines if "kl" in line), None))
         try:
             while self.step < self.last_step:
                 self._train_on_one_batch()

@@ -13,14 +13,12 @@ from loraga import seeding
 from loraga.data.batches.rows import Sample, draw_order
 from loraga.data.tokens.stored import Prompt
 from loraga.errors import InputError
-from loraga.job.engines import holds_engine, local_engine, refit
-from loraga.job.run import Run
+from loraga.job.run import Run, holds_engine, local_engine, refit
 from loraga.rollout.interface import Completion, Engine, RefittedEngine, Request, Sampling
 from loraga.rollout.process import ProcessEngine
 from trainer.rl.objectives import Experience, PolicyLoss, group_advantages
 from trainer.rl.plan import RLPlan
-from trainer.rl.server import SharedServer
-from trainer.rl.server_check import check_server
+from trainer.rl.server import SharedServer, check_server
 
 
 @dataclass(frozen=True)
