@@ -7,6 +7,7 @@ package is quick and patches nothing.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+# ruff: noqa: F401  (These imports are for editors and type checkers.)
 if TYPE_CHECKING:
     from loraga.adapter.files import Init
     from loraga.adapter.live import apply_init, save_adapter
@@ -20,23 +21,6 @@ if TYPE_CHECKING:
 
 # Each release raises it, and gets a section in CHANGELOG.md. The hosts of a job compare it.
 __version__ = "0.2.0"
-
-__all__ = [
-    "Init",
-    "InputError",
-    "LoRAGAConfig",
-    "LoRAGAError",
-    "LoRAGATrainer",
-    "WhitenedOptimizer",
-    "adapter_disabled",
-    "apply_init",
-    "ask",
-    "load_data",
-    "load_model",
-    "merged_weights",
-    "save_adapter",
-    "setup_distributed",
-]
 
 _HOMES = {
     "Init": "adapter.files",
@@ -54,6 +38,7 @@ _HOMES = {
     "save_adapter": "adapter.live",
     "setup_distributed": "compat.distributed",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

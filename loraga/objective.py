@@ -86,9 +86,18 @@ class CrossEntropy(Objective):
 
     def __init__(self, decoder: Decoder, sample: Sample) -> None:
         self._decoder, self.sample = decoder, sample
-        self.is_likeliest = PerLabel(sample)  # It is 1 for a label that greedy decoding would give, and else 0.
+        self._greedy: list[tuple[np.ndarray, paddle.Tensor]] = []
 
     def summed_loss(self, output: paddle.Tensor, batch: MicroBatch) -> paddle.Tensor:
         log_probs, is_likeliest = self._decoder.score(output, batch.labels)
-        self.is_likeliest.note(batch, is_likeliest)
+        self._greedy.append((batch.row_numbers, is_likeliest))
         return -log_probs.sum()
+
+    def count_right(self, layout: Layout) -> list[float]:
+        """After a pass, how many labels and how many whole rows greedy decoding would give. Call it on every rank."""
+        labels = rows = 0
+        for row_numbers, is_likeliest in self._greedy:
+            wrong = row_numbers[is_likeliest.numpy()[: len(row_numbers)] == 0]
+            labels += len(row_numbers) - len(wrong)
+            rows += len(set(row_numbers)) - len(set(wrong))
+        return layout.sum_over_replicas([labels, rows])

@@ -47,7 +47,7 @@ def keep_base(args: argparse.Namespace, folder: Path) -> None:
     from trainer.loop import AdapterTrainer
 
     seconds: dict[bool, list[float]] = {False: [], True: []}
-    step = AdapterTrainer.backward
+    step = AdapterTrainer.forward_backward
 
     def timed(trainer: AdapterTrainer, *inputs: Any, **options: Any) -> Any:
         start = time.perf_counter()
@@ -55,7 +55,7 @@ def keep_base(args: argparse.Namespace, folder: Path) -> None:
         seconds[bool(trainer.config.loraga_keep_base)].append(time.perf_counter() - start)
         return loss
 
-    AdapterTrainer.backward = timed  # type: ignore[method-assign, assignment]
+    AdapterTrainer.forward_backward = timed  # type: ignore[method-assign, assignment]
     values = common.settings(args, folder / "steps") | {
         "loraga_init_samples": 4,
         "per_device_train_batch_size": 2,

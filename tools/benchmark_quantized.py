@@ -41,7 +41,7 @@ def step(args: argparse.Namespace, folder: Path) -> None:
     from trainer.loop import AdapterTrainer
 
     starts: list[float] = []
-    backward = AdapterTrainer.backward
+    backward = AdapterTrainer.forward_backward
 
     def timed(trainer: AdapterTrainer, objective: Any, batches: Any) -> Any:
         starts.append(time.perf_counter())
@@ -53,7 +53,7 @@ def step(args: argparse.Namespace, folder: Path) -> None:
             sys.exit(status)
         return median(end - start for start, end in pairwise(starts[1:]))  # The first step allocates.
 
-    AdapterTrainer.backward = timed  # type: ignore[method-assign, assignment]
+    AdapterTrainer.forward_backward = timed  # type: ignore[method-assign, assignment]
     # Only a row's last 32 tokens have a label, since the head's time would hide that of dequantizing.
     rows = [{"input_ids": [*range(n, n + 257)], "labels": [-100] * 225 + [*range(n + 225, n + 257)]} for n in range(20)]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

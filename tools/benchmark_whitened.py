@@ -57,7 +57,7 @@ def step(args: argparse.Namespace, folder: Path) -> None:
 
     starts: list[float] = []
     batches: list[Any] = []
-    backward = AdapterTrainer.backward
+    backward = AdapterTrainer.forward_backward
     updates = (AdamW._create_optimization_pass, WhitenedOptimizer._create_optimization_pass)
 
     def in_turn(trainer: AdapterTrainer, *inputs: Any) -> Any:
@@ -66,7 +66,7 @@ def step(args: argparse.Namespace, folder: Path) -> None:
         starts.append(time.perf_counter())
         return backward(trainer, *batches[0])
 
-    AdapterTrainer.backward = in_turn  # type: ignore[method-assign, assignment]
+    AdapterTrainer.forward_backward = in_turn  # type: ignore[method-assign, assignment]
     lines = ["| Step | Tokens | AdamW | `whitened` | Median ratio of a pair |", "| --- | --- | --- | --- | --- |"]
     for task, rows, pairs in (("banking77", 4, 20), ("banking77", 16, 10), ("gsm8k", 4, 5)):
         starts.clear()

@@ -68,7 +68,7 @@ class LossGuard:
         if step == 1:
             self._alarm, init = _spike_above(loss), applied_init(self._model)
             if init and init.spec.method != "lora_one":  # Every other init starts with the base model's function.
-                self._first_loss = loss
+                self._first_loss = loss  # This fills the property's cache, and saves its forward pass.
         elif loss > self._alarm:
             self._probe_weights(step - 1, is_result=False)
             self._alarm = max(loss, _spike_above(self._base_loss))

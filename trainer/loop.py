@@ -1,6 +1,6 @@
 """The course of a training run, whatever it trains on: steps, evaluations, checkpoints and the result.
 
-A subclass has the loop over its batches, in `train`. For each step it calls `backward` and then `update`.
+A subclass has the loop over its batches, in `train`. For each step it calls `forward_backward` and then `update`.
 """
 
 import math
@@ -10,11 +10,13 @@ from collections.abc import Callable
 from typing import Any
 
 import paddle
+from tqdm import tqdm
 
 from loraga import console, seeding
 from loraga.adapter.layers import applied_init
 from loraga.adapter.live import set_factors
 from loraga.adapter.records import Best, Progress
+from loraga.compat.patching import do_nothing
 from loraga.data.batches.rows import Sample
 from loraga.errors import InputError, JobFailedError, LoRAGAError
 from loraga.job.run import Run
@@ -35,29 +37,33 @@ _MOST_HALVINGS = 4  # An automatic rate that diverges at a sixteenth of its size
 class AdapterTrainer(ABC):
     """A subclass's constructor calls `start_adapter` and `make_optimizer`. Call all methods on every rank."""
 
+    optimizer: Optimizer  # A run that only evaluates has none.
+    results: Results
+    _bar: tqdm
+
     def __init__(self, run: Run, output: OutputFolder, eval_digest: str | None) -> None:
         """`eval_digest` identifies the held-out data, if there is any."""
         assert isinstance(run.plan, TrainingPlan)
         self.run, self.plan, self.config, self.layout = run, run.plan, run.plan.config, run.layout
         self.output = output
         self.last_step = run.plan.steps.total
-        self.step = output.resume.step if output.resume else 0  # The model has had so many updates.
+        self.step = output.resume.step if output.resume else 0  # The model's present weights have had so many updates.
         self.after_step: list[Callable[[], None]] = []  # A benchmark can watch the run through these.
-        self._evaluates = eval_digest is not None
+        self._has_held_out = eval_digest is not None
         self._sigterm = DeferredSigterm()
         self._saved_step = self.step  # The weights of this step are on disk, so they need no checkpoint.
         self._checked_step: int | None = None  # The weights of this step have been found fit to be the result.
         self._best = _BestStep(run.plan, output, eval_digest)
-        # A run that diverges goes back to this step, at which the best step was this one.
-        self._sound_step, self._best_when_sound = self.step, self._best.record
+        # A run that diverges goes back to its last checkpoint that passed `check_weights`, and to the best until then.
+        self._fallback_step, self._best_at_fallback = self.step, self._best.record
 
     @abstractmethod
     def train(self) -> None:
         """Train from `step` up to `last_step`."""
 
     @abstractmethod
-    def measure(self) -> dict[str, float]:
-        """The `eval_*` metrics of the present weights."""
+    def measure(self, may_stop: Callable[[], None]) -> dict[str, float]:
+        """The `eval_*` metrics of the present weights. It calls `may_stop` before each part of the held-out rows."""
 
     def check_weights(self, *, is_result: bool) -> bool:
         """Whether the present weights are sound enough to be the result.
@@ -93,7 +99,8 @@ class AdapterTrainer(ABC):
                 tuning = Tuning(config.learning_rate, None, whitening)
         if config.lr_scheduler_type == "polynomial" and config.lr_end >= tuning.learning_rate:
             raise InputError(f"lr_end must be below learning_rate, for which auto chose {tuning.learning_rate:g}")
-        self.optimizer = Optimizer(self.run, tuning, self.last_step, critic)
+        self.run.args.learning_rate = tuning.learning_rate  # The loggers record these arguments.
+        self.optimizer = Optimizer(self.run, tuning, self.plan.steps, critic)
 
     # The run
 
@@ -108,11 +115,11 @@ class AdapterTrainer(ABC):
         if resume:
             self.optimizer.restore(resume)
         try:
-            if self.step < self.last_step:
-                self._evaluate_start()
-                with self.results.reporting():
+            with self.results.reporting():
+                if self.step < self.last_step:
+                    self._evaluate_start()
                     self._train_with_retries()
-            self._evaluate_once()
+                self._evaluate_once()
             if self.config.load_best_model_at_end:
                 self._take_best()
             self._check_result()
@@ -155,8 +162,8 @@ class AdapterTrainer(ABC):
             self._sigterm.end()
 
     def _go_back(self, first_step: int) -> None:
-        self.step = self._saved_step = self._sound_step
-        self._best.record = self._best_when_sound
+        self.step = self._saved_step = self._fallback_step
+        self._best.record = self._best_at_fallback
         with self.layout.all_or_raise():
             if self.layout.is_first:
                 self.output.remove_after(self.step)
@@ -173,12 +180,12 @@ class AdapterTrainer(ABC):
 
     # One step
 
-    def backward(self, objective: Objective, batches: list[MicroBatch]) -> float:
+    def forward_backward(self, objective: Objective, batches: list[MicroBatch]) -> float:
         """Take the gradient of this step's loss, and return that loss."""
         # A resumed run must draw the same dropout masks, and so must tensor shards, which share their input.
         generator = seeding.generator(self.config.seed, self.step, self.layout.replica, self.layout.stage)
         paddle.seed(int(generator.integers(2**31)))
-        loss = self.optimizer.backward(objective, batches)
+        loss = self.optimizer.add_gradient(objective, batches)
         if not math.isfinite(loss) and self.plan.model.amp_dtype != "float16":  # Float16 skips such a step.
             raise DivergenceError(f"the loss is {loss} at step {self.step + 1}")
         return loss
@@ -198,11 +205,13 @@ class AdapterTrainer(ABC):
         self._bar.update()
 
         steps = self.plan.steps
-        if steps.logs(self.step):
+        if steps.should_log(self.step):
             self.results.add(self.step, metrics)
-        if self._evaluates and steps.evaluates(self.step, len(self.plan.data.held_out)):
+        if self._has_held_out and steps.should_evaluate(self.step):
             self._evaluate()
-        if steps.saves(self.step):
+        elif self._can_afford_evaluation():
+            self._evaluate(self._stop_if_preempted)  # Nobody has asked for this one, so it must not delay a save.
+        if steps.should_save(self.step):
             self._check_and_save()
         elif self.step == self.last_step:
             self._check_result()
@@ -218,23 +227,27 @@ class AdapterTrainer(ABC):
 
     # Evaluations
 
-    def _evaluate(self) -> None:
-        self.results.add_evaluation(self.step, self.measure())
+    def _evaluate(self, may_stop: Callable[[], None] = do_nothing) -> None:
+        self.results.add_evaluation(self.step, self.measure(may_stop))
 
     def _evaluate_once(self) -> None:
-        if self._evaluates and self.results.evaluation(self.step) is None:
+        if self._has_held_out and self.results.evaluation(self.step) is None:
             self._evaluate()
+
+    def _can_afford_evaluation(self) -> bool:
+        return self._has_held_out and self.plan.steps.can_afford_evaluation(self.step, len(self.plan.data.held_out))
 
     def _evaluate_start(self) -> None:
-        """Evaluate the weights that the run starts from, if they are the init or may be the best so far."""
-        if self.step == 0:
-            self._evaluate_once()
-        elif self._evaluates and self._best.may_be_resumed_step:
+        """Evaluate the first weights if they may be the best so far, are the init, or were saved in a hurry."""
+        if self._has_held_out and self._best.may_be_resumed_step:
             self._evaluate()
             self._best.consider(self.results.evaluation(self.step))
-            self._best_when_sound = self._best.record
+            self._best_at_fallback = self._best.record
+        elif self.step == 0 or self._can_afford_evaluation():
+            self._evaluate_once()
 
     def _take_best(self) -> None:
+        """Put the model back to the best checkpoint."""
         self._best.consider(self.results.evaluation(self.step))
         if self._best.record and self._best.record.step != self.step:
             self.step = self._best.record.step
@@ -250,7 +263,7 @@ class AdapterTrainer(ABC):
 
     def _check_and_save(self) -> None:
         """Weights that have diverged raise `DivergenceError` here, before they reach a checkpoint."""
-        may_take_earlier = self.config.load_best_model_at_end and self._sound_step > 0
+        may_take_earlier = self.config.load_best_model_at_end and self._fallback_step > 0
         is_result = self.step == self.last_step and not may_take_earlier
         self.save_checkpoint(is_sound=self.check_weights(is_result=is_result))
         if is_result:
@@ -262,8 +275,8 @@ class AdapterTrainer(ABC):
             return False
         self._best.consider(self.results.evaluation(self.step))
         if is_sound:
-            self._sound_step, self._best_when_sound = self.step, self._best.record
-        kept = {self._sound_step, *(best.step for best in (self._best.record, self._best_when_sound) if best)}
+            self._fallback_step, self._best_at_fallback = self.step, self._best.record
+        kept = {self._fallback_step, *(best.step for best in (self._best.record, self._best_at_fallback) if best)}
         state = {"global_step": self.step, "max_steps": self.last_step}
         progress = self._progress(**self.optimizer.record())
         self.output.save(self.run, progress, self.optimizer.pieces(), state, kept)

@@ -30,6 +30,7 @@ from loraga.parallel.passes import Passes
 from loraga.parallel.placement import Placement, is_expert_local
 from trainer.checkpoints import SavedStep
 from trainer.divergence import DivergenceError
+from trainer.steps import Steps
 
 Parameters = Sequence[tuple[Placement, paddle.Tensor]]
 Gradients = list[tuple[paddle.Tensor, paddle.Tensor]]  # Each parameter comes with its gradient.
@@ -42,10 +43,10 @@ _STEPS_TO_DOUBLE = 2000  # Float16's loss scale doubles after so many steps with
 class Optimizer:
     """AdamW or the whitened optimizer, with its schedule, clipping and loss scale. Call its methods on every rank."""
 
-    def __init__(self, run: Run, tuning: Tuning, last_step: int, critic: Parameters = ()) -> None:
+    def __init__(self, run: Run, tuning: Tuning, steps: Steps, critic: Parameters = ()) -> None:
         """The parameters of a `critic` are trained beside the adapter's, at a rate of their own."""
         config, layout = run.plan.config, run.layout
-        self._run, self._layout, self._last_step = run, layout, last_step
+        self._run, self._layout, self._steps = run, layout, steps
         self.tuning = tuning
         self._factors, self._critic = factor_parameters(run.model), critic
         self._trained = [*self._factors, *critic]
@@ -55,7 +56,7 @@ class Optimizer:
         self._loss_scale = config.scale_loss if self._is_float16 else 1.0
         self._steps_at_loss_scale = 0
         self._schedule = self._new_schedule()
-        self._clip = _GlobalNormClip(config.max_grad_norm, layout, {parameter.name for _, parameter in critic})
+        self._clip = _UnscaleAndClip(config.max_grad_norm, layout, {parameter.name for _, parameter in critic})
 
         # Paddle refuses an empty list, so a stage without targets gets a parameter that nothing uses.
         self._parameters = [parameter for _, parameter in self._trained] or [paddle.create_parameter([1], "float32")]
@@ -68,41 +69,40 @@ class Optimizer:
             "grad_clip": self._clip,
         }
         if tuning.whitening is None:
-            self._adam = AdamW(self._schedule, **options)
+            self._inner = AdamW(self._schedule, **options)
         else:
-            self._adam = WhitenedOptimizer(run.model, self._schedule, whitening=tuning.whitening, **options)
+            self._inner = WhitenedOptimizer(run.model, self._schedule, whitening=tuning.whitening, **options)
 
-        self._passes, self._wrapped = run.passes, self._adam
+        self._passes, self._wrapped = run.passes, self._inner
         if layout.sharding_degree > 1 and config.sharding == "stage2":
             # This wrapper sends each gradient to its owner during the backward pass, so the passes go through it.
             groups = {"group": layout.sharding_group, "dp_group": layout.dp_group}
-            model, self._wrapped, _ = group_sharded_parallel(run.decoder, self._adam, "os_g", **groups)
+            model, self._wrapped, _ = group_sharded_parallel(run.decoder, self._inner, "os_g", **groups)
             self._passes = Passes(model, layout, run.autocast)
         elif run.args.use_hybrid_parallel:
-            self._wrapped = fleet.distributed_optimizer(self._adam)
+            self._wrapped = fleet.distributed_optimizer(self._inner)
 
     def _new_schedule(self) -> LRScheduler:
-        config = self._run.plan.config
-        warmup = config.warmup_steps or int(config.warmup_ratio * self._last_step)
+        config, steps = self._run.plan.config, self._steps
         shape = {"num_cycles": config.num_cycles, "lr_end": config.lr_end, "power": config.power}
-        return get_scheduler(config.lr_scheduler_type, self.tuning.learning_rate, warmup, self._last_step, **shape)
+        return get_scheduler(config.lr_scheduler_type, self.tuning.learning_rate, steps.warmup, steps.total, **shape)
 
-    def backward(self, objective: Objective, batches: list[MicroBatch]) -> float:
-        """Add the gradient of the objective's mean loss, and return that loss."""
+    def add_gradient(self, objective: Objective, batches: list[MicroBatch]) -> float:
+        """Run the forward and backward passes of the objective's mean loss, with dropout on. Returns that loss."""
         self._run.decoder.train()
         # The replicas' gradients are averaged later on, and it is their sum that is wanted.
         return objective.backward(self._passes, batches, self._loss_scale * self._layout.replicas)
 
     def step(self) -> dict[str, float | None]:
         """Update the parameters, and return the step's metrics. In float16, a step that overflows is skipped."""
-        metrics: dict[str, float | None] = {"learning_rate": self._adam.get_lr(), "grad_norm": None}
+        metrics: dict[str, float | None] = {"learning_rate": self._inner.get_lr(), "grad_norm": None}
         if self._is_float16:
             metrics["loss_scale"] = self._loss_scale
         self._complete_gradients()
         self._clip.loss_scale = self._loss_scale
         try:
             self._average_and_update()
-        except DivergenceError:
+        except DivergenceError:  # `_UnscaleAndClip` has found a gradient that isn't finite, before any update.
             if not self._is_float16:
                 raise
             if self._loss_scale < 2:
@@ -136,14 +136,14 @@ class Optimizer:
         if self._layout.sharding_degree > 1:  # Fleet averages each gradient on the rank that updates its parameter.
             self._wrapped.step()
             return
-        is_hybrid = self._wrapped is not self._adam
+        is_hybrid = self._wrapped is not self._inner
         if self._layout.dp_degree > 1:
             shared = [parameter for placement, parameter in self._trained if not placement.expert_local]
             fused_allreduce_gradients(shared, fleet.get_hybrid_communicate_group() if is_hybrid else None)
         if is_hybrid:
             self._wrapped._step(self._parameters)  # Its `step` would also average experts that differ by replica.
         else:
-            self._adam.step()
+            self._inner.step()
 
     def record(self) -> dict[str, Any]:
         """The numbers that a checkpoint keeps."""
@@ -188,33 +188,33 @@ class Optimizer:
         self._wrapped.clear_grad()
         for (_, parameter), value in zip(self._trained, parameters, strict=True):
             set_parameter(parameter, value)
-        starts = {"beta1_pow_acc": self._adam._beta1, "beta2_pow_acc": self._adam._beta2}
+        starts = {"beta1_pow_acc": self._inner._beta1, "beta2_pow_acc": self._inner._beta2}
         for placement, tensor in self._accumulators():
             tensor.set_value(np.full(tensor.shape, starts.get(placement.name.rpartition(".")[2], 0), np.float32))
         for _, parameter in self._critic:  # The critic's rate is a multiple of the policy's, and must stay as it is.
             parameter.optimize_attr["learning_rate"] *= self.tuning.learning_rate / learning_rate
         self.tuning = replace(self.tuning, learning_rate=learning_rate)
         self._schedule = self._new_schedule()
-        self._adam.set_lr_scheduler(self._schedule)
+        self._inner.set_lr_scheduler(self._schedule)
 
     def _accumulators(self) -> Iterator[tuple[Placement, paddle.Tensor]]:
         """This process's part of Adam's state, under the factors' names. Paddle's own names shift with the layout."""
         owned = self._trained
         if self._layout.sharding_degree > 1:
             owned = [(at, p) for at, p in owned if self._wrapped._param2rank[p.name] == self._layout.sharding_rank]
-        if self._adam.helper is None:  # Paddle makes it in the first step.
-            self._adam.helper = paddle.base.layer_helper.LayerHelper(type(self._adam).__name__)
+        if self._inner.helper is None:  # Paddle makes it in the first step.
+            self._inner.helper = paddle.base.layer_helper.LayerHelper(type(self._inner).__name__)
         block = paddle.base.framework.default_main_program().global_block()
-        self._adam._create_accumulators(block, [parameter for _, parameter in owned])
+        self._inner._create_accumulators(block, [parameter for _, parameter in owned])
         for placement, parameter in owned:
             for kind in _MOMENTS:
-                yield replace(placement, name=f"{placement.name}.{kind}"), self._adam._get_accumulator(kind, parameter)
+                yield replace(placement, name=f"{placement.name}.{kind}"), self._inner._get_accumulator(kind, parameter)
             for kind in _POWERS:
                 scalar = Placement(f"{placement.name}.{kind}", (1,), None, None, placement.expert_local)
-                yield scalar, self._adam._get_accumulator(kind, parameter)
+                yield scalar, self._inner._get_accumulator(kind, parameter)
 
 
-class _GlobalNormClip(paddle.nn.clip.ClipGradBase):
+class _UnscaleAndClip(paddle.nn.clip.ClipGradBase):
     """Removes the loss scale, and clips by the norm of the whole model's gradient. Unlike fleet's, it keeps the norm.
 
     Paddle calls it within the optimizer's step, after the average, with the gradients that this rank updates.

@@ -3,6 +3,7 @@
 All of it follows from the config and the global batch size, never from the layout.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -41,8 +42,7 @@ class Steps:
             raise InputError(
                 f"num_train_epochs {self.config.num_train_epochs} of {self.per_epoch} steps each is no whole step"
             )
-        warmup = self.config.warmup_steps or int(self.config.warmup_ratio * self.total)
-        if self.config.lr_scheduler_type == "polynomial" and warmup == self.total:
+        if self.config.lr_scheduler_type == "polynomial" and self.warmup == self.total:
             raise InputError(f"a polynomial schedule needs a warm-up shorter than the run's {self.total} steps")
 
     @cached_property
@@ -75,6 +75,10 @@ class Steps:
         config = self.config
         return config.max_steps if config.max_steps > 0 else int(self.per_epoch * config.num_train_epochs)
 
+    @property
+    def warmup(self) -> int:
+        return self.config.warmup_steps or int(self.config.warmup_ratio * self.total)
+
     def order(self) -> dict[str, object]:
         """What a run must share with its checkpoint for the step count to be a position in the data."""
         return {
@@ -98,30 +102,30 @@ class Steps:
 
     # What follows once `step` updates have been made
 
-    def logs(self, step: int) -> bool:
+    def should_log(self, step: int) -> bool:
         config = self.config
         is_first = step == 1 and config.logging_first_step
         return is_first or self._is_due(step, config.logging_strategy, config.logging_steps)
 
-    def saves(self, step: int) -> bool:
+    def should_save(self, step: int) -> bool:
         """The last step is saved too, since only a checkpoint can be trained further."""
         config = self.config
         is_last = step == self.total and config.save_strategy != "no"
         return is_last or self._is_due(step, config.save_strategy, config.save_steps)
 
-    def evaluates(self, step: int, held_out_rows: int) -> bool:
-        """Every run also evaluates at its start and its end.
+    def should_evaluate(self, step: int) -> bool:
+        """Besides this, every run evaluates at its start and its end."""
+        return self._is_due(step, self.config.interval, self.config.eval_steps or self.config.logging_steps)
 
-        With no key set, there are as many evaluations in between as take about a tenth of the training's time.
-        """
-        config = self.config
-        if config.evaluation_strategy or config.eval_steps:
-            return self._is_due(step, config.interval, config.eval_steps or config.logging_steps)
-        # Evaluating a row takes about 0.4 times as long as training on it, and generating its answer far longer.
+    def can_afford_evaluation(self, step: int, held_out_rows: int) -> bool:
+        """With no key set, a run has as many further evaluations as take a tenth of its time, and one at least."""
+        if self.config.evaluation_strategy or self.config.eval_steps or self.config.eval_with_do_generation:
+            return False
+        # Evaluating a row takes about 0.4 times as long as training on it.
         trained_rows = self.total * len(self.rows) * self.copies // self.per_epoch
-        affordable = 0 if config.eval_with_do_generation else trained_rows // (4 * held_out_rows)
-        between = min(max(affordable, 1), _MOST_EVALUATIONS)
-        return step < self.total and step % -(-self.total // (between + 1)) == 0
+        count = min(max(trained_rows // (4 * held_out_rows), 1), _MOST_EVALUATIONS)
+        interval = self.repeats * math.ceil(self.total / self.repeats / (count + 1))
+        return step < self.total and step % interval == 0
 
     def _is_due(self, step: int, strategy: str, interval: int) -> bool:
         if strategy == "epoch":

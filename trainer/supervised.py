@@ -1,8 +1,12 @@
 """Supervised fine-tuning: its loop, and the held-out loss, accuracy and exact match."""
 
+import math
+from collections.abc import Callable
+
 import numpy as np
 
 from loraga import console
+from loraga.compat.patching import do_nothing
 from loraga.data.batches.rows import Row, Sample
 from loraga.data.tokens.stored import StoredRows
 from loraga.job.run import Run
@@ -25,9 +29,9 @@ class SFTTrainer(AdapterTrainer):
 
     def train(self) -> None:
         while self.step < self.last_step:
-            sample = self.plan.steps.batch(self.step)
-            batches = self.run.packer.batches(sample.rows, self.run.args.gradient_accumulation_steps)
-            loss = self.backward(CrossEntropy(self.run.decoder, sample), batches)
+            global_batch = self.plan.steps.batch(self.step)
+            batches = self.run.packer.batches(global_batch.rows, self.run.args.gradient_accumulation_steps)
+            loss = self.forward_backward(CrossEntropy(self.run.decoder, global_batch), batches)
             self._guard.check_step(loss, self.step + 1)
             self.update({"loss": loss})
 
@@ -35,35 +39,34 @@ class SFTTrainer(AdapterTrainer):
         return self._guard.check_weights(self.step, is_result=is_result)
 
     def _loss_of(self, rows: list[Row]) -> float:
-        return answer_metrics(self.run, rows, self.config.per_device_train_batch_size, hide_progress=True)["eval_loss"]
+        return answer_metrics(self.run, rows, self.config.per_device_train_batch_size, quiet=True)["eval_loss"]
 
-    def measure(self) -> dict[str, float]:
-        config = self.config
+    def measure(self, may_stop: Callable[[], None]) -> dict[str, float]:
         assert self.plan.eval_rows is not None
-        return answer_metrics(
-            self.run, self.plan.eval_rows, config.per_device_eval_batch_size, hide_progress=config.disable_tqdm
-        )
+        return answer_metrics(self.run, self.plan.eval_rows, self.config.per_device_eval_batch_size, may_stop)
 
 
-def answer_metrics(run: Run, data: StoredRows | list[Row], batch_size: int, *, hide_progress: bool) -> dict[str, float]:
+def answer_metrics(
+    run: Run,
+    data: StoredRows | list[Row],
+    batch_size: int,
+    may_stop: Callable[[], None] = do_nothing,
+    quiet: bool = False,
+) -> dict[str, float]:
     """How well the present weights predict the answers in `data`, in micro-batches of `batch_size` rows."""
-    summed_loss, labels, right_labels, right_rows = 0.0, 0, 0.0, 0
-    width = batch_size * run.layout.replicas
-    with console.progress("Evaluating", len(data), "row", hidden=hide_progress) as bar:
+    totals, width = np.zeros(4), batch_size * run.layout.replicas
+    with console.progress("Evaluating", len(data), "row", hidden=quiet or run.plan.config.disable_tqdm) as bar:
         for start in range(0, len(data), width * _EVAL_MICRO_BATCHES):
+            may_stop()
             indices = list(range(start, min(start + width * _EVAL_MICRO_BATCHES, len(data))))
             sample = Sample(indices, [data[index] for index in indices])
             objective = CrossEntropy(run.decoder, sample)
-            batches = run.packer.batches(sample.rows, -(-len(indices) // width))
+            batches = run.packer.batches(sample.rows, math.ceil(len(indices) / width))
             loss = objective.evaluate(run.passes, batches, lambda: bar.update(min(width, len(data) - bar.n)))
-            is_right = objective.is_likeliest.gather(run.layout)
-            summed_loss += loss * len(is_right)
-            labels += len(is_right)
-            right_labels += float(is_right.sum())
-            row_ends = np.cumsum([row.label_count for row in sample.rows])
-            right_rows += sum(bool(own.all()) for own in np.split(is_right, row_ends[:-1]))
+            totals += [sample.label_count, loss * sample.label_count, *objective.count_right(run.layout)]
+    labels, loss, right_labels, right_rows = totals.tolist()
     return {
-        "eval_loss": summed_loss / labels,
+        "eval_loss": loss / labels,
         "eval_accuracy": right_labels / labels,
         "eval_exact_match": right_rows / len(data),
     }

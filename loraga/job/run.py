@@ -6,7 +6,7 @@ from pathlib import Path
 
 import paddle
 from filelock import FileLock, Timeout
-from paddlenlp.trainer import TrainingArguments
+from paddlenlp.trainer import TrainingArguments, set_seed
 
 from loraga.adapter.files import Init
 from loraga.adapter.layers import applied_init
@@ -38,6 +38,7 @@ def started(plan: Plan) -> Iterator["Run"]:
     paddle.set_device(plan.model.device)
     with muted(not plan.config.verbose):
         args = _training_arguments(plan)
+    set_seed(plan.config.seed)  # A user's reward may draw from the global generators.
     layout = Layout.current()
     if layout.is_first and layout.world_size > 1:
         visit_job_store()
@@ -91,7 +92,7 @@ def _training_arguments(plan: Plan) -> TrainingArguments:
         "pipeline_parallel_degree": degrees.pp,
         "tensor_parallel_degree": degrees.tp,
         "sequence_parallel": config.sequence_parallel and degrees.tp > 1,
-        "sharding": config.sharding or "stage1" if degrees.sharding > 1 else "",
+        "sharding": (config.sharding or "stage1") if degrees.sharding > 1 else "",
         "sharding_parallel_degree": degrees.sharding,
         "use_expert_parallel": degrees.spread_experts,
         # Positions travel between stages with the activations, and their count need not divide by TP.

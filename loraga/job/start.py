@@ -30,13 +30,14 @@ def initialize(
 
     The gradient is that of the sample's cross-entropy, unless `objective_on` gives another loss.
     """
+    # This Trainer never trains. It is the one that a user's script calls, and it stores the init in its output_dir.
     args = copy.copy(run.args)
     args.output_dir = str(folder)
     trainer = LoRAGATrainer(model=run.model, args=args)
     objective_on = objective_on or partial(CrossEntropy, run.decoder)
     with _measuring(run) as setup:
         init = trainer.initialize_from(run.plan.request, lambda: setup, objective_on, afresh=afresh)
-    if init.path:
+    if init.path:  # Only an init that has just been made has had its estimate timed.
         console.say(describe_init(init) if "estimate" in run.phases else f"Reusing the init in {init.path}.")
 
 

@@ -87,7 +87,7 @@ class Degrees:
         if config.use_expert_parallel and self.sharding > 1:
             yield "use_expert_parallel can't be combined with sharding. Use data_parallel_degree."
         if self.spread_experts and self.pp > 1 and config.fp16 and device != "cpu":
-            yield "PaddleNLP can't run use_expert_parallel in a pipeline under fp16. Use bf16."
+            yield "use_expert_parallel in a pipeline is not supported under fp16. Use bf16."
 
         if config.sharding == "stage2" and self.sharding > 1:
             if experts:

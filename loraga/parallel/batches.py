@@ -28,7 +28,7 @@ class MicroBatch:
     inputs: dict[str, Any]  # These are the model's keyword arguments.
     labels: paddle.Tensor  # It is None where a script's collator gives none.
     # For each label in order, these give its row in the global batch, and its place among that batch's labels.
-    label_rows: np.ndarray = field(default_factory=_no_labels)
+    row_numbers: np.ndarray = field(default_factory=_no_labels)
     label_places: np.ndarray = field(default_factory=_no_labels)
 
     def take(self, per_label: np.ndarray) -> paddle.Tensor:
@@ -80,6 +80,6 @@ class Packer:
             batch = MicroBatch(inputs, labels)
             if numbers := [number_of[id(row)] for row, _ in self.sharing.arrange(group)]:
                 places = np.concatenate([np.arange(ends[n] - counts[n], ends[n]) for n in numbers])
-                batch = replace(batch, label_rows=np.repeat(numbers, counts[numbers]), label_places=places)
+                batch = replace(batch, row_numbers=np.repeat(numbers, counts[numbers]), label_places=places)
             batches.append(batch)
         return batches

@@ -23,6 +23,6 @@ def test_each_label_is_found_once_over_the_replicas_and_the_parts(sharing, stage
         for batch in packer.batches_by_part(rows, [(slice(4), 2), (slice(4, None), 1)]):
             own = batch.labels.numpy()[batch.labels.numpy() != IGNORE]
             assert batch.take(labels).tolist() == (own.tolist() or [0])
-            assert batch.label_rows.tolist() == owners[batch.label_places].tolist()
+            assert batch.row_numbers.tolist() == owners[batch.label_places].tolist()
             places += batch.label_places.tolist()
     assert sorted(places) == list(range(len(labels)))

@@ -15,7 +15,7 @@ PLACES = {
     "estimate": ("loraga.estimate.accumulate", "Tap._add", 20),
     "init-save": ("loraga.adapter.files", "write_json", 1),
     "checkpoint-save": ("trainer.output_folder", "write_json", 2),
-    "step": ("trainer.loop", "AdapterTrainer.backward", 4),
+    "step": ("trainer.loop", "AdapterTrainer.forward_backward", 4),
 }
 
 
@@ -39,7 +39,7 @@ def act(action):
 
 def plant(place, action, process_rank):
     if place.isdecimal():  # That step of this process.
-        module, path, count = "trainer.loop", "AdapterTrainer.backward", int(place)
+        module, path, count = "trainer.loop", "AdapterTrainer.forward_backward", int(place)
     else:
         module, path, count = PLACES[place]
     if os.environ.get("PADDLE_TRAINER_ID", "0") == process_rank:

@@ -11,7 +11,7 @@ from trainer.loop import AdapterTrainer
 @contextmanager
 def nan_once(*steps):
     """A run's loss and gradient are NaN at the first of `steps` and, each time that it goes back, at the next one."""
-    backward = AdapterTrainer.backward
+    backward = AdapterTrainer.forward_backward
 
     def spoiled(self, objective, batches):
         rate = self.optimizer.tuning.learning_rate
@@ -21,7 +21,7 @@ def nan_once(*steps):
             objective.summed_loss = lambda output, batch: summed_loss(output, batch) * math.nan
         return backward(self, objective, batches)
 
-    with patch.object(AdapterTrainer, "backward", spoiled):
+    with patch.object(AdapterTrainer, "forward_backward", spoiled):
         yield
 
 
@@ -33,12 +33,12 @@ def planned_for(output_dir):
 @contextmanager
 def interrupted_at(step):
     """The process is stopped, as by Ctrl-C, when it comes to `step`."""
-    backward = AdapterTrainer.backward
+    backward = AdapterTrainer.forward_backward
 
     def stopping(self, *args):
         if self.step + 1 == step:
             raise KeyboardInterrupt
         return backward(self, *args)
 
-    with patch.object(AdapterTrainer, "backward", stopping):
+    with patch.object(AdapterTrainer, "forward_backward", stopping):
         yield

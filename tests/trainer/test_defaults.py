@@ -6,7 +6,6 @@ import shutil
 import pytest
 from safetensors.numpy import load_file
 
-from loraga.estimate import steps
 from loraga.job import plan
 from tests.support import tiny
 from tests.support.commands import (
@@ -45,7 +44,9 @@ def test_the_run_is_the_one_that_its_printed_keys_give(unset, tmp_path, capsys, 
 
 @pytest.mark.parametrize(("module", "keys"), [(SFT, {}), (GRPO, tiny.ROLLOUTS)])
 def test_the_init_measures_the_curvature_in_its_own_pass(unset, monkeypatch, module, keys):
-    monkeypatch.setattr(steps, "accumulate", None)  # Only a pass for the whitening alone would call this.
+    monkeypatch.setattr(
+        "loraga.job.start.measure_whitening", None
+    )  # Only a pass for the whitening alone would call this.
     output = run(module, unset | keys)
     assert training(output)["order"]["optim"] == "whitened" and (output / "init" / "whitening.safetensors").exists()
 

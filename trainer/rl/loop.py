@@ -1,7 +1,7 @@
 """One training loop for GRPO and PPO. They differ only in where the advantages come from."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
@@ -85,9 +85,9 @@ class RLTrainer(AdapterTrainer):
         for _ in range(min(updates, self.last_step - self.step)):
             if self.critic:
                 with self.critic.active():
-                    metrics["value_loss"] = self.optimizer.backward(value_loss, batches)
+                    metrics["value_loss"] = self.optimizer.add_gradient(value_loss, batches)
             objective = PolicyLoss(run.decoder, config, experience.sample, advantages, engine, reference, old)
-            metrics["loss"] = self.backward(objective, batches)
+            metrics["loss"] = self.forward_backward(objective, batches)
             log_probs = objective.log_probs.gather(self.layout)
             old = log_probs if old is None else old
             metrics["kl"] = mean_kl(reference - log_probs)
@@ -132,20 +132,20 @@ class RLTrainer(AdapterTrainer):
                 f"rollouts don't come from the policy being trained: {_mismatch_cause(self.config)}."
             )
 
-    def measure(self) -> dict[str, float]:
+    def measure(self, may_stop: Callable[[], None]) -> dict[str, float]:
         config, prompts = self.config, self.plan.eval_prompts
         assert prompts is not None
         total = np.zeros(len(self.plan.reward.weights))
         with console.progress("Evaluating", len(prompts), "row", hidden=config.disable_tqdm) as bar:
             for start in range(0, len(prompts), _EVAL_PROMPTS):
+                may_stop()
                 part = [prompts[index] for index in range(start, min(start + _EVAL_PROMPTS, len(prompts)))]
                 with self._saving_on_failure():
                     total += self.rollouts.greedy(part, self.step).scores.sum(0)
                 bar.update(len(part))
         metrics = {f"eval_{key}": mean for key, mean in self.plan.reward.metrics(total / len(prompts)).items()}
         if self.plan.eval_rows:
-            size = config.per_device_eval_batch_size
-            metrics |= answer_metrics(self.run, self.plan.eval_rows, size, hide_progress=config.disable_tqdm)
+            metrics |= answer_metrics(self.run, self.plan.eval_rows, config.per_device_eval_batch_size, may_stop)
         return metrics
 
 

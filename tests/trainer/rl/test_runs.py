@@ -240,7 +240,7 @@ def test_a_failure_in_the_last_evaluation_loses_no_step(settings, tmp_path, batc
     settings |= {"evaluation_strategy": "no"}
     measure = RLTrainer.measure
     with monkeypatch.context() as patch:
-        patch.setattr(RLTrainer, "measure", lambda self: 1 / 0 if self.step else measure(self))
+        patch.setattr(RLTrainer, "measure", lambda self, stop: 1 / 0 if self.step else measure(self, stop))
         assert status(GRPO, settings, max_steps=3, save_steps=100) == 1
     count = len(batches)
     assert list(metrics(run(GRPO, settings, max_steps=3), "eval_reward")) == [0, 3] and len(batches) == count

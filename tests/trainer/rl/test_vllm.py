@@ -80,7 +80,7 @@ def test_the_server_follows_the_policy_and_holds_one_version(settings, server, l
     server.before = note
     output = run(module, settings | keys, do_eval=True, evaluation_strategy="no", rollout_url=f"{server.url}/v1/")
     assert metrics(output, "kl")[3] > 1e4 * EXACT and max(metrics(output, "gen_kl_error").values()) < EXACT
-    assert list(metrics(output, "eval_reward")) == [0, 3]
+    assert list(metrics(output, "eval_reward")) == [0, 2, 3]
     assert set(held) == {(0 if keys == MERGED else 1, 1)}
     # The set-up and the weights after 0 to 3 steps. The first evaluation and the first step share theirs.
     assert len({body["cache_salt"] for _, body in server.requests if "cache_salt" in body}) == 5
@@ -126,7 +126,7 @@ def test_a_restart_that_breaks_no_connection_shows_in_the_lost_adapter(settings,
 def test_merged_weights_are_read_again_after_an_evaluation(settings, server, monkeypatch):
     """The policy hasn't changed since the evaluation, but a restart in between would go unnoticed."""
     measure = RLTrainer.measure
-    monkeypatch.setattr(RLTrainer, "measure", lambda self: (measure(self), server.restart(after=0))[0])
+    monkeypatch.setattr(RLTrainer, "measure", lambda self, stop: (measure(self, stop), server.restart(after=0))[0])
     output = run(GRPO, settings | QUICK | MERGED, do_eval=True, evaluation_strategy="steps", eval_steps=2)
     assert 2 in metrics(output, "eval_reward") and metrics(output, "gen_kl_error")[3] < EXACT
 
