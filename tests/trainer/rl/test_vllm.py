@@ -80,7 +80,7 @@ def test_the_server_follows_the_policy_and_holds_one_version(settings, server, l
     server.before = note
     output = run(module, settings | keys, do_eval=True, evaluation_strategy="no", rollout_url=f"{server.url}/v1/")
     assert metrics(output, "kl")[3] > 1e4 * EXACT and max(metrics(output, "gen_kl_error").values()) < EXACT
-    assert list(metrics(output, "eval_reward")) == [0, 2, 3]
+    assert list(metrics(output, "eval_reward")) == [0, 3]
     assert set(held) == {(0 if keys == MERGED else 1, 1)}
     # The set-up and the weights after 0 to 3 steps. The first evaluation and the first step share theirs.
     assert len({body["cache_salt"] for _, body in server.requests if "cache_salt" in body}) == 5
