@@ -109,7 +109,11 @@ class Linear(nn.Layer):
         split, loras = self.split, self._active_loras()
         is_plain = self._is_plain and x.dtype == paddle.float32 and not is_mixed_precision()
         if is_plain and len(loras) == 1 and not loras[0].dropout:
-            return _AddedInPlace.apply(x, *loras[0].factors(paddle.float32), loras[0].scaling, self)
+            (a, b), scaling = loras[0].factors(paddle.float32), loras[0].scaling
+            if paddle.is_grad_enabled():
+                return _AddedInPlace.apply(x, a, b, scaling, self)
+            # In a decoding step, entering a `PyLayer` would take as long as the adapter's products.
+            return paddle.addmm_(F.linear(x, self.weight, self.bias), paddle.matmul(x, a).scale_(scaling), b)
 
         if self.quantized_weight:
             y = split.after(self.quantized_weight.times(split.before(x)))
