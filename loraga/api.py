@@ -72,8 +72,10 @@ def load_model(name_or_path: str | os.PathLike, **keys: Any) -> AdaptedModel:
         source = Checkpoint(folder, algorithm=config.weight_quantize_algo)
         spec = identify(source, config)
         base = converted(source, str(spec.base_fingerprint), hide_progress=config.disable_tqdm)
+    logger = logging.getLogger("PaddleNLP")
+    logger.removeFilter(_is_worth_showing)  # An earlier call may have added it.
     if not config.verbose:
-        logging.getLogger("PaddleNLP").addFilter(_is_worth_showing)
+        logger.addFilter(_is_worth_showing)
     console.warn(*plan.architecture.notes)
     if layout.stages > 1:  # Packed micro-batches have another length in each step.
         strategy = fleet.fleet._user_defined_strategy

@@ -77,7 +77,8 @@ def _other_trained_tensors(model: nn.Layer) -> list[tuple[Placement, paddle.Tens
     """What is trainable besides the factors, such as a classifier's head."""
     trained = [(placement, tensor) for placement, tensor in base_tensors(model) if not tensor.stop_gradient]
     adapted = {target.weight.name for target in find_targets(model)}
-    if unfit := [place.name for place, _ in trained if place.axis is not None or place.name in adapted]:
+    unfit = [place.name for place, _ in trained if place.axis is not None or place.name in adapted]
+    if unfit:
         raise InputError(
             f"{abbreviate(unfit)} are trainable too, but an adapter can't hold the weight of a LoRA layer or a "
             "tensor that is split over tensor shards. Leave them out of trainable_modules."

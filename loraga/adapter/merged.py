@@ -109,13 +109,13 @@ def whole_tensors(parts: Iterable[Part], layout: Layout) -> Iterator[tuple[str, 
         for part in held.values()
         if layout.has_first_copy(part.placement)
     ]
-    catalog: dict[str, tuple[_Home, list[Placement]]] = {}  # with the placement on each tensor shard
+    catalog: dict[str, tuple[_Home, list[Placement]]] = {}  # Each list has a placement for each tensor shard.
     for entries in layout.gather(own, Placement, _Home):
         for placement, home in entries:
             catalog.setdefault(placement.name, (home, []))[1].append(placement)
 
     for name, (home, placements) in catalog.items():
-        with paddle.no_grad(), full_precision():  # not around the yield, where the caller's code runs
+        with paddle.no_grad(), full_precision():  # The yield stays outside, since the caller's code runs there.
             if home.stage == layout.stage and name in held:
                 tensor = _joined(held[name].make(), placements, layout)
             else:

@@ -20,7 +20,7 @@ from loraga.factors.whitening import Whitening, equalized, unsplit
 from loraga.parallel.layout import Layout
 from loraga.tensor_file import Shape
 
-Pair = tuple[paddle.Tensor, paddle.Tensor]  # a parameter and its gradient
+Pair = tuple[paddle.Tensor, paddle.Tensor]  # These are a parameter and its gradient.
 
 
 class _Kind(NamedTuple):
@@ -52,7 +52,9 @@ class WhitenedOptimizer(AdamW):
     ) -> None:
         """`parameters` are all of `model`'s by default, and `whitening` is that of the init that it was given."""
         init = applied_init(model)
-        if whitening is None and (init is None or (whitening := init.whitening) is None):
+        if whitening is None and init is not None:
+            whitening = init.whitening
+        if whitening is None:
             raise InputError(
                 "WhitenedOptimizer needs a model with a whitened init. Initialize it with "
                 "LoRAGAConfig(method='whitened'), or apply such an init with loraga.apply_init()."
@@ -66,7 +68,8 @@ class WhitenedOptimizer(AdamW):
         self._stored, self._layout = whitening, Layout.current()
         self._placements = {parameter.name: placement for placement, parameter in factor_parameters(model)}
         needed = [f"{placement.name}.{part}" for placement in self._placements.values() for part in WHITENING_PARTS]
-        if lacking := [name for name in needed if name not in whitening]:
+        lacking = [name for name in needed if name not in whitening]
+        if lacking:
             raise InputError(f"the whitening lacks {abbreviate(lacking)}")
         self._stacks: dict[_Kind, tuple[list[str], Whitening]] = {}
 
@@ -78,7 +81,8 @@ class WhitenedOptimizer(AdamW):
             return result
         groups: dict[_Kind, list[Pair]] = {}
         for parameter, gradient in parameters_and_grads:
-            if gradient is not None and (placement := self._placements.get(parameter.name)):
+            placement = self._placements.get(parameter.name)
+            if gradient is not None and placement:
                 kind = _Kind(placement.name.endswith("lora_B"), placement.shape, placement.axis is not None)
                 groups.setdefault(kind, []).append((parameter, gradient))
         block = paddle.base.framework.default_main_program().global_block()

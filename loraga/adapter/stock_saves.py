@@ -76,7 +76,8 @@ def _saved_state(model: LoRAModel) -> State:
     state = dict(type(model).get_trainable_state_dict(model))
     for target in find_targets(model):
         a, b = target.layer.lora_A, target.layer.lora_B
-        if start := cancelled_start(target.layer):
+        start = cancelled_start(target.layer)
+        if start:
             with paddle.no_grad(), full_precision():
                 a, b = paddle.concat([a, start[0]], axis=1), paddle.concat([b, -start[1]], axis=0)
         state[f"{target.name}.lora_A"], state[f"{target.name}.lora_B"] = a, b

@@ -92,13 +92,11 @@ def share_weights(model: nn.Layer, twin: nn.Layer, except_in: Collection[str] = 
     sources = {placement.name: tensor for placement, tensor in base_tensors(twin)}
     for placement, tensor in base_tensors(model):
         source = sources.get(placement.name)
-        if (
-            source is not None
-            and source.shape == tensor.shape
-            and placement.name.removesuffix(".weight") not in except_in
-        ):
+        is_left_out = placement.name.removesuffix(".weight") in except_in
+        if source is not None and source.shape == tensor.shape and not is_left_out:
             source._share_underline_tensor_to(tensor)
     packed = {placement.name: layer.quantized_weight for placement, layer in quantized_layers(twin)}
     for placement, layer in quantized_layers(model):
-        if (weight := packed.get(placement.name)) and weight.shape == layer.quantized_weight.shape:
+        weight = packed.get(placement.name)
+        if weight and weight.shape == layer.quantized_weight.shape:
             layer.quantized_weight = weight

@@ -58,7 +58,8 @@ def attend(
 ) -> paddle.Tensor:
     """One call for all rows of a micro-batch. q, k and v are [1, tokens, heads or kv_heads, head_dim], in 16 bits."""
     with full_precision():
-        if not math.isclose(extra_scale := scale * q.shape[-1] ** 0.5, 1):  # The kernel divides by that root.
+        extra_scale = scale * q.shape[-1] ** 0.5  # The kernel divides by that root.
+        if not math.isclose(extra_scale, 1):
             q = q.scale(extra_scale)
         if not all(x.stop_gradient for x in (q, k, v)):  # Its backward pass gives all three gradients or none.
             q, k, v = map(needing_gradient, (q, k, v))

@@ -83,8 +83,9 @@ def _cases(
     for width in {architecture.hidden_size, *(spec.head_dim for spec in specs if spec.head_norm)}:
         weight = (1 + 0.1 * _drawn((1, width))[0]).astype(weight_dtype)
         yield "norm", lambda kernels, x, weight=weight: rms_norm(x, weight, architecture.norm, kernels), [width]
-    if mlp := next((mlp for layer in architecture.layers for mlp in layer.mlps if mlp.activation == "silu"), None):
-        yield "swiglu", lambda kernels, gate, up: gated(gate, up, "silu", kernels), [mlp.size] * 2
+    sizes = [mlp.size for layer in architecture.layers for mlp in layer.mlps if mlp.activation == "silu"]
+    if sizes:
+        yield "swiglu", lambda kernels, gate, up: gated(gate, up, "silu", kernels), [sizes[0]] * 2
 
 
 def _attend(

@@ -21,10 +21,10 @@ from loraga.model.builder import Builder
 
 
 class _Tiling(NamedTuple):
-    most_tiles: int  # along the vocabulary
+    most_tiles: int  # The vocabulary is cut into at most this many.
     widest: int  # No more tiles are made than bring them down to this width.
     multiple: int  # A tile's width is a multiple of this, if the vocabulary is.
-    logits: int  # in one tile
+    logits: int  # One tile holds about this many.
 
 
 _ON_CPU = _Tiling(32, 1, 1, 2**20)  # A tile should stay in the cache.

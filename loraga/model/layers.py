@@ -32,8 +32,8 @@ class Embedding(nn.Layer):
             start, vocab_size = self._shards.rank * len(self.weight), self._architecture.vocab_size
             x = mp_ops._c_lookup_table(self.weight, input_ids, start_index=start, vocab_size=vocab_size)
             x = mp_ops._mp_allreduce(x, group=self._shards)
-        if (scale := self._architecture.embedding_scale) != 1:
-            x = x * scale
+        if self._architecture.embedding_scale != 1:
+            x = x * self._architecture.embedding_scale
         return ScatterOp.apply(x) if self._split_tokens else x
 
 
