@@ -15,12 +15,10 @@ from loraga.adapter.records import AdapterRecord, InitRecord, Training, describe
 from loraga.adapter.request import misfits
 from loraga.errors import InputError
 from loraga.families import config_changes
-from loraga.storage import read_json
 from loraga.tensor_file import TensorFiles
 from trainer.plan import TrainingPlan
 
 OPTIMIZER = "optimizer_state.safetensors"
-TRAINER_STATE = "trainer_state.json"  # It is there for tools that read a stock Trainer's checkpoints.
 
 
 @dataclass
@@ -47,7 +45,6 @@ class SavedStep:
         saved = cls(folder, adapter, record, record.training, record.init)
         if to_resume:
             saved.optimizer_state = TensorFiles(folder / OPTIMIZER).verified()
-            read_json(folder / TRAINER_STATE)
             if saved.training.scheduler_step is None:
                 raise InputError(f"{folder / RECORD} is damaged at training.scheduler_step. Restore or remove it.")
         return saved

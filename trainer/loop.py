@@ -277,9 +277,8 @@ class AdapterTrainer(ABC):
         if is_sound:
             self._fallback_step, self._best_at_fallback = self.step, self._best.record
         kept = {self._fallback_step, *(best.step for best in (self._best.record, self._best_at_fallback) if best)}
-        state = {"global_step": self.step, "max_steps": self.last_step}
         progress = self._progress(**self.optimizer.record())
-        self.output.save(self.run, progress, self.optimizer.pieces(), state, kept)
+        self.output.save(self.run, progress, self.optimizer.pieces(), kept)
         self._saved_step = self.step
         return True
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -23,9 +23,9 @@ from loraga.adapter.request import misfits
 from loraga.errors import InputError, raise_problems
 from loraga.job.data import HELD_OUT
 from loraga.job.earlier import REPLACEMENT_MARK, newest_checkpoint, numbered_checkpoints, replacements
-from loraga.storage import hidden_beside, look_again, remove_folder, staged_folder, write_json, writing
+from loraga.storage import hidden_beside, look_again, remove_folder, staged_folder, writing
 from loraga.tensor_file import write_tensors
-from trainer.checkpoints import OPTIMIZER, TRAINER_STATE, SavedStep
+from trainer.checkpoints import OPTIMIZER, SavedStep
 from trainer.metrics import METRICS
 from trainer.plan import TrainingPlan
 
@@ -176,14 +176,12 @@ class OutputFolder:
         self,
         run: "Run",
         progress: Progress,
-        pieces: Sequence[tuple["Placement", np.ndarray]] = (),
-        state: dict[str, Any] | None = None,
+        optimizer_state: Sequence[tuple["Placement", np.ndarray]] | None = None,
         kept_steps: Collection[int] = (),
     ) -> None:
-        """Write `checkpoint-<step>/` or, without the trainer's `state`, the final `adapter/`. Call it on every rank.
+        """Write `checkpoint-<step>/` or, without an `optimizer_state`, the final `adapter/`. Call it on every rank.
 
-        `pieces` are this process's parts of the further tensors that resuming needs. The checkpoints of `kept_steps`
-        stay, whatever `save_total_limit`.
+        Each process gives its own parts of that state. The checkpoints of `kept_steps` outlast `save_total_limit`.
         """
         # These import Paddle, which a run that has already finished does without.
         from loraga.adapter.layers import applied_init
@@ -192,9 +190,10 @@ class OutputFolder:
 
         plan, layout, init = self._plan, run.layout, applied_init(run.model)
         assert init is not None
-        folder = self.work_dir / (f"checkpoint-{progress.step}" if state else "adapter")
+        is_checkpoint = optimizer_state is not None
+        folder = self.work_dir / (f"checkpoint-{progress.step}" if is_checkpoint else "adapter")
         adapter = collect_adapter(run.model, layout, folder)
-        moments = assemble(pieces, layout, folder) if state else {}
+        moments = assemble(optimizer_state or [], layout, folder) if is_checkpoint else {}
         record = AdapterRecord(
             **adapter.spec.record(),
             base_config=plan.model.architecture.config,
@@ -207,12 +206,11 @@ class OutputFolder:
             if layout.is_first:
                 with staged_folder(folder) as staging:
                     write_adapter(replace(adapter, record=record), run.model, staging)
-                    if state:
+                    if is_checkpoint:
                         write_tensors(staging / OPTIMIZER, moments)
-                        write_json(staging / TRAINER_STATE, state)
                     if not self._replaces:  # There it can only be this run's own, from before a crash.
                         set_aside(folder)
-                if state and self._config.save_total_limit:
+                if is_checkpoint and self._config.save_total_limit:
                     self._prune(self._config.save_total_limit, kept_steps)
 
     def _prune(self, limit: int, kept_steps: Collection[int]) -> None:

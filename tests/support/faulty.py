@@ -14,7 +14,7 @@ from trainer import sft
 PLACES = {
     "estimate": ("loraga.estimate.accumulate", "Tap._add", 20),
     "init-save": ("loraga.adapter.files", "write_json", 1),
-    "checkpoint-save": ("trainer.output_folder", "write_json", 2),
+    "checkpoint-save": ("trainer.output_folder", "write_tensors", 2),
     "step": ("trainer.loop", "AdapterTrainer.forward_backward", 4),
 }
 

@@ -199,7 +199,6 @@ def test_an_init_is_reused_or_named(settings, tmp_path, capsys):
         "init/manifest.json",
         "checkpoint-4/peft_model-00001-of-00001.safetensors",
         "checkpoint-4/optimizer_state.safetensors",
-        "checkpoint-4/trainer_state.json",
         "checkpoint-4/loraga.json",
     ],
 )
