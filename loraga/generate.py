@@ -20,7 +20,7 @@ from loraga.data.tokens.encoder import MAX_TOKENS, Encoder
 from loraga.data.tokens.tokenizer import Tokenizer
 from loraga.errors import InputError
 from loraga.export.sources import open_source, tokenizer_folder
-from loraga.export.update import Update
+from loraga.export.update import updates
 from loraga.job.command import prepare_process
 from loraga.launch.exits import exit_status
 from loraga.rollout.answers import Tally, answer_all, write_answers
@@ -71,8 +71,7 @@ class Answerer:
         stored = base.stored[base.places[base.architecture.embedding].name].dtype.name
         engine = LocalEngine(EngineModel(base, "float32" if paddle.get_device() == "cpu" else stored))
         if self.adapter:
-            pairs = zip(base.table, map(Update(self.adapter, base).pair, base.table), strict=True)
-            engine.refit({name.removesuffix(".weight"): pair for name, pair in pairs if pair})
+            engine.refit(updates(self.adapter, base))
         return engine
 
 

@@ -182,9 +182,7 @@ class Adapter:
         if self.trained:
             options["trainable_modules"] = [rf"(.*\.)?{re.escape(name)}" for name in self.trained]
         write_lora_folder(folder, factors | dict(self.trained), layers, options)
-        record = self.record.stored() if self.record else {}
-        record |= self.spec.record()
-        record.pop("form", None)
+        record = self.record.stored() if self.record else self.spec.record()
         if as_difference and self.start is not None:
             record["form"] = "difference"
         write_json(folder / RECORD, record)

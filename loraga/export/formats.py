@@ -17,7 +17,7 @@ from loraga.base.checkpoint import Checkpoint
 from loraga.errors import InputError
 from loraga.export.peft import write_peft
 from loraga.export.prompting import adapt_tokenizer, add_prompting_to_adapter, write_prompting
-from loraga.export.update import Rounding, Update, joined_pair, merged_blocks, unfused
+from loraga.export.update import Rounding, joined_pair, merged_blocks, unfused, updates
 from loraga.families import stock_config
 from loraga.spec.architecture import Architecture
 from loraga.spec.names import GATE_UP, QKV, UNFUSED
@@ -69,7 +69,7 @@ def write_merged(adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dty
     if dtype is None:
         dtype = _write_narrowest(adapter, base, folder)
     else:
-        _report_rounding(write_merged_weights(adapter, base, folder, dtype)[1], dtype, "update")
+        _report_rounding(write_merged_weights(adapter, base, folder, dtype), dtype, "update")
     _copy_small_files(adapter, base, folder)
     config = {key: value for key, value in base.architecture.config.items() if key != "quantization_config"}
     write_json(folder / "config.json", _with_dtype(config, dtype))
@@ -91,7 +91,7 @@ def _write_narrowest(adapter: Adapter, base: Checkpoint, folder: Path) -> np.dty
         candidates.append(_FLOAT32)
 
     for dtype in candidates:
-        _, rounding = write_merged_weights(adapter, base, folder, dtype, keep_wider=True)
+        rounding = write_merged_weights(adapter, base, folder, dtype, keep_wider=True)
         if rounding.survived >= LEAST_KEPT or dtype == candidates[-1]:
             break
         if rounding.has_overflowed:
@@ -113,12 +113,13 @@ def _write_narrowest(adapter: Adapter, base: Checkpoint, folder: Path) -> np.dty
 
 def write_merged_weights(
     adapter: Adapter, base: Checkpoint, folder: Path, dtype: np.dtype, *, keep_wider: bool = False, quiet: bool = False
-) -> tuple[Contents, Rounding]:
-    """Write the tensors alone. It returns their shapes and dtypes, and what rounding did to the update.
+) -> Rounding:
+    """Write the tensors alone. It returns what rounding did to the update.
 
     With `keep_wider`, a tensor that the base stores in more bits than `dtype` has, such as a router, stays as it is.
     """
-    update, rounding, stored = Update(adapter, base), Rounding(), base.stored
+    rounding, stored = Rounding(), base.stored
+    changes = {f"{module}.weight": pair for module, pair in updates(adapter, base).items()}
     contents = {}
     for name, tensor in stored.items():
         is_kept = tensor.dtype.kind in "iu" or (keep_wider and tensor.dtype.itemsize > dtype.itemsize)
@@ -132,7 +133,7 @@ def write_merged_weights(
         for expert in range(stored[stored_name].shape[0]) if has_stacked_experts else [None]:
             names = parts.get((stored_name, expert), [])
             matrix = _trained_values(base, stored_name, expert, names)
-            pairs = [(base.places[name], pair) for name in names if (pair := update.pair(name))]
+            pairs = [(base.places[name], changes[name]) for name in names if name in changes]
             pair = joined_pair(pairs) if pairs else None
             if pair and pairs[0][0].transposed:
                 pair = (pair[1].T, pair[0].T)
@@ -142,7 +143,7 @@ def write_merged_weights(
     if isinstance(base.in_files, TensorFiles) and not stored.packed:
         files = {name: base.in_files.path(name).name for name in stored}
     _write_model(folder, contents, files, produce, "pt" if base.is_hugging_face else "np", quiet=quiet)
-    return contents, rounding
+    return rounding
 
 
 def _trained_values(base: Checkpoint, stored_name: str, expert: int | None, names: Sequence[str]) -> np.ndarray:
@@ -178,10 +179,10 @@ def write_offset_base(adapter: Adapter, base: Checkpoint, folder: Path, dtype: n
     adapter = unfused(adapter, base)
     architecture, spec, dtype = base.architecture, adapter.spec, dtype or _FLOAT32
     contents = {name: (entry.shape, dtype) for name, entry in base.table.items()}
-    update, rounding = Update(adapter, base, offset=True), Rounding()
+    offsets, rounding = updates(adapter, base, offset=True), Rounding()
 
     def produce(name: str) -> Iterator[np.ndarray]:
-        return merged_blocks(base.read(name), update.pair(name), dtype, rounding)
+        return merged_blocks(base.read(name), offsets.get(name.removesuffix(".weight")), dtype, rounding)
 
     _write_model(folder, contents, _shards(contents), produce, "np")
     _copy_small_files(adapter, base, folder)

@@ -132,8 +132,8 @@ def _read_stock_save(folder: Path, named_init: Path | None) -> Adapter:
                 factors[name] = _join(name, np.split(factors[name], degree, axis=1))  # It was joined as if unfused.
         return Adapter.from_plain(spec, factors, folder)
 
-    nearby = [path for path in (folder / "init", folder.resolve().parent / "init") if path.is_dir()]
-    init_path = named_init or next(iter(nearby), None)
+    nearby = (path for path in (folder / "init", folder.resolve().parent / "init") if path.is_dir())
+    init_path = named_init or next(nearby, None)
     if init_path is None:
         raise InputError(
             f"{folder} holds rank-r factors from a stock Trainer, which mean nothing without the init that they "
@@ -143,7 +143,9 @@ def _read_stock_save(folder: Path, named_init: Path | None) -> Adapter:
     check_factors(factors, spec.lora_rank, folder)
     spec = replace(spec, base_fingerprint=init.spec.base_fingerprint)
     raise_problems(misfits(init, spec, module_shapes(factors)), f"{folder} did not start from {init.path}")
-    if named_init is None and _likeness(factors, init) < _RELATED:
+    pairs = [(factor, init.factors[name]) for name, factor in factors.items() if name.endswith("lora_A")]
+    cosines = [np.vdot(a, a0) / (np.linalg.norm(a) * np.linalg.norm(a0) or 1) for a, a0 in pairs]
+    if named_init is None and np.median(cosines) < _RELATED:
         raise InputError(
             f"the factors in {folder} don't resemble those in {init.path}, so they probably started elsewhere. "
             "If they did start there, name it with --init."
@@ -152,11 +154,6 @@ def _read_stock_save(folder: Path, named_init: Path | None) -> Adapter:
         return Adapter(init.spec, factors, None)
     # Factors of 16 bits started from the rounded init, and that is what their layers cancelled.
     return Adapter(init.spec, factors, {n: init.factors[n].astype(stored[n].dtype).astype(np.float32) for n in factors})
-
-
-def _likeness(factors: dict[str, np.ndarray], init: Init) -> float:
-    pairs = [(factor, init.factors[name]) for name, factor in factors.items() if name.endswith("lora_A")]
-    return float(np.median([np.vdot(a, a0) / (np.linalg.norm(a) * np.linalg.norm(a0) or 1) for a, a0 in pairs]))
 
 
 def _read_factors(folder: Path, degree: int) -> dict[str, np.ndarray]:

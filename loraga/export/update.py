@@ -44,20 +44,12 @@ def joined_pair(parts: Sequence[tuple[Place, Pair]]) -> Pair:
     return np.hstack(lefts), np.vstack(rights)
 
 
-class Update:
-    """The adapter's change to each weight or, with `offset`, just the `−s·A₀·B₀` in it."""
-
-    def __init__(self, adapter: Adapter, base: Checkpoint, *, offset: bool = False) -> None:
-        adapter = unfused(adapter, base)
-        self._factors = (adapter.start or {}) if offset else adapter.plain(as_difference=True)[0]
-        self._scaling = np.float32(-adapter.spec.scaling if offset else adapter.spec.scaling)
-
-    def pair(self, name: str) -> Pair | None:
-        """The change to an unfused tensor of the table, if there is one."""
-        module = name.removesuffix(".weight")
-        if f"{module}.lora_A" not in self._factors:
-            return None
-        return self._scaling * self._factors[f"{module}.lora_A"], self._factors[f"{module}.lora_B"]
+def updates(adapter: Adapter, base: Checkpoint, *, offset: bool = False) -> dict[str, Pair]:
+    """The adapter's change to each unfused module or, with `offset`, just the `−s·A₀·B₀` in it."""
+    adapter = unfused(adapter, base)
+    factors = (adapter.start or {}) if offset else adapter.plain(as_difference=True)[0]
+    scaling = np.float32(-adapter.spec.scaling if offset else adapter.spec.scaling)
+    return {name: (scaling * factors[f"{name}.lora_A"], factors[f"{name}.lora_B"]) for name in module_shapes(factors)}
 
 
 @dataclass

@@ -116,7 +116,7 @@ class SharedServer:
             shutil.rmtree(old, ignore_errors=True)
 
     def _write_merged(self, adapter: Adapter, folder: Path, dtype: str) -> None:
-        _, rounding = write_merged_weights(adapter, self._base, folder, FLOAT_DTYPES[dtype], quiet=True)
+        rounding = write_merged_weights(adapter, self._base, folder, FLOAT_DTYPES[dtype], quiet=True)
         # What float32 loses is too small for the trainer's own arithmetic as well.
         if dtype != "float32" and rounding.survived < LEAST_KEPT:
             raise InputError(
