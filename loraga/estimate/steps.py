@@ -20,7 +20,7 @@ from loraga.objective import Objective
 from loraga.parallel.assemble import assemble
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import Placement, Target
-from loraga.report.page import render_report
+from loraga.report.summary import render_report
 from loraga.spec.names import expert_index
 from loraga.storage import json_text, write_lines
 

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from loraga.adapter.records import Manifest
-from loraga.report.page import render_report
-from loraga.report.summary import sample_advice
+from loraga.report.summary import render_report, sample_advice
 from tests.support import stock, tiny
 from tests.support.commands import INIT, manifest, run
 
