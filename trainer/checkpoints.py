@@ -74,7 +74,7 @@ class SavedStep:
         problems = describe_changes(before, now) + config_changes(record.base_config, plan.model.architecture)
         if request.config.init_path is None:
             return problems + request.differences(self.init())
-        problems += misfits(self.init(), request.spec, request.modules)  # The named init may have no digest.
+        problems += misfits(self.adapter, request.spec, request.modules)  # The named init may have no digest.
         if not self._starts_from(request.named_init()):
             problems.append("it started from another init than the one in loraga_init_path")
         return problems

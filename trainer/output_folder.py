@@ -73,7 +73,7 @@ class OutputFolder:
         if folder is None:
             return None
         saved, request = SavedStep.open(folder), self._plan.request
-        raise_problems(misfits(saved.init(), request.spec, request.modules), f"{folder} doesn't fit this run")
+        raise_problems(misfits(saved.adapter, request.spec, request.modules), f"{folder} doesn't fit this run")
         return saved
 
     def _find_interrupted(self) -> SavedStep | None:

@@ -5,17 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    FiniteFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    Strict,
-    ValidationError,
-)
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveFloat, PositiveInt, ValidationError
 
 from loraga.adapter.migrations import migrate
 from loraga.config.method import Estimator, Method, Optim, Scale, lora_scaling
@@ -165,7 +155,7 @@ class InitRecord(Record):
     sample: SampleRecord | None = None  # The standard init has none.
     code: str | None = None
     prompting: TemplateDate | None = None
-    example: list[Annotated[tuple[str, bool], Strict(False)]] | None = None  # The flag marks text that is learned.
+    example: list[Annotated[tuple[str, bool], Field(strict=False)]] | None = None  # The flag marks learned text.
     gamma_for_auto_rate: bool = False
 
     def identity(self) -> "InitRecord":
@@ -267,15 +257,15 @@ class RunRecord(_Part):
 class Best(_Part):
     """The best evaluation so far. It counts only against those with the same metric, direction and held-out data."""
 
-    step: NonNegativeInt
+    step: int = Field(ge=0)
     value: float
-    metric_key: Annotated[tuple[str, bool, str | None], Strict(False)]
+    metric_key: tuple[str, bool, str | None] = Field(strict=False)
 
 
 class Progress(_Part):
     """Where a run stands. Only a checkpoint has the last three, and only one under fp16 has a loss scale."""
 
-    step: NonNegativeInt
+    step: int = Field(ge=0)
     learning_rate: FiniteFloat  # This is the peak rate, after any halving.
     auto_rate: MeasuredRate | None = None
     best: Best | None = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from loraga.adapter.files import LORA_CONFIG, RECORD, Init, module_shapes
+from loraga.adapter.files import LORA_CONFIG, RECORD, Adapter, Init, module_shapes
 from loraga.adapter.records import DataSource, InitRecord, SampleRecord, Spec, describe_changes
 from loraga.config.method import DEFAULT_GAMMA, LoRAGAConfig
 from loraga.data.batches.rows import Sample
@@ -123,7 +123,7 @@ def _refuse_to_orphan(folder: Path) -> None:
         )
 
 
-def misfits(init: Init, spec: Spec, modules: dict[str, Shape]) -> list[str]:
+def misfits(init: Init | Adapter, spec: Spec, modules: dict[str, Shape]) -> list[str]:
     """Why `init` can't be applied to the model that `spec` and `modules` describe."""
     stored, stored_modules = init.spec, module_shapes(init.factors)
     problems = []

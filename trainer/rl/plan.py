@@ -142,16 +142,14 @@ class RLPlan(TrainingPlan):
         if folder.resolve().is_relative_to(self.output_dir.resolve()):
             raise InputError("init_adapter_path lies in output_dir, where this run would replace it. Use a new one.")
         adapter = open_adapter(folder, None, "init_adapter_path")
-        spec = adapter.spec
-        if spec.base_fingerprint is None:
+        if adapter.spec.base_fingerprint is None:
             self.notes.append(f"{folder} has no fingerprint of its base, so only the shapes were checked")
-            spec = replace(spec, base_fingerprint=request.spec.base_fingerprint)
-        problems = misfits(replace(adapter, spec=spec).as_init(), request.spec, request.modules)
-        raise_problems(problems, f"the adapter in {folder} doesn't fit this run")
+            adapter = replace(adapter, spec=replace(adapter.spec, base_fingerprint=request.spec.base_fingerprint))
+        raise_problems(misfits(adapter, request.spec, request.modules), f"the adapter in {folder} doesn't fit this run")
         for key in ("chat_template", "prompt_template"):
             if adapter.prompting and getattr(adapter.prompting, key) != getattr(self.prompting, key):
                 self.notes.append(f"{folder} was trained with another {key} than this run's")
-        spec = replace(request.spec, method=spec.method)
+        spec = replace(request.spec, method=adapter.spec.method)
         self.request = replace(request, spec=spec)
         return replace(adapter, spec=spec)
 

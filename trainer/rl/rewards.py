@@ -3,7 +3,6 @@
 import inspect
 import math
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
@@ -76,8 +75,7 @@ class Rewards:
         self.columns = tuple(dict.fromkeys(name for reward in self._rewards for name in reward.columns))
         self.code_digest = " ".join(filter(None, (reward.code_digest for reward in self._rewards))) or None
         short = [name.rpartition(":" if ":" in name else ".")[2] for name in names]
-        counts = Counter(short)
-        self._labels = [name if counts[name] == 1 else f"{name}_{number}" for number, name in enumerate(short, 1)]
+        self._labels = [name if short.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(short, 1)]
 
     def check(self, prompts: Iterable[Prompt]) -> None:
         for prompt in prompts:
