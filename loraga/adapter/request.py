@@ -79,7 +79,7 @@ class InitRequest:
         init, gamma = Init.load(folder), DEFAULT_GAMMA[self.config.method]
         assert init.record is not None
         settings = init.record.settings
-        is_wanted_at_default = settings.lora_init == self.config.method and self.config.gamma == gamma
+        is_wanted_at_default = settings.lora_init == self.config.method and self.config.stable_gamma == gamma
         if not (is_wanted_at_default and init.record.gamma_for_auto_rate and settings.loraga_stable_gamma):
             return init
         scale = math.sqrt(settings.loraga_stable_gamma / gamma) if settings.loraga_scale == "stable" else 1.0

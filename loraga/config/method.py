@@ -54,10 +54,7 @@ class LoRAGAConfig:
             except ValidationError as error:
                 problems.append(describe_value(name, value, error.errors()))
         raise_problems(problems, "LoRAGAConfig")
-
-    @property
-    def gamma(self) -> float:
-        return float(self.stable_gamma or DEFAULT_GAMMA[self.method])
+        object.__setattr__(self, "stable_gamma", float(self.stable_gamma or DEFAULT_GAMMA[self.method]))
 
     def sample_size(self, batch_size: int, replicas: int) -> int:
         return self.init_iters * batch_size * replicas if self.init_iters else self.init_samples
@@ -71,7 +68,7 @@ class LoRAGAConfig:
 
     def recorded(self, lora_rank: int) -> dict[str, Any]:
         """The settings that decide the factors, under their config keys."""
-        settings: dict[str, Any] = {} if self.method == "whitened" else {"loraga_stable_gamma": self.gamma}
+        settings: dict[str, Any] = {} if self.method == "whitened" else {"loraga_stable_gamma": self.stable_gamma}
         settings["loraga_estimator"] = self.estimator
         if self.method == "lora_ga":
             settings |= {"loraga_direction": self.direction, "loraga_scale": self.scale}

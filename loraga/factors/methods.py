@@ -26,7 +26,7 @@ class Directions(NamedTuple):
 
 def factors(top: Directions, lora_rank: int, scaling: float, config: LoRAGAConfig) -> Factors:
     """A and B for the method in `config`, which is `lora_ga` or `lora_one`."""
-    gamma = config.gamma
+    gamma = config.stable_gamma
     assert gamma is not None
     if config.method == "lora_one":
         # LoRA-One (arXiv 2502.01235): A·B is a descent step along the best rank-r approximation of G. A direction that

@@ -101,7 +101,7 @@ class EarlierResults:
         config, gamma = self._config.with_keys(**kept), self._init_settings.loraga_stable_gamma
         defaults = [table[config.lora_init] for table in (DEFAULT_GAMMA, AUTO_RATE_GAMMA) if config.lora_init in table]
         may_keep_gamma = config.loraga_stable_gamma is None and (training or config.learning_rate == "auto")
-        if may_keep_gamma and gamma in defaults and gamma != config.loraga_config().gamma:
+        if may_keep_gamma and gamma in defaults and gamma != config.loraga_config().stable_gamma:
             kept["loraga_stable_gamma"] = gamma
         return kept
 

@@ -1,6 +1,5 @@
 import json
 import re
-from dataclasses import replace
 
 import pytest
 import yaml
@@ -45,13 +44,12 @@ def test_defaults():
 def test_the_optimizer_and_gamma_follow_the_rate(keys, optim, beta1, gamma):
     for schema in (RunConfig, PPOConfig):
         config = check_config(BASE | keys, schema)
-        assert (config.optim, config.adam_beta1, config.loraga_config().gamma) == (optim, beta1, gamma)
+        assert (config.optim, config.adam_beta1, config.loraga_config().stable_gamma) == (optim, beta1, gamma)
 
 
 def test_a_scripts_settings_are_checked_together():
-    assert [LoRAGAConfig(method=method).gamma for method in ("lora_ga", "lora_one")] == [64, 128]
-    assert replace(LoRAGAConfig(), method="lora_one").gamma == 128
-    assert LoRAGAConfig(method="lora_one", stable_gamma=64, init_path=ROOT).gamma == 64
+    assert [LoRAGAConfig(method=method).stable_gamma for method in ("lora_ga", "lora_one")] == [64, 128]
+    assert LoRAGAConfig(method="lora_one", stable_gamma=64, init_path=ROOT).stable_gamma == 64
     wrong = {"method": "pissa", "init_samples": None, "init_iters": True, "sketch_width": 0, "keep_base": "yes"}
     wrong |= {"stable_gamma": float("inf"), "gradient_offload": 1}
     with pytest.raises(InputError) as refusal:

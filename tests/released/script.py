@@ -36,6 +36,7 @@ def main(folder, rows_file, output):
         gradient_offload=False,
         keep_base="auto",
     )
+    assert config.stable_gamma == 64
 
     trainer = loraga.LoRAGATrainer(**common, loraga_config=config)
     init = trainer.initialize()
