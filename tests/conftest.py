@@ -79,7 +79,7 @@ def data(tmp_path_factory):
 @pytest.fixture
 def settings(llama, data, tmp_path, request):
     """A short run. `pytest.mark.settings(key=value)` changes it for a file or a test."""
-    keys = tiny.settings(llama, data, tmp_path / "out")
+    keys = tiny.settings(llama, data, tmp_path / "out") | tiny.TWO_PASSES
     for mark in reversed(list(request.node.iter_markers("settings"))):
         keys |= mark.kwargs
     return keys

@@ -204,7 +204,7 @@ def test_generate_says_what_the_adapter_learned(settings, tmp_path, capsys, mode
         "model_name_or_path": tiny.write_model(tmp_path / "model", model_type),
         "dataset_name_or_path": rows,
     }
-    steps = {"max_steps": 50, "gradient_accumulation_steps": 1, "save_strategy": "no"}
+    steps = {"max_steps": 50, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 1, "save_strategy": "no"}
     output = run(SFT, settings, prompt_template="Q {src}:", **keys, **steps)
     for prompt, answer in (("a", "yes!"), ("b", "no")):
         capsys.readouterr()

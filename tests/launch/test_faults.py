@@ -152,7 +152,7 @@ def _content(path):
 @pytest.mark.wide
 def test_a_rank_may_be_slower_than_gloos_timeout(faulty, settings, tmp_path):
     """While rank 3 sleeps for 35 s, one rank waits for it in the pipeline and two in collectives."""
-    process = faulty("estimate:35:3", **TWO_STAGES, data_parallel_degree=2, gradient_accumulation_steps=2)
+    process = faulty("estimate:35:3", **TWO_STAGES, data_parallel_degree=2, per_device_train_batch_size=2)
     assert status(SFT, settings) == 2  # output_dir is taken meanwhile
     expected = run(SFT, settings, output_dir=tmp_path / "one")
     code, output = finish(process)

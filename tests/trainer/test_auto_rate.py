@@ -11,7 +11,7 @@ from loraga.config.rates import AutoRate, Effect, RunSize
 from tests.support import stock, tiny
 from tests.support.commands import INIT, SFT, assert_same_run, init_factors, manifest, metrics, run, status
 
-pytestmark = pytest.mark.settings(learning_rate="auto", optim="adamw", loraga_stable_gamma=64, **tiny.TWO_PASSES)
+pytestmark = pytest.mark.settings(learning_rate="auto", optim="adamw", loraga_stable_gamma=64)
 
 
 def final_states(model, rows):

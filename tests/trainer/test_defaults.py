@@ -20,8 +20,6 @@ from tests.support.commands import (
     worst_error,
 )
 
-pytestmark = pytest.mark.settings(**tiny.TWO_PASSES)
-
 
 @pytest.fixture
 def unset(settings):

@@ -13,8 +13,6 @@ from tests.support.mishaps import nan_once
 from trainer.divergence import DivergenceError, PolicyGuard
 from trainer.supervised import SFTTrainer
 
-pytestmark = pytest.mark.settings(**tiny.TWO_PASSES)
-
 
 @pytest.fixture(scope="module")
 def confident(tmp_path_factory):

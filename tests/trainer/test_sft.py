@@ -23,8 +23,6 @@ from tests.support.commands import (
     worst_error,
 )
 
-pytestmark = pytest.mark.settings(**tiny.TWO_PASSES)
-
 
 @pytest.fixture(scope="module")
 def finished_once(llama, data, tmp_path_factory):

@@ -32,7 +32,7 @@ from trainer.rl.loop import RLTrainer
 from trainer.rl.plan import RLPlan
 from trainer.rl.rollouts import Rollouts
 
-pytestmark = pytest.mark.settings(**tiny.ROLLOUTS, **tiny.TWO_PASSES)
+pytestmark = pytest.mark.settings(**tiny.ROLLOUTS)
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ MERGED = {"rollout_refit": "merged"}
 QUICK = {"lora_init": "standard", "learning_rate": 1e-2}  # This is for tests that don't concern the init.
 EXACT = 1e-8  # Float32 gives log-probabilities to about 1e-5, and gen_kl_error is half the square of that.
 REQUESTS, SAMPLING = [Request((5, 6, 7), seed) for seed in range(6)], Sampling(4, 0.8, frozenset(), batch_size=2)
-pytestmark = pytest.mark.settings(**tiny.ROLLOUTS, **tiny.TWO_PASSES)
+pytestmark = pytest.mark.settings(**tiny.ROLLOUTS)
 
 
 @pytest.fixture
