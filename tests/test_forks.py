@@ -69,6 +69,7 @@ pathlib.Path(sys.argv[1], os.environ["PADDLE_TRAINER_ID"]).write_text(json.dumps
 """
 
 
+@pytest.mark.wide
 def test_ranks_get_the_variables_of_paddles_launcher_and_share_no_chance(tmp_path):
     (tmp_path / "rank.py").write_text(RANK)
     found = {}
@@ -88,6 +89,7 @@ def test_ranks_get_the_variables_of_paddles_launcher_and_share_no_chance(tmp_pat
     assert first["hash"] != second["hash"] or "PYTHONHASHSEED" in os.environ
 
 
+@pytest.mark.wide
 def test_the_first_rank_that_fails_ends_the_launch(tmp_path):
     script = "import os, time\nassert os.environ['PADDLE_TRAINER_ID'] == '0', 'planted'\ntime.sleep(600)"
     (tmp_path / "rank.py").write_text(script)

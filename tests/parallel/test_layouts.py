@@ -168,13 +168,7 @@ LAYOUTS = {
         {"sharding": "stage1", "sharding_parallel_degree": 2},
         ["whitened", *METHODS, "whitened-ppo", "idle-moe", "nf4", "retry"],
     ),
-    "pp2-tp2": (
-        {PP: 2, TP: 2},
-        [
-            *("whitened", "tied", "fused", "sketch", "lora-one", "kept-sequence", "qwen2-fused-sequence", "gemma"),
-            *("ppo", "nf4", "nf4-sequence", "retry"),
-        ],
-    ),
+    "pp2-tp2": ({PP: 2, TP: 2}, ["whitened", "tied", "fused", "kept-sequence", "ppo", "nf4-sequence"]),
     "pp2-dp2": ({PP: 2, DP: 2}, ["plain", "top-only", "sketch", "one-row", "idle-moe", "spread"]),
     "pp2-sharding2": ({PP: 2, "sharding": "stage1", "sharding_parallel_degree": 2}, ["plain", "top-only"]),
     "tp2-dp2": ({TP: 2, DP: 2}, ["plain", "sketch", "spread-idle", "spread-sequence"]),
@@ -182,7 +176,8 @@ LAYOUTS = {
     "tp4": ({TP: 4}, ["plain"]),
     "families-pp2-tp2": (
         {PP: 2, TP: 2},
-        ["nf4-odd", "nf4-ppo", "int8-grpo", "mxfp4"]
+        ["nf4-odd", "nf4-ppo", "int8-grpo", "mxfp4", "nf4", "sketch", "lora-one", "retry"]
+        + ["gemma", "qwen2-fused-sequence"]
         + ["one-kv-head-sequence", "one-kv-head-fused", "moe-sequence", "capped-grpo"]
         + [f"family-{name}" for name in families.FAMILIES],
     ),
