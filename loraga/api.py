@@ -23,6 +23,7 @@ from loraga.base.hub import locate, portable_name
 from loraga.compat.distributed import setup_distributed
 from loraga.compat.patching import do_nothing
 from loraga.config.loading import check_config
+from loraga.config.method import LoRAGAConfig
 from loraga.config.schema import MAX_NEW_TOKENS, RunConfig
 from loraga.data.batches.rows import IGNORE, Row
 from loraga.data.tokens.encoder import MAX_TOKENS
@@ -43,7 +44,12 @@ from loraga.rollout.interface import Completion, EngineModel, Request, Sampling
 
 _PROMPT_KEYS = {"tokenizer_name_or_path", "chat_template", "prompt_template", "split_special_tokens"}
 _DEGREE_KEYS = [f"{kind}_parallel_degree" for kind in ("pipeline", "tensor", "data", "sharding")]
+# Each of these keys sets a field of `LoRAGAConfig`.
+_INIT_KEYS = {"lora_init": "method"} | {
+    f"loraga_{name}": name for name in LoRAGAConfig.__annotations__ if name != "method"
+}
 _MODEL_KEYS = _PROMPT_KEYS.union(
+    _INIT_KEYS,
     _DEGREE_KEYS,
     ("revision", "fuse_attention_qkv", "fuse_attention_ffn", "weight_quantize_algo", "target_modules"),
     ("lora_rank", "lora_alpha", "rslora", "lora_dropout", "lora_plus_scale", "seed", "disable_tqdm", "verbose"),
@@ -85,6 +91,8 @@ def load_model(name_or_path: str | os.PathLike, **keys: Any) -> AdaptedModel:
     if plan.architecture.experts:  # Replicas must sum the same gradients, also of experts that no token has reached.
         for _, factor in factor_parameters(model):
             factor.grad = paddle.zeros_like(factor)
+    given = {field: getattr(config, key) for key, field in _INIT_KEYS.items() if key in keys}
+    model.init_keys = {field: value for field, value in given.items() if value not in (None, "auto")}
     if encoder:
         tokenizer = config.tokenizer_name_or_path and portable_name(config.tokenizer_name_or_path)
         model.prompting = encoder.record() | {"tokenizer": tokenizer}
@@ -123,8 +131,6 @@ def _config(fixed: dict[str, Any], keys: dict[str, Any], allowed: set[str], func
 def _place_of(key: str) -> str:
     if key in _MODEL_KEYS or key in _DATA_KEYS:
         return f"Give it to {'load_model' if key in _MODEL_KEYS else 'load_data'}()."
-    if key == "lora_init" or key.startswith("loraga_"):
-        return f"Give LoRAGATrainer a LoRAGAConfig({key.removeprefix('loraga_').replace('lora_init', 'method')}=...)."
     if key in ("sequence_parallel", "virtual_pp_degree", "use_expert_parallel"):
         return "Only the commands have it."
     return "What concerns training belongs to TrainingArguments."
@@ -179,10 +185,12 @@ def ask(
     top_k: int = 0,
     top_p: float = 1.0,
     seed: int = 42,
+    src_field: str | None = None,
 ) -> Any:
     """The model's answer to a question, or a list of answers to a list of them. Call it on every rank.
 
     A question is the user's text, or a row of data such as `{"messages": [...]}`. It is prompted as in training.
+    `src_field` names the column of such rows' prompts.
     """
     config, architecture = _keys_of(model, "ask"), model.base.architecture
     if max_new_tokens < 1 or min(seed, top_k) < 0 or not 0 <= temperature < math.inf or not 0 < top_p <= 1:
@@ -192,7 +200,7 @@ def ask(
     is_single = isinstance(question, str | Mapping)
     questions: Iterable[Any] = [question] if is_single else question
     rows = [{"messages": [{"role": "user", "content": one}]} if isinstance(one, str) else one for one in questions]
-    data = open_data(rows, config, architecture, needs_answers=False)
+    data = open_data(rows, config.with_keys(src_field=src_field), architecture, needs_answers=False)
     prompts, notes = data.train.prompts(MAX_TOKENS, keep_all=True, hide_progress=True)
     stop_ids = data.encoder.stop_ids(architecture.config)
     sampling = Sampling(max_new_tokens, temperature, stop_ids, top_k=top_k, top_p=top_p)

@@ -33,6 +33,8 @@ def test_padded_batches_give_stock_paddlenlps_loss_and_logits(llama):
     expected = float(stock.loss(dense, ROWS))
     right, left = stock.collate(ROWS), stock.collate(ROWS, left=True)
     unmasked = {key: right[key] for key in ("input_ids", "labels")}
+    positions = {"position_ids": right["attention_mask"] * np.arange(right["labels"].shape[1]), "return_dict": False}
+    assert float(model(**unmasked, **positions)[0]) == pytest.approx(expected, rel=1e-5)
     for batch in (right, left, unmasked):
         model.train()
         assert float(model(**tensors(batch))[0]) == pytest.approx(expected, rel=1e-5)
@@ -87,6 +89,19 @@ def test_the_init_is_that_of_the_command(settings, llama, data, tmp_path, method
     loraga.apply_init(loraga.load_model(llama, **keys), expected / "init")
 
 
+def test_the_inits_keys_reach_the_trainer_and_a_save_keeps_the_template(llama, tmp_path, capsys):
+    model = loraga.load_model(llama, lora_init="lora_one", loraga_init_samples=3, prompt_template="Q: {src}")
+    common = {"args": stock.arguments(tmp_path), "train_dataset": ROWS, "data_collator": stock.collate}
+    model(**stock.collate(ROWS))
+    assert "still has the standard start" in capsys.readouterr().err
+    with pytest.raises(loraga.InputError, match="different values for method"):
+        loraga.LoRAGATrainer(model=model, **common, loraga_config=loraga.LoRAGAConfig(init_samples=3))
+    init = loraga.LoRAGATrainer(model=model, **common).initialize()
+    assert init.manifest["settings"]["lora_init"] == "lora_one" and len(init.manifest["sample"]["rows"]) == 3
+    loraga.save_adapter(model, init, tmp_path / "adapter")
+    assert json.loads((tmp_path / "adapter" / "loraga.json").read_text())["prompting"]["prompt_template"] == "Q: {src}"
+
+
 def test_a_criterion_decides_the_init(llama, tmp_path):
     def criterion(outputs, labels):
         return -paddle.nn.functional.cross_entropy(outputs[0], labels, reduction="sum") / float((labels >= 0).sum())
@@ -109,6 +124,7 @@ def test_it_learns_answers_under_its_own_template_and_the_save_keeps_that(llama,
     trainer.save_model()
     assert loraga.ask(model, "sky") == "blue" and model.training
     assert loraga.ask(model, ["sky", {"messages": [{"role": "user", "content": "grass"}]}]) == ["blue", "green"]
+    assert loraga.ask(model, {"thing": "grass", "colour": "green"}, src_field="thing") == "green"
     with loraga.adapter_disabled(model):
         assert loraga.ask(model, "sky", max_new_tokens=5) != "blue"
     capsys.readouterr()
@@ -135,7 +151,6 @@ def test_only_paddlenlps_own_chatter_is_dropped(llama, tmp_path, monkeypatch):
         ({"lora_rnk": 4}, "unknown key lora_rnk.*lora_rank"),
         ({"lora_rank": 0}, "lora_rank is 0"),
         ({"learning_rate": 1e-3}, "takes no learning_rate.*TrainingArguments"),
-        ({"lora_init": "whitened"}, r"LoRAGAConfig\(method="),
         ({"max_length": 64}, "Give it to load_data"),
         ({"tensor_parallel_degree": 2}, "fleet runs with 1"),
         ({"target_modules": "nothing"}, "matches nothing"),

@@ -19,6 +19,7 @@ from loraga.tensor_file import TensorFiles
 from trainer.plan import TrainingPlan
 
 OPTIMIZER = "optimizer_state.safetensors"
+_FROM_ELSEWHERE = "To train, use a new output_dir. To score an adapter from elsewhere, run `loraga generate --input`."
 
 
 @dataclass
@@ -37,11 +38,11 @@ class SavedStep:
         if not (folder / RECORD).is_file():
             if (folder / MANIFEST).exists():
                 raise InputError(f"{folder} is an init: name it in loraga_init_path")
-            raise InputError(f"{folder} is no checkpoint: it has no {RECORD}")
+            raise InputError(f"{folder} is no checkpoint: it has no {RECORD}. {_FROM_ELSEWHERE}")
         adapter = Adapter.load(folder)
         record = adapter.record
         if record is None or record.training is None or record.init is None:
-            raise InputError(f"{folder} was not written by a training run. Move it away or use a new output_dir.")
+            raise InputError(f"{folder} was not written by a training command. {_FROM_ELSEWHERE}")
         saved = cls(folder, adapter, record, record.training, record.init)
         if to_resume:
             saved.optimizer_state = TensorFiles(folder / OPTIMIZER).verified()

@@ -13,6 +13,7 @@ from loraga.adapter.files import LORA_CONFIG, RECORD, Adapter, Init, Tensors
 from loraga.adapter.inspect import base_name, describe_model
 from loraga.adapter.layers import applied_init, cancel_start, mark_applied
 from loraga.adapter.model import AdaptedModel
+from loraga.adapter.records import AdapterRecord
 from loraga.adapter.request import misfits
 from loraga.adapter.stock_repairs import repair_factor_splits, repair_stock_routing
 from loraga.adapter.stock_saves import repair_stock_saves
@@ -66,7 +67,9 @@ def save_adapter(model: nn.Layer, init: Init, path: str | Path, *, overwrite: bo
     adapter = collect_adapter(model, layout, folder)
     pieces = [(placement, to_array(tensor)) for placement, tensor in trained if layout.has_first_copy(placement)]
     spec = replace(adapter.spec, base_name=adapter.spec.base_name or base_name(model))
-    adapter = replace(adapter, spec=spec, trained=assemble(pieces, layout, folder))
+    prompting = vars(model).get("prompting")  # A model from `load_model` may have templates of its own.
+    record = AdapterRecord(**spec.record(), prompting=prompting) if prompting else None
+    adapter = replace(adapter, spec=spec, record=record, trained=assemble(pieces, layout, folder))
     with layout.all_or_raise():
         if layout.is_first:
             with staged_folder(folder) as staging:

@@ -11,7 +11,9 @@ import paddle
 from paddle.distributed import fleet
 from paddlenlp.peft import LoRAConfig, LoRAModel
 
+from loraga import console
 from loraga.adapter.files import target_patterns
+from loraga.adapter.layers import applied_init
 from loraga.adapter.records import Spec
 from loraga.adapter.stock_repairs import repair_factor_splits
 from loraga.adapter.stock_saves import repair_stock_saves
@@ -35,6 +37,7 @@ class AdaptedModel(LoRAModel):
     """A `Trainer` saves and loads only the adapter of a `LoRAModel`, so this is one. It replaces no layer."""
 
     model: Decoder
+    _has_warned = False
 
     def __init__(
         self, decoder: Decoder, base: Checkpoint, spec: Spec, targets: dict[str, Shape], keys: RunConfig
@@ -55,6 +58,7 @@ class AdaptedModel(LoRAModel):
         lora_config.target_modules = target_patterns(list(targets), decoder.config.num_hidden_layers)
         self.base, self.spec, self.targets, self.run_config = base, spec, targets, keys
         self.prompting: dict[str, Any] | None = None  # A save records it, if prompts are not written the base's way.
+        self.init_keys: dict[str, Any] = {}  # These fields of a `LoRAGAConfig` were given to `load_model`.
         # Each row draws its own dropout mask, so under dropout no two rows compute the same.
         self.sharing = NO_SHARING if keys.lora_dropout else decoder.builder.sharing
         sizes = dict.fromkeys(targets, (keys.lora_rank, keys.scaling))
@@ -72,11 +76,14 @@ class AdaptedModel(LoRAModel):
         labels: paddle.Tensor | None = None,
         attention_mask: paddle.Tensor | None = None,
         position_ids: paddle.Tensor | None = None,
+        return_dict: bool = False,
     ) -> tuple[paddle.Tensor, ...]:
         """`(logits,)` without labels. With them, it is `(loss,)` in training and `(loss, logits)` in evaluation.
 
         `labels[i, j]` is the token after `input_ids[i, j]`, or −100. The loss is the mean over the others.
         """
+        if return_dict:
+            raise InputError("the model returns a tuple. Leave return_dict out.")
         if self.is_pipelinemodel:
             raise InputError("a pipeline stage can't be called alone. Use a Trainer, or loraga.ask().")
         batch = dict(zip(_BATCH_KEYS, (input_ids, labels, attention_mask, position_ids), strict=True))
@@ -112,14 +119,22 @@ class AdaptedModel(LoRAModel):
         labels = given.get("labels", np.full(ids.shape, IGNORE))
         if (labels[~is_real] != IGNORE).any():
             raise InputError(f"a token that attention_mask hides has a label. Give padding the label {IGNORE}.")
-        if "position_ids" in given and (given["position_ids"] != is_real.cumsum(1) - 1)[is_real].any():
-            raise InputError("position_ids must count each row's tokens from 0. The model packs rows by itself.")
+        if "position_ids" in given:
+            # Without a mask, what follows a row's last label or its last position above 0 may be padding.
+            marks = labels != IGNORE if "labels" in given else given["position_ids"] > 0
+            matters = is_real & (marks[:, ::-1].cumsum(1)[:, ::-1] > 0)
+            if (given["position_ids"] != is_real.cumsum(1) - 1)[matters].any():
+                raise InputError("position_ids must count each row's tokens from 0. The model packs rows by itself.")
         tokens, vocab_size = np.append(ids[is_real], labels[labels != IGNORE]), self.model.config.vocab_size
         if ((tokens < 0) | (tokens >= vocab_size)).any():
             raise InputError(f"the batch has a token or a label outside the model's {vocab_size} tokens")
         return ids.astype(np.int64), labels.astype(np.int64), is_real
 
     def _packed(self, groups: Sequence[Sequence[Row]]) -> list[dict[str, paddle.Tensor]]:
+        awaits_init = self.init_keys and self.init_keys.get("method") != "standard" and applied_init(self) is None
+        if awaits_init and self.model.training and not self._has_warned:
+            self._has_warned = True
+            console.warn("the adapter still has the standard start. LoRAGATrainer(...).initialize() gives it its init.")
         batches = pack(groups, self.sharing, same_length=True, multiple=1)
         return [{key: paddle.to_tensor(array) for key, array in batch.items()} for batch in batches]
 

@@ -11,11 +11,12 @@ from paddlenlp.trainer import Trainer
 from loraga.adapter.files import Init
 from loraga.adapter.inspect import describe_model
 from loraga.adapter.live import apply, keep_base_under, keeps_base
+from loraga.adapter.model import AdaptedModel
 from loraga.adapter.request import InitRequest
 from loraga.adapter.stock_repairs import repair_stock_routing
 from loraga.config.method import LoRAGAConfig
 from loraga.data.batches.rows import Sample
-from loraga.errors import LoRAGAError
+from loraga.errors import InputError, LoRAGAError
 from loraga.estimate.accumulate import random_state_kept
 from loraga.estimate.script_objective import ScriptObjective
 from loraga.estimate.setup import Phases, Setup
@@ -36,7 +37,10 @@ class LoRAGATrainer(Trainer):
 
     def __init__(self, *args: Any, loraga_config: LoRAGAConfig | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.loraga_config = loraga_config or LoRAGAConfig()
+        keys = self.model.init_keys if isinstance(self.model, AdaptedModel) else {}
+        self.loraga_config = loraga_config or LoRAGAConfig(**keys)
+        if differing := [name for name, value in keys.items() if getattr(self.loraga_config, name) != value]:
+            raise InputError(f"load_model() and loraga_config give different values for {differing[0]}. Keep one.")
         self._layout = Layout.current()
 
     def initialize(self) -> Init:

@@ -132,6 +132,13 @@ def test_an_evaluation_alone_prints_and_stores_every_metric(copied, tmp_path, ca
     assert [row["prediction"] for row in tiny.read_jsonl(output / "predictions.jsonl")] == ["yes!"]
 
 
+def test_scoring_under_another_template_is_pointed_out(copied, capsys):
+    run(SFT, copied, do_train=False)
+    assert "was trained with another" not in capsys.readouterr().err
+    run(SFT, copied, do_train=False, chat_template="chatml")
+    assert "was trained with another chat_template" in capsys.readouterr().err
+
+
 def test_an_adapter_is_not_scored_on_another_split(copied, capsys):
     assert status(SFT, copied, do_train=False, eval_split=6) == 2
     assert "eval_split gives other rows" in capsys.readouterr().err
