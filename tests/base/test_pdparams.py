@@ -111,11 +111,10 @@ def test_an_adapters_file_runs_no_code(llama, tmp_path, marker, marking, capsys)
     assert not marker.exists() and "posix.mkdir" in capsys.readouterr().err
 
 
-def test_a_checkpoint_cannot_point_the_stock_loop_at_a_pickle(settings, marker, marking):
+def test_a_checkpoint_cannot_point_a_run_at_a_pickle(settings, marker, marking):
     settings |= {"load_best_model_at_end": True, "evaluation_strategy": "steps", "eval_steps": 1, "save_steps": 1}
     folder = run(SFT, settings, max_steps=1) / "checkpoint-1"
-    state = json.loads((folder / "trainer_state.json").read_text())
-    (folder / "trainer_state.json").write_text(json.dumps(state | {"best_model_checkpoint": str(folder)}))
+    (folder / "trainer_state.json").write_text(json.dumps({"global_step": 1, "best_model_checkpoint": str(folder)}))
     (folder / "lora_model_state.pdparams").write_bytes(marking)
     try:
         run(SFT, settings, max_steps=2)

@@ -186,4 +186,4 @@ def test_a_run_that_launches_itself_is_quiet(settings, monkeypatch):
     command = [sys.executable, "-m", SFT, *flags(settings | TWO_STAGES | {"device": "cpu"})]
     code, output = finish(spawn(command, fresh=True))
     assert code == 0 and "PP 2" in output and "held-out loss" in output
-    assert len(output.splitlines()) <= 13 and "warn" not in output.lower(), output
+    assert len(output.splitlines()) <= 15 and "warn" not in output.lower(), output

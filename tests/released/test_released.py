@@ -26,6 +26,7 @@ from tests.support.commands import (
 
 STORED = Path(__file__).with_name("1")
 COMMANDS = json.loads((STORED / "commands.json").read_text())
+AS_RELEASED = {"evaluation_strategy": "no"}  # That release evaluated only at the start and the end.
 TRAINED = [name for name, (module, _) in COMMANDS.items() if module != INIT]
 PROBE = [{"input_ids": list(range(20, 36))}]
 
@@ -60,8 +61,7 @@ def test_exports_give_the_released_results(name):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_fresh_run_gives_the_released_result(name):
     module, settings = COMMANDS[name]
-    settings = {"evaluation_strategy": "no"} | settings  # That release evaluated only at the start and the end.
-    output, released = run(module, settings, output_dir="fresh"), Path("runs", name)
+    output, released = run(module, AS_RELEASED | settings, output_dir="fresh"), Path("runs", name)
     assert worst_error(init_factors(output), init_factors(released)) < 1e-3
     for key in ("settings", "sample"):
         assert manifest(output)[key] == manifest(released)[key]
@@ -79,7 +79,8 @@ def test_a_finished_run_is_recognized(name, capsys):
 @pytest.mark.parametrize("name", TRAINED)
 def test_a_checkpoint_resumes_to_the_released_result(name, capsys):
     shutil.rmtree(Path("runs", name, "adapter"))
-    assert_same_run(run(*COMMANDS[name]), STORED / "runs" / name)
+    module, settings = COMMANDS[name]
+    assert_same_run(run(module, AS_RELEASED | settings), STORED / "runs" / name)
     printed = capsys.readouterr()
     assert "Resuming from" in printed.out and "changed" not in printed.out + printed.err
 

@@ -1,6 +1,7 @@
 """Nothing in `output_dir` is lost: neither the user's files, nor results whose replacement isn't complete."""
 
 import json
+import time
 
 import pytest
 
@@ -117,6 +118,7 @@ def test_overwriting_after_an_edit_of_the_reward_starts_afresh(settings, tmp_pat
 
 def test_overwriting_reuses_a_matching_init_and_spares_a_folder_of_the_same_name(settings, capsys):
     output = run(SFT, settings, report_to="visualdl")
+    time.sleep(1)  # VisualDL names its log after the second in which it starts.
     (output / "replacement-1").mkdir()
     (output / "replacement-1" / "notes.txt").write_text("mine")
     kept = contents(output / "init") | contents(output / "replacement-1") | contents(output / "runs")

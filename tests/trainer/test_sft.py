@@ -91,8 +91,8 @@ def test_stock_paddlenlp_loads_the_adapter_on_the_untouched_base(settings, llama
     trainers, fit = [], SFTTrainer.fit
     monkeypatch.setattr(SFTTrainer, "fit", lambda self: (trainers.append(self), fit(self)))
     output, rows = run(SFT, settings, learning_rate=1e-2, **keys), tiny.read_jsonl(data / "dev.jsonl")
-    live, ids = trainers[0].run.model, paddle.to_tensor(rows[0]["input_ids"])
-    trainer_logits = (live(input_ids=ids, position_ids=paddle.arange(len(ids))) @ live.model.lm_head.weight).numpy()
+    live, ids = trainers[0].run.decoder, paddle.to_tensor(rows[0]["input_ids"])
+    trainer_logits = (live(input_ids=ids, position_ids=paddle.arange(len(ids))) @ live.lm_head.weight).numpy()
 
     loaded = LoRAModel.from_pretrained(stock.load(llama), str(output / "adapter"))
     assert loaded.lora_config.r == rank

@@ -171,7 +171,7 @@ def test_the_reward_rises_and_the_base_stays_bit_identical(settings, llama, trai
     rewards = list(metrics(output, "reward").values())
     assert np.mean(rewards[-4:]) > 1.5 * np.mean(rewards[:3])
     assert len(rewards) == 30 and max(metrics(output, "gen_kl_error").values()) < 1e-5
-    assert list(metrics(output, "eval_reward")) == list(metrics(output, "eval_loss")) == [0, 30]
+    assert list(metrics(output, "eval_reward")) == list(metrics(output, "eval_loss")) == list(range(0, 31, 3))
     assert (output / "reward.png").exists()
     live = trainers[0].run.decoder.state_dict()
     for name, original in ours.load(llama).state_dict().items():
@@ -216,7 +216,8 @@ def test_a_resumed_run_samples_from_its_checkpoint_and_ends_the_same(settings, t
     cut = shutil.copytree(whole, tmp_path / "cut", ignore=shutil.ignore_patterns("adapter", "checkpoint-4"))
     count = len(batches)
     run(module, settings | keys, output_dir=cut)
-    assert len(batches) == count + 1 and batches[-1].tokens.tolist() == batches[-2].tokens.tolist()
+    earlier, again = ([row.labels.tolist() for row in batch.rows] for batch in batches[-2:])
+    assert len(batches) == count + 1 and again == earlier
     assert_same_run(cut, whole, 1e-6)
     assert max(metrics(cut, "gen_kl_error").values()) < 1e-5
 
