@@ -30,7 +30,7 @@ from loraga.data.tokens.encoder import MAX_TOKENS
 from loraga.errors import InputError, raise_problems
 from loraga.factors.methods import standard_factors
 from loraga.job.data import open_data, open_encoder
-from loraga.job.devices import has_bfloat16
+from loraga.job.devices import with_device_defaults
 from loraga.job.loading import load_planned_model
 from loraga.job.model_plan import ModelPlan, identify
 from loraga.launch.degrees import launched_processes
@@ -112,9 +112,7 @@ def _plan(name_or_path: str | os.PathLike, keys: dict[str, Any], layout: Layout)
     device = paddle.get_device().partition(":")[0]
     if config.device not in (None, device):
         raise InputError(f"device is {config.device}, but Paddle is on {device}. Call paddle.set_device() first.")
-    if config.bf16 is None and device != "cpu" and not has_bfloat16(device):
-        config = config.with_keys(bf16=False)
-    return ModelPlan.make(config.with_keys(**started), device)
+    return ModelPlan.make(with_device_defaults(config.with_keys(**started), device), device)
 
 
 def _config(fixed: dict[str, Any], keys: dict[str, Any], allowed: set[str], function: str) -> RunConfig:

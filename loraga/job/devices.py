@@ -34,7 +34,14 @@ def choose_device(config: RunConfig) -> str:
     return device if count else choose_device(config.model_copy(update={"device": "cpu"}))
 
 
-def has_bfloat16(device: str) -> bool:
+def with_device_defaults(config: RunConfig, device: str) -> RunConfig:
+    """An unset `bf16` is off on an accelerator that lacks it."""
+    if config.bf16 is None and device != "cpu" and not _has_bfloat16(device):
+        return config.with_keys(bf16=False)
+    return config
+
+
+def _has_bfloat16(device: str) -> bool:
     """Whether Paddle's mixed precision runs in bfloat16 on this accelerator."""
     import paddle
 

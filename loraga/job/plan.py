@@ -22,7 +22,7 @@ from loraga.data.files.row_file import every_time
 from loraga.data.tokens.encoder import pieces_of
 from loraga.errors import InputError, raise_problems
 from loraga.job.data import RunData
-from loraga.job.devices import choose_device, has_bfloat16, process_memory
+from loraga.job.devices import choose_device, process_memory, with_device_defaults
 from loraga.job.earlier import EarlierResults
 from loraga.job.memory import choose_estimator
 from loraga.job.model_plan import ModelPlan, identify
@@ -74,10 +74,7 @@ class Plan:
         if kept:
             listed = ", ".join(f"{key}: {value}" for key, value in kept.items())
             self.hints.append(f"this run keeps {listed} from {self.earlier.path}, which it goes on from.")
-        config = config.with_keys(**kept)
-        if config.bf16 is None and device != "cpu" and not has_bfloat16(device):
-            return config.with_keys(bf16=False)
-        return config
+        return with_device_defaults(config.with_keys(**kept), device)
 
     def _open_data(self) -> None:
         config, once = self.config, self.share or every_time

@@ -13,13 +13,11 @@ from loraga.adapter.merged import adapter_disabled
 from loraga.config.rl import PPOConfig, RLConfig
 from loraga.errors import JobFailedError, LoRAGAError, PeerLostError
 from loraga.job.run import Run
-from loraga.objective import measure_labels
-from loraga.parallel.batches import MicroBatch
 from trainer.divergence import DivergenceError, PolicyGuard
 from trainer.loop import AdapterTrainer
 from trainer.output_folder import OutputFolder
 from trainer.rl.critic import Critic
-from trainer.rl.objectives import Experience, PolicyLoss, group_advantages, mean_kl
+from trainer.rl.objectives import PolicyLoss, group_advantages, mean_kl
 from trainer.rl.plan import RLPlan
 from trainer.rl.rollouts import Rollouts
 from trainer.supervised import answer_metrics
@@ -71,9 +69,9 @@ class RLTrainer(AdapterTrainer):
 
         batches = run.packer.batches(experience.rows, run.args.gradient_accumulation_steps)
         with adapter_disabled(run.model):
-            reference = self._log_probs(experience, batches)
+            reference = experience.log_probs(run, batches, config.temperature)
         # Without dropout, the first update's own forward pass gives these.
-        old = self._log_probs(experience, batches) if config.lora_dropout else None
+        old = experience.log_probs(run, batches, config.temperature) if config.lora_dropout else None
         engine = experience.engine_log_probs if self.plan.weighs_rollouts else None
         if self.critic:
             advantages, value_loss = self.critic.judge(experience, batches)
@@ -98,16 +96,6 @@ class RLTrainer(AdapterTrainer):
             self._guard.check_step(metrics["reward"], distance, step, is_last=step == self.last_step)
             self.update(metrics, started)
             started = time.perf_counter()
-
-    def _log_probs(self, experience: Experience, batches: list[MicroBatch]) -> np.ndarray:
-        """Of the sampled tokens, at the sampling temperature."""
-        run, temperature = self.run, self.config.temperature
-        return measure_labels(
-            run.passes,
-            experience.sample,
-            batches,
-            lambda hidden, batch: run.decoder.score(hidden, batch.labels, temperature)[0],
-        )
 
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:

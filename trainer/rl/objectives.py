@@ -11,8 +11,9 @@ import paddle
 
 from loraga.config.rl import RLConfig
 from loraga.data.batches.rows import IGNORE, Row, Sample
+from loraga.job.run import Run
 from loraga.model.decoder import Decoder
-from loraga.objective import Objective, PerLabel
+from loraga.objective import Objective, PerLabel, measure_labels
 from loraga.parallel.batches import MicroBatch
 from loraga.rollout.interface import Completion
 
@@ -36,6 +37,14 @@ class Experience:
             for prompt, completion in zip(prompts, completions, strict=True)
         ]
         self.sample = Sample(list(range(len(self.rows))), self.rows)
+
+    def log_probs(self, run: Run, batches: list[MicroBatch], temperature: float) -> np.ndarray:
+        """The log-probability of each sampled token under the run's present weights. Call it on every rank."""
+
+        def score(hidden: paddle.Tensor, batch: MicroBatch) -> paddle.Tensor:
+            return run.decoder.score(hidden, batch.labels, temperature)[0]
+
+        return measure_labels(run.passes, self.sample, batches, score)
 
 
 @dataclass

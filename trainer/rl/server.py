@@ -18,7 +18,6 @@ from loraga.export.formats import LEAST_KEPT, write_merged_weights
 from loraga.export.peft import VLLM_RANKS, vllm_rank, write_peft_factors
 from loraga.factors.methods import standard_factors
 from loraga.job.run import Run, holds_engine
-from loraga.objective import measure_labels
 from loraga.rollout.interface import Completion, Request, Sampling
 from loraga.rollout.vllm import ServerError, VLLMEngine, Weights
 from loraga.storage import writing
@@ -190,9 +189,7 @@ def check_server(run: Run, plan: RLPlan, client: VLLMEngine | None) -> None:
 
     batches = run.packer.batches(probe.rows, -(-len(prompts) // plan.config.per_device_train_batch_size))
     with adapter_disabled(run.model):
-        own = measure_labels(
-            run.passes, probe.sample, batches, lambda hidden, batch: run.decoder.score(hidden, batch.labels)[0]
-        )
+        own = probe.log_probs(run, batches, temperature=1.0)
     difference = float(np.abs(own - probe.engine_log_probs).mean())
     if not difference <= _SAME_MODEL:
         wanted = f"`vllm serve {plan.config.model_name_or_path}`, unquantized"
