@@ -14,7 +14,7 @@ import paddle
 from paddle.distributed import fleet
 
 from loraga import console
-from loraga.adapter.live import apply, factor_parameters, give_rows, set_factors
+from loraga.adapter.live import apply, give_rows, set_factors
 from loraga.adapter.merged import adapter_updates, row_parameters, whole_rows
 from loraga.adapter.model import AdaptedModel
 from loraga.adapter.token_rows import (
@@ -123,9 +123,6 @@ def load_model(name_or_path: str | os.PathLike, **keys: Any) -> AdaptedModel:
     for placement, parameter in row_parameters(model):
         size = entry_size(base, is_head=placement.name == HEAD_ROWS)
         parameter.optimize_attr["learning_rate"] = _ROW_RATE_FACTOR * size
-    if plan.architecture.experts:  # Replicas must sum the same gradients, also of experts that no token has reached.
-        for _, factor in factor_parameters(model):
-            factor.grad = paddle.zeros_like(factor)
     given = {field: getattr(config, key) for key, field in _INIT_KEYS.items() if key in keys}
     model.init_keys = {field: value for field, value in given.items() if value not in (None, "auto")}
     if encoder:

@@ -76,6 +76,15 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def link_or_copy(source: Path, path: Path) -> None:
+    """A hard link takes no room, and outlives its source. Some file systems have none."""
+    with writing(path):
+        try:
+            path.hardlink_to(source)
+        except OSError:
+            shutil.copyfile(source, path)
+
+
 def hidden_beside(folder: Path, role: str) -> Path:
     return folder.with_name(f".{folder.name}.{role}")
 

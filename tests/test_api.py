@@ -164,14 +164,22 @@ def test_a_key_that_would_not_take_effect_is_refused(llama, keys, message):
 FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
 PP, TP = {"pipeline_parallel_degree": 2}, {"tensor_parallel_degree": 2}
 ONE_MICRO_BATCH = {"gradient_accumulation_steps": 1}  # Two replicas then take the rows of one process's step.
+UNIFIED = {"keys": FUSED, "unified_checkpoint": True}
 DELTA_NET = {"family": "qwen3.5", "keys": {"fuse_attention_ffn": True}}  # Its in_proj_qkv is split part by part.
 
 
 @pytest.mark.parametrize(
     ("family", "processes", "layout", "cases"),
     [
-        pytest.param("qwen3", 4, PP | TP, [{}, {"keys": FUSED, "unified_checkpoint": True}], id="pp2 tp2"),
-        pytest.param("llama-one-kv-head", 2, TP, [{"keys": FUSED}, DELTA_NET], id="tp2", marks=pytest.mark.wide),
+        pytest.param("qwen3", 4, PP | TP, [{}, UNIFIED | {"family": "qwen3-moe"}], id="pp2 tp2"),
+        pytest.param(
+            "llama-one-kv-head",
+            2,
+            TP,
+            [{"keys": FUSED}, DELTA_NET, {"family": "gpt-oss"}],
+            id="tp2",
+            marks=pytest.mark.wide,
+        ),
         pytest.param("qwen3-moe", 4, PP | ONE_MICRO_BATCH, [{}], id="pp2 dp2", marks=pytest.mark.wide),
         pytest.param("qwen3-moe", 2, ONE_MICRO_BATCH, [{}], id="dp2", marks=pytest.mark.wide),
     ],

@@ -8,15 +8,11 @@ one row, in which every token has a label.
 """
 
 import argparse
-import json
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 from loraga.base.random_model import write_random_model, write_random_rows
-from loraga.storage import read_json, write_json
-from tools.bench import common
-from trainer.check import timed
+from tools.bench import common, steps
 
 ROW_TOKENS = 1024
 VOCAB = 41_472
@@ -33,15 +29,6 @@ CONFIG = {
     "linear_value_head_dim": 128,
     "max_position_embeddings": 262_144,
 }
-RATE = 1e-4
-
-
-class Result(NamedTuple):
-    seconds: float  # This is the quickest step after the first. The heap still grows in the second.
-    peak_bytes: int
-
-    def __str__(self) -> str:
-        return f"{self.seconds:.2f} s | {self.peak_bytes / 1e9:.2f} GB"
 
 
 @cache
@@ -54,43 +41,16 @@ def _rows(folder: Path, tokens: int, count: int) -> Path:
 
 
 @cache
-def _ours(folder: Path, tokens: int, steps: int, threads: int) -> Result:
-    output = folder / f"ours-{tokens}"
-    keys = {
-        "model_name_or_path": str(_model(folder)),
-        "dataset_name_or_path": str(_rows(folder, tokens, steps)),
-        "output_dir": str(output),
-        "max_length": tokens,
-        "target_modules": "all-linear",
-        "lora_rank": 8,
-        "lora_init": "standard",
-        "learning_rate": RATE,
-        "device": "cpu",
-        "recompute": False,
-        "per_device_train_batch_size": 1,
-        "gradient_accumulation_steps": 1,
-        "max_steps": steps,
-        "save_strategy": "no",
-    }
-    cost = common.measure(common.command(timed.__name__, keys), threads, {"LORAGA_CACHE": str(folder / "cache")})
-    return Result(read_json(output / timed.MEASURED)["quickest_step_seconds"], cost.peak_bytes)
-
-
-def _peft(folder: Path, dtype: str, steps: int, threads: int) -> Result:
-    rows = map(json.loads, _rows(folder, ROW_TOKENS, steps).read_text().splitlines())
-    job = {"steps": [[row] for row in rows], "rate": RATE, "beta1": 0.9, "warmup_steps": 0, "padded": True}
-    write_json(folder / "job.json", job | {"dtype": dtype})
-    cost = common.measure([*common.TORCH, "train", _model(folder), folder / "job.json", folder / dtype], threads)
-    return Result(min(json.loads((folder / dtype / "seconds.json").read_text())[1:]), cost.peak_bytes)
+def _ours(folder: Path, tokens: int, count: int, threads: int) -> steps.Step:
+    return steps.ours(_model(folder), _rows(folder, tokens, count), folder, threads)
 
 
 def peft(args: argparse.Namespace, folder: Path) -> None:
     print(f"\n| Rows of {ROW_TOKENS:,} tokens | Step | Peak memory | Its time over ours |\n| --- | --- | --- | --- |")
     ours = _ours(folder, ROW_TOKENS, args.steps, args.threads)
     print(f"| loraga, float32 | {ours} | |", flush=True)
-    has_bf16 = "bf16" in Path("/proc/cpuinfo").read_text()  # Without its instructions, a step takes minutes.
-    for dtype in ("float32", "bfloat16") if has_bf16 else ("float32",):
-        theirs = _peft(folder, dtype, args.steps, args.threads)
+    for dtype in steps.peer_dtypes():
+        theirs = steps.peft(_model(folder), _rows(folder, ROW_TOKENS, args.steps), folder, args.threads, dtype=dtype)
         print(f"| PEFT, {dtype} | {theirs} | {theirs.seconds / ours.seconds:.2f} |", flush=True)
 
 

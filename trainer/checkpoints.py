@@ -10,7 +10,17 @@ from pathlib import Path
 
 import numpy as np
 
-from loraga.adapter.files import MANIFEST, RECORD, Adapter, Init, Tensors, check_whitening, module_shapes
+from loraga.adapter.files import (
+    MANIFEST,
+    RECORD,
+    WHITENING,
+    Adapter,
+    Init,
+    Tensors,
+    check_whitening,
+    module_shapes,
+)
+from loraga.adapter.migrations import whitening_within
 from loraga.adapter.records import AdapterRecord, InitRecord, Training, describe_changes
 from loraga.adapter.request import misfits
 from loraga.errors import InputError
@@ -45,7 +55,7 @@ class SavedStep:
             raise InputError(f"{folder} was not written by a training command. {_FROM_ELSEWHERE}")
         saved = cls(folder, adapter, record, record.training, record.init)
         if to_resume:
-            saved.optimizer_state = TensorFiles(folder / OPTIMIZER).verified()
+            _ = saved.optimizer_state, saved.whitening
             if saved.training.scheduler_step is None:
                 raise InputError(f"{folder / RECORD} is damaged at training.scheduler_step. Restore or remove it.")
         return saved
@@ -58,9 +68,14 @@ class SavedStep:
     def optimizer_state(self) -> TensorFiles:
         return TensorFiles(self.folder / OPTIMIZER).verified()
 
-    def whitening(self) -> Tensors:
-        check_whitening(self.optimizer_state, module_shapes(self.adapter.factors), self.folder / OPTIMIZER)
-        return self.optimizer_state
+    @cached_property
+    def whitening(self) -> Tensors | None:
+        """That of the whitened optimizer, if the run had it."""
+        if self.training.order.optim != "whitened":
+            return None
+        stored = whitening_within(self.optimizer_state) or TensorFiles(self.folder / WHITENING).verified()
+        check_whitening(stored, module_shapes(self.adapter.factors), stored.paths[0])
+        return stored
 
     def init(self) -> Init:
         return self.adapter.as_init(self.started_from)

@@ -28,9 +28,10 @@ from loraga.model.linear import MAIN
 from loraga.objective import Objective
 from loraga.parallel.batches import MicroBatch
 from loraga.report.summary import keys_of_rate
+from trainer.banks import Parameters
 from trainer.divergence import DivergenceError
 from trainer.metrics import is_lower_better
-from trainer.optimizer import Optimizer, Parameters
+from trainer.optimizer import Optimizer
 from trainer.output_folder import OutputFolder
 from trainer.plan import TrainingPlan
 from trainer.results import Results
@@ -130,7 +131,7 @@ class AdapterTrainer(ABC):
         if resume is None:
             tuning = tune(self.run, self.output.work_dir, draw)
         else:
-            whitening = resume.whitening() if config.optim == "whitened" else None
+            whitening = resume.whitening
             if config.learning_rate == "auto":
                 tuning = Tuning(resume.training.learning_rate, resume.training.auto_rate, whitening)
                 console.say(f"learning_rate: auto keeps the checkpoint's {tuning.learning_rate:g}.")
@@ -317,7 +318,7 @@ class AdapterTrainer(ABC):
             self._fallback_step, self._best_at_fallback = self.step, self._best.record
         kept = {self._fallback_step, *(best.step for best in (self._best.record, self._best_at_fallback) if best)}
         progress = self._progress(**self.optimizer.record())
-        self.output.save(self.run, progress, self.optimizer.pieces(), kept)
+        self.output.save(self.run, progress, self.optimizer, kept)
         self._saved_step = self.step
         return True
 

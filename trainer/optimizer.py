@@ -32,12 +32,12 @@ from loraga.parallel.batches import MicroBatch
 from loraga.parallel.layout import Layout
 from loraga.parallel.passes import Passes
 from loraga.parallel.placement import Placement, is_expert_local
+from trainer.banks import Banks, Parameters
 from trainer.checkpoints import SavedStep
 from trainer.divergence import DivergenceError
 from trainer.plan import TrainingPlan
 from trainer.steps import Steps
 
-Parameters = Sequence[tuple[Placement, paddle.Tensor]]
 Gradients = list[tuple[paddle.Tensor, paddle.Tensor]]  # Each parameter comes with its gradient.
 
 _MOMENTS = ("moment1", "moment2")
@@ -56,18 +56,24 @@ class Optimizer:
         config, layout = run.plan.config, run.layout
         self._run, self._layout, self._steps = run, layout, steps
         self.tuning = tuning
-        self._factors, self._critic = factor_parameters(run.model), critic
+        is_stage_2 = layout.sharding_degree > 1 and config.sharding == "stage2"
+        self._factors, self._critic, self._banks = factor_parameters(run.model), critic, Banks()
+        if not is_stage_2:  # There, fleet itself lays the parameters end to end, and hooks each one's gradient.
+            self._factors, self._critic = self._banks.join(self._factors), self._banks.join(critic)
         self._rows = row_parameters(run.model)
         self._row_steps = _row_steps(run)
         self._entry_sizes = [entry_size(run.model.base, is_head=at.name == HEAD_ROWS) for at, _ in self._rows]
-        self._trained = [*self._factors, *self._rows, *critic]
-        for _, parameter in critic:  # One schedule serves both, and Paddle multiplies its rate by each parameter's.
+        self._trained = [*self._factors, *self._rows, *self._critic]
+        for (
+            _,
+            parameter,
+        ) in self._critic:  # One schedule serves both, and Paddle multiplies its rate by each parameter's.
             parameter.optimize_attr["learning_rate"] /= tuning.learning_rate
         self._is_float16 = run.plan.model.amp_dtype == "float16"
         self._loss_scale = config.scale_loss if self._is_float16 else 1.0
         self._steps_at_loss_scale = 0
         self._schedule = self._new_schedule()
-        self._clip = _UnscaleAndClip(config.max_grad_norm, layout, [critic, self._rows])
+        self._clip = _UnscaleAndClip(config.max_grad_norm, layout, [self._critic, self._rows])
 
         # Paddle refuses an empty list, so a stage without targets gets a parameter that nothing uses.
         self._parameters = [parameter for _, parameter in self._trained] or [paddle.create_parameter([1], "float32")]
@@ -82,10 +88,12 @@ class Optimizer:
         if tuning.whitening is None:
             self._inner = AdamW(self._schedule, **options)
         else:
-            self._inner = WhitenedOptimizer(run.model, self._schedule, whitening=tuning.whitening, **options)
+            self._inner = _BankedWhitenedOptimizer(
+                self._factors, run.model, self._schedule, whitening=tuning.whitening, **options
+            )
 
         self._passes, self._wrapped = run.passes, self._inner
-        if layout.sharding_degree > 1 and config.sharding == "stage2":
+        if is_stage_2:
             # This wrapper sends each gradient to its owner during the backward pass, so the passes go through it.
             groups = {"group": layout.sharding_group, "dp_group": layout.dp_group}
             model, self._wrapped, _ = group_sharded_parallel(run.decoder, self._inner, "os_g", **groups)
@@ -127,8 +135,12 @@ class Optimizer:
             self._steps_at_loss_scale += 1
             if self._is_float16 and self._steps_at_loss_scale == _STEPS_TO_DOUBLE:
                 self._loss_scale, self._steps_at_loss_scale = self._loss_scale * 2, 0
-        self._wrapped.clear_grad()
+        self._clear_gradients()
         return metrics
+
+    def _clear_gradients(self) -> None:
+        """Freeing them takes no kernel, but sharding needs them to stay where they are."""
+        self._wrapped.clear_grad(self._layout.sharding_degree > 1)
 
     @contextmanager
     def _at_row_rates(self) -> Iterator[None]:
@@ -148,11 +160,8 @@ class Optimizer:
         """Make each gradient ready for the replicas' average."""
         if self._layout.stages > 1:
             self._run.decoder.allreduce_shared_weight_gradients()
-        has_experts = self._run.plan.model.architecture.experts is not None
+        self._banks.collect_gradients()
         for placement, parameter in self._trained:
-            if has_experts and parameter._grad_ivar() is None:
-                # No token has reached this expert. AdamW would skip it on some replicas or steps, and not on others.
-                parameter.grad = paddle.zeros_like(parameter)
             gradient = parameter._grad_ivar()
             if placement.expert_local:  # It already holds every replica's part, and is left out of the average.
                 gradient.scale_(1 / self._layout.replicas)
@@ -181,27 +190,33 @@ class Optimizer:
 
     def pieces(self) -> list[tuple[Placement, np.ndarray]]:
         """This process's parts of the tensors that a checkpoint keeps beside the adapter."""
-        layout, whitening = self._layout, self.tuning.whitening or {}
-        pieces = [
-            (placement, tensor.numpy())
-            for placement, tensor in self._accumulators()
-            if layout.dp_rank == 0 or placement.expert_local
-        ]
-        pieces += [(placement, p.numpy()) for placement, p in self._critic if layout.has_first_copy(placement)]
-        own = [placement.name for placement, _ in self._factors if layout.has_first_copy(placement)]
-        for name in (f"{factor}.{part}" for factor in own for part in (*WHITENING_PARTS, "first_step")):
-            if name in whitening:  # With these, the checkpoint resumes without init/.
-                pieces.append((Placement(name, whitening[name].shape), whitening[name]))
-        return pieces
+        layout, pieces = self._layout, []
+        for placement, tensor in self._accumulators():
+            if layout.dp_rank == 0 or placement.expert_local:
+                values = tensor.numpy()
+                if placement.members and values.ndim == 1:  # The members of a stack share their powers.
+                    values = np.tile(values, (len(placement.members), 1))
+                pieces.append((placement, values))
+        return pieces + [(placement, p.numpy()) for placement, p in self._critic if layout.has_first_copy(placement)]
+
+    def whitening_pieces(self) -> list[tuple[Placement, np.ndarray]] | None:
+        """This process's part of the whitening, if there is one. With it, a checkpoint resumes without init/."""
+        whitening = self.tuning.whitening
+        if whitening is None:
+            return None
+        own = [name for at, _ in self._factors if self._layout.has_first_copy(at) for name in at.names]
+        names = [f"{factor}.{part}" for factor in own for part in (*WHITENING_PARTS, "first_step")]
+        return [(Placement(name, whitening[name].shape), whitening[name]) for name in names if name in whitening]
 
     def restore(self, checkpoint: SavedStep) -> None:
         """Take the parameters and the state of a checkpoint."""
         stored, training = checkpoint.optimizer_state, checkpoint.training
         set_adapter(self._run.model, checkpoint.adapter)
         for placement, parameter in self._critic:
-            set_parameter(parameter, placement.take(stored[placement.name]))
+            set_parameter(parameter, placement.take_from(stored.__getitem__))
         for placement, tensor in self._accumulators():
-            tensor.set_value(np.array(placement.take(stored[placement.name])))
+            values = placement.take_from(stored.__getitem__)
+            tensor.set_value(np.array(values[0] if values.ndim > tensor.ndim else values))
         self._schedule.step(training.scheduler_step)
         if self._is_float16 and training.loss_scale:
             self._loss_scale = training.loss_scale
@@ -212,7 +227,10 @@ class Optimizer:
 
     def start_again(self, parameters: list[np.ndarray], learning_rate: float) -> None:
         """Return to the state before the first step, with what `copy_parameters` gave and another peak rate."""
-        self._wrapped.clear_grad()
+        self._banks.collect_gradients()
+        self._clear_gradients()
+        if isinstance(self._inner, WhitenedOptimizer):
+            self._inner.expect_first_step()
         for (_, parameter), value in zip(self._trained, parameters, strict=True):
             set_parameter(parameter, value)
         starts = {"beta1_pow_acc": self._inner._beta1, "beta2_pow_acc": self._inner._beta2}
@@ -235,10 +253,21 @@ class Optimizer:
         self._inner._create_accumulators(block, [parameter for _, parameter in owned])
         for placement, parameter in owned:
             for kind in _MOMENTS:
-                yield replace(placement, name=f"{placement.name}.{kind}"), self._inner._get_accumulator(kind, parameter)
+                yield placement.renamed(suffix=f".{kind}"), self._inner._get_accumulator(kind, parameter)
             for kind in _POWERS:
-                scalar = Placement(f"{placement.name}.{kind}", (1,), None, None, placement.expert_local)
+                scalar = replace(placement.renamed(suffix=f".{kind}"), shape=(1,), axis=None, indices=None)
                 yield scalar, self._inner._get_accumulator(kind, parameter)
+
+
+class _BankedWhitenedOptimizer(WhitenedOptimizer):
+    """It steps these `factors`, which share their memory with the model's own."""
+
+    def __init__(self, factors: Parameters, *args: Any, **options: Any) -> None:
+        self._banked = factors
+        super().__init__(*args, **options)
+
+    def _factors(self, model: paddle.nn.Layer) -> Parameters:
+        return self._banked
 
 
 def _row_steps(run: Run) -> np.ndarray:
@@ -267,14 +296,16 @@ class _UnscaleAndClip(paddle.nn.clip.ClipGradBase):
     def _dygraph_clip(self, params_grads: Gradients) -> Gradients:
         layout = self._layout
         present = [(parameter, gradient) for parameter, gradient in params_grads if gradient is not None]
-        squares: list[list[paddle.Tensor]] = [[] for _ in range(self._group_count)]
+        squares = [[paddle.zeros([])] for _ in range(self._group_count)]
         for parameter, gradient in present:
             is_first_copy = layout.dp_rank == 0 or is_expert_local(parameter)
             is_first_copy &= getattr(parameter, "is_firstly_shared", True)
             if is_first_copy and (parameter.is_distributed or layout.tp_rank == 0):
-                squares[self._groups.get(parameter.name, 0)].append((gradient * gradient).sum())
-        own = [float(paddle.stack(part).astype("float64").sum()) if part else 0.0 for part in squares]
-        norms = [math.sqrt(total) / self.loss_scale for total in layout.sum_over_world(own)]
+                squares[self._groups.get(parameter.name, 0)].append(paddle._C_ops.squared_l2_norm(gradient).reshape([]))
+        totals = paddle.stack([paddle.stack(part).astype("float64").sum() for part in squares])
+        if layout.world_size > 1:
+            dist.all_reduce(totals)
+        norms = [math.sqrt(total) / self.loss_scale for total in totals.tolist()]
         if not math.isfinite(sum(norms)):
             raise DivergenceError("the gradient is NaN or infinite")
         self.norm = norms[0]

@@ -7,7 +7,7 @@ earlier results works in `replacement-N/`, and its results take their place when
 import filecmp
 import os
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
@@ -17,13 +17,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from loraga import console
-from loraga.adapter.files import RECORD
+from loraga.adapter.files import RECORD, WHITENING
 from loraga.adapter.records import AdapterRecord, Progress, Training, describe_changes
 from loraga.adapter.request import misfits
 from loraga.errors import InputError, raise_problems
 from loraga.job.data import HELD_OUT
 from loraga.job.earlier import REPLACEMENT_MARK, newest_checkpoint, numbered_checkpoints, replacements
-from loraga.storage import hidden_beside, look_again, remove_folder, staged_folder, writing
+from loraga.storage import hidden_beside, link_or_copy, look_again, remove_folder, staged_folder, writing
 from loraga.tensor_file import write_tensors
 from trainer.checkpoints import OPTIMIZER, SavedStep
 from trainer.metrics import METRICS
@@ -32,7 +32,7 @@ from trainer.plan import TrainingPlan
 if TYPE_CHECKING:
     from loraga.job.run import Run
     from loraga.parallel.layout import Layout
-    from loraga.parallel.placement import Placement
+    from trainer.optimizer import Optimizer
 
 _TRAINING_FILES = (METRICS, HELD_OUT, "loss.png", "reward.png", "kl.png")
 
@@ -49,6 +49,7 @@ class OutputFolder:
         self._plan, self._config, self._output_dir = plan, plan.config, plan.output_dir
         self._named = plan.earlier.named_checkpoint
         self.adapter_folder = self._output_dir / "adapter"
+        self._whitening: Path | None = None  # The first process notes here where it last saved the whitening.
         self._decide()
 
     # What to go on from
@@ -176,15 +177,11 @@ class OutputFolder:
             set_aside(log)
 
     def save(
-        self,
-        run: "Run",
-        progress: Progress,
-        optimizer_state: Sequence[tuple["Placement", np.ndarray]] | None = None,
-        kept_steps: Collection[int] = (),
+        self, run: "Run", progress: Progress, optimizer: "Optimizer | None" = None, kept_steps: Collection[int] = ()
     ) -> None:
-        """Write `checkpoint-<step>/` or, without an `optimizer_state`, the final `adapter/`. Call it on every rank.
+        """Write `checkpoint-<step>/` or, without an `optimizer`, the final `adapter/`. Call it on every rank.
 
-        Each process gives its own parts of that state. The checkpoints of `kept_steps` outlast `save_total_limit`.
+        The checkpoints of `kept_steps` outlast `save_total_limit`.
         """
         # These import Paddle, which a run that has already finished does without.
         from loraga.adapter.layers import applied_init
@@ -193,10 +190,13 @@ class OutputFolder:
 
         plan, layout, init = self._plan, run.layout, applied_init(run.model)
         assert init is not None
-        is_checkpoint = optimizer_state is not None
+        is_checkpoint = optimizer is not None
         folder = self.work_dir / (f"checkpoint-{progress.step}" if is_checkpoint else "adapter")
         adapter = collect_adapter(run.model, layout, folder)
-        moments = assemble(optimizer_state or [], layout, folder) if is_checkpoint else {}
+        moments = assemble(optimizer.pieces(), layout, folder) if optimizer else {}
+        pieces = optimizer.whitening_pieces() if optimizer else None
+        is_written = pieces is not None and layout.gather(bool(self._whitening and self._whitening.exists()))[0]
+        whitening = {} if pieces is None or is_written else assemble(pieces, layout, folder)
         record = AdapterRecord(
             **adapter.spec.record(),
             base_config=plan.model.architecture.config,
@@ -211,10 +211,28 @@ class OutputFolder:
                     write_adapter(replace(adapter, record=record), run.model, staging)
                     if is_checkpoint:
                         write_tensors(staging / OPTIMIZER, moments)
+                    if pieces is not None:
+                        self._add_whitening(staging / WHITENING, whitening, init.path)
                     if not self._replaces:  # There it can only be this run's own, from before a crash.
                         set_aside(folder)
+                if pieces is not None:
+                    self._whitening = folder / WHITENING
                 if is_checkpoint and self._config.save_total_limit:
                     self._prune(self._config.save_total_limit, kept_steps)
+
+    def _add_whitening(self, path: Path, tensors: dict[str, np.ndarray], init_folder: Path | None) -> None:
+        """It never changes and is several times the adapter's size, so the checkpoints and the init share one file.
+
+        Without `tensors`, it is that of this run's last checkpoint.
+        """
+        if self._whitening and not tensors:
+            link_or_copy(self._whitening, path)
+            return
+        write_tensors(path, dict(sorted(tensors.items())))
+        earlier = self.resume.folder if self.resume else init_folder
+        if earlier and (earlier / WHITENING).exists() and filecmp.cmp(earlier / WHITENING, path, shallow=False):
+            path.unlink()
+            link_or_copy(earlier / WHITENING, path)
 
     def _prune(self, limit: int, kept_steps: Collection[int]) -> None:
         for step, folder in list(numbered_checkpoints(self.work_dir).items())[:-limit]:

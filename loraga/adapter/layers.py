@@ -53,6 +53,8 @@ def cancel_start(layer: nn.Layer, *, keep_base: bool) -> None:
     if not keep_base:
         with full_precision():
             offset = start.a.astype("float32") @ start.b.astype("float32") * lora.scaling
+            if lora.slots:
+                offset = paddle.scatter(paddle.zeros(layer.weight.shape), paddle.to_tensor(lora.slots), offset)
             layer.weight.set_value((layer.weight.astype("float32") - offset).astype(layer.weight.dtype))
     if isinstance(layer, Linear):
         layer.adapters[MAIN] = replace(lora, start=start)
@@ -82,7 +84,7 @@ def update_added(layer: Linear, left: paddle.Tensor, right: paddle.Tensor) -> Ab
     """In this block the layer computes as if `left·right` were added to its A·B."""
     lora = main_lora(layer)
     a, b = lora.factors(left.dtype)
-    wider = LoRA(paddle.concat([a, left], axis=1), paddle.concat([b, right], axis=0), lora.scaling)
+    wider = LoRA(paddle.concat([a, left], axis=-1), paddle.concat([b, right], axis=-2), lora.scaling, slots=lora.slots)
     return overridden(layer, adapters={MAIN: wider})
 
 

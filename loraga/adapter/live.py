@@ -19,11 +19,11 @@ from loraga.adapter.request import misfits
 from loraga.adapter.stock_repairs import repair_factor_splits, repair_stock_routing
 from loraga.adapter.stock_saves import repair_stock_saves
 from loraga.adapter.token_rows import TokenRows
-from loraga.compat.layers import dtype_name, set_parameter, to_array, to_tensor
+from loraga.compat.layers import dtype_name, set_parameter, to_array
 from loraga.errors import InputError, abbreviate, raise_problems
-from loraga.model.build import add_token_rows
+from loraga.model.build import add_token_rows, set_frozen_adapter
 from loraga.model.builder import Options
-from loraga.model.linear import MAIN, Linear, LoRA
+from loraga.model.linear import MAIN
 from loraga.parallel.assemble import assemble
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import FACTORS, Placement, base_tensors, find_targets, lora_model_of, unwrap
@@ -139,7 +139,7 @@ def factor_parameters(model: nn.Layer) -> list[tuple[Placement, paddle.Tensor]]:
 
 def set_factors(model: nn.Layer, factors: Tensors) -> None:
     for placement, parameter in factor_parameters(model):
-        set_parameter(parameter, placement.take(factors[placement.name]))
+        set_parameter(parameter, placement.take_from(factors.__getitem__))
 
 
 def give_rows(model: nn.Layer, rows: TokenRows | None, name: str = MAIN) -> None:
@@ -158,12 +158,7 @@ def set_adapter(model: nn.Layer, adapter: Adapter) -> None:
 
 def add_frozen_adapter(decoder: nn.Layer, adapter: Adapter, name: str) -> None:
     """Give our decoder this process's part of `adapter`, as constants under `name`. Its modules must be the model's."""
-    factors, lora_rank, _ = adapter.plain(as_difference=True)
-    for target in find_targets(decoder, lambda layer: isinstance(layer, Linear)):
-        if f"{target.name}.lora_A" in factors:
-            places = (target.factor(which, lora_rank) for which in FACTORS)
-            a, b = (to_tensor(place.take(factors[place.name]), paddle.float32) for place in places)
-            target.layer.adapters[name] = LoRA(a, b, adapter.spec.scaling)
+    set_frozen_adapter(decoder, name, adapter.plain(as_difference=True)[0], adapter.spec.scaling, paddle.float32)
     give_rows(decoder, adapter.rows, name)
 
 

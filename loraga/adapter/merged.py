@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -23,10 +24,12 @@ from loraga.errors import InputError
 from loraga.model.decoder import Decoder
 from loraga.model.head import Head
 from loraga.model.linear import MAIN
+from loraga.model.quantized import QuantizedWeight
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import (
     FACTORS,
     Placement,
+    Target,
     base_tensors,
     find_targets,
     lora_model_of,
@@ -87,12 +90,13 @@ def adapter_updates(model: nn.Layer) -> Iterator[tuple[str, tuple[np.ndarray, np
     Every rank must run the generator to its end.
     """
     waiting: dict[str, np.ndarray] = {}
-    for name, tensor in whole_tensors(_update_parts(model), Layout.current()):
-        module, _, which = name.rpartition(".")
-        if which == "lora_A":
-            waiting[module] = tensor.numpy()
-        else:
-            yield module, (waiting.pop(module), tensor.numpy())
+    for stack, tensor in _whole_parts(_update_parts(model), Layout.current()):
+        for placement, factor in stack.unstacked(tensor.numpy()):
+            module, _, which = placement.name.rpartition(".")
+            if which == "lora_A":
+                waiting[module] = factor
+            else:
+                yield module, (waiting.pop(module), factor)
 
 
 def row_parameters(model: nn.Layer, name: str = MAIN) -> list[tuple[Placement, paddle.Tensor]]:
@@ -142,13 +146,17 @@ class _Home(NamedTuple):
 
 
 def _all_merged(model: nn.Layer, dtype: str | None) -> Iterator[Part]:
-    layers = {target.weight.name: target.layer for target in find_targets(model)}
-    for placement, tensor in base_tensors(model):
-        own = dtype or dtype_name(tensor)
-        yield Part(placement, own, partial(_merged, tensor.detach, layers.get(placement.name), own))
-    for placement, layer in quantized_layers(model):
-        own = dtype or unwrap(model).config.dtype
-        yield Part(placement, own, partial(_merged, layer.quantized_weight.values, layers.get(placement.name), own))
+    """A stack comes one expert at a time, so that no copy is larger than a stored tensor."""
+    targets = {target.weight.name: target for target in find_targets(model)}
+    weights: list[tuple[Placement, paddle.Tensor | QuantizedWeight, str]] = [
+        *((placement, tensor, dtype_name(tensor)) for placement, tensor in base_tensors(model)),
+        *((at, layer.quantized_weight, unwrap(model).config.dtype) for at, layer in quantized_layers(model)),
+    ]
+    for stack, weight, own_dtype in weights:
+        target = targets.get(stack.name)
+        for slot, name in enumerate(stack.names):
+            make = partial(_merged, weight, target, slot if stack.members else None, dtype or own_dtype)
+            yield Part(replace(stack, name=name, members=()), dtype or own_dtype, make)
 
 
 def _update_parts(model: nn.Layer) -> Iterator[Part]:
@@ -158,12 +166,18 @@ def _update_parts(model: nn.Layer) -> Iterator[Part]:
             left, right = lora.factors("float32", to_original=True)
             pair = left * lora.scaling, right
         for which, factor in zip(FACTORS, pair, strict=True):
-            yield Part(target.factor(which, len(right)), "float32", factor.detach)
+            yield Part(target.factor(which, right.shape[-2]), "float32", factor.detach)
 
 
 def whole_tensors(parts: Iterable[Part], layout: Layout) -> Stream:
     """Each tensor that any process of `layout` has a part of, whole and on all of them."""
-    held = {part.placement.name: part for part in parts}
+    for placement, tensor in _whole_parts(parts, layout):
+        yield placement.name, tensor
+        del tensor
+
+
+def _whole_parts(parts: Iterable[Part], layout: Layout) -> Iterator[tuple[Placement, paddle.Tensor]]:
+    held = {part.placement.names[0]: part for part in parts}  # Replicas may have other experts under a stack's name.
     own = [
         (part.placement, _Home(layout.stage, layout.dp_rank, part.dtype))
         for part in held.values()
@@ -172,43 +186,50 @@ def whole_tensors(parts: Iterable[Part], layout: Layout) -> Stream:
     catalog: dict[str, tuple[_Home, list[Placement]]] = {}  # Each list has a placement for each tensor shard.
     for entries in layout.gather(own, Placement, _Home):
         for placement, home in entries:
-            catalog.setdefault(placement.name, (home, []))[1].append(placement)
+            catalog.setdefault(placement.names[0], (home, []))[1].append(placement)
 
     names = list(catalog)
     if any(placements[0].expert_local for _, placements in catalog.values()):
         names.sort(key=lambda name: layer_index(name) or 0)  # This brings a layer's experts together again.
     for name in names:
         home, placements = catalog[name]
+        first = placements[0]
         with paddle.no_grad(), full_precision():  # The yield stays outside, since the caller's code runs there.
             if home.stage == layout.stage and name in held:
                 tensor = _joined(held[name].make(), placements, layout)
             else:
-                tensor = paddle.empty(placements[0].shape, home.dtype)
-            if home.stage == layout.stage and placements[0].expert_local and layout.dp_group is not None:
+                tensor = paddle.empty([len(first.members), *first.shape] if first.members else first.shape, home.dtype)
+            if home.stage == layout.stage and first.expert_local and layout.dp_group is not None:
                 dist.broadcast(tensor, layout.dp_group.ranks[home.dp_rank], layout.dp_group)
             if layout.pp_group is not None:
                 dist.broadcast(tensor, layout.pp_group.ranks[home.stage], layout.pp_group)
-        yield name, tensor
+        yield first, tensor
         del tensor
 
 
-def _merged(read_weight: Callable[[], paddle.Tensor], layer: nn.Layer | None, dtype: str) -> paddle.Tensor:
-    weight = read_weight()
-    if layer is None or layer.merged:
+def _merged(
+    held: paddle.Tensor | QuantizedWeight, target: Target | None, slot: int | None, dtype: str
+) -> paddle.Tensor:
+    """`held` with its adapter merged in or, if it is a stack, the member at `slot`."""
+    if isinstance(held, QuantizedWeight):
+        weight = held.values() if slot is None else held.of_experts(slot, "float32").T.contiguous()
+    else:
+        weight = held.detach() if slot is None else held.detach()[slot]
+    if target is None or target.layer.merged or (slot is not None and slot not in target.slots):
         return weight.clone().astype(dtype)
-    lora = main_lora(layer)
+    lora = main_lora(target.layer) if slot is None else main_lora(target.layer).of_slot(slot)
     left, right = lora.factors("float32")
     update, weight = left @ right * lora.scaling, weight.astype("float32")
     return paddle.where(update == 0, weight, weight + update).astype(dtype)  # −0 + 0 would change a bit
 
 
 def _joined(shard: paddle.Tensor, placements: list[Placement], layout: Layout) -> paddle.Tensor:
-    axis = placements[0].axis
-    if axis is None:
+    if placements[0].axis is None:
         return shard
     shards: list[paddle.Tensor] = []
     dist.all_gather(shards, shard, layout.tp_group)
-    indices = np.concatenate([placement.held(axis) for placement in placements])
+    indices = np.concatenate([placement.held(placements[0].axis) for placement in placements])
+    axis = placements[0].axis + bool(placements[0].members)
     return _in_order(paddle.concat(shards, axis), indices, axis)
 
 

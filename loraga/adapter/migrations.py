@@ -6,6 +6,8 @@ whatever has the wrong type, and validation then names it.
 
 from typing import Any
 
+from loraga.tensor_file import TensorFiles
+
 # Version 0.1 trained SFT and RL at these rates if the config gave none. A run that it began keeps its rate.
 FORMER_DEFAULT_RATES = (5e-4, 2e-5)
 _FORMER_TEMPLATE_DATE = "2024-07-26"  # In the first release, a chat template always printed this date.
@@ -47,6 +49,11 @@ def migrate(stored: dict[str, Any]) -> None:
     training.setdefault("bf16", False)
     for rate in (_part(stored, "learning_rate"), _part(training, "auto_rate")):
         rate.setdefault("init_factor", 1.0)
+
+
+def whitening_within(optimizer_state: TensorFiles) -> TensorFiles | None:
+    """A checkpoint of version 0.1 holds its whitening in this file, and not in one of its own."""
+    return optimizer_state if any(name.endswith(".directions") for name in optimizer_state) else None
 
 
 def _part(stored: dict[str, Any], key: str) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """The whitened optimizer. docs/method.md gives its formulas."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +18,9 @@ from loraga.adapter.live import factor_parameters
 from loraga.compat.layers import full_precision
 from loraga.config.method import WHITENED_BETAS
 from loraga.errors import InputError, abbreviate
-from loraga.factors.whitening import Whitening, equalized, unsplit
+from loraga.factors.whitening import Whitening, equalizer, unsplit
 from loraga.parallel.layout import Layout
+from loraga.parallel.placement import Placement
 from loraga.tensor_file import Shape
 
 Pair = tuple[paddle.Tensor, paddle.Tensor]  # These are a parameter and its gradient.
@@ -29,6 +32,14 @@ class _Kind(NamedTuple):
     is_b: bool
     shape: Shape
     is_split: bool
+
+
+class _Direction(NamedTuple):
+    """A kind's whitened momentum Z [factors, n, r], where n is the layer's input or output."""
+
+    vectors: paddle.Tensor
+    # For each factor, the whole Zᵀ·Z in one row, and after it the sum of the running mean of Z's squares.
+    summary: paddle.Tensor
 
 
 class WhitenedOptimizer(AdamW):
@@ -66,12 +77,23 @@ class WhitenedOptimizer(AdamW):
             learning_rate, beta1, beta2, epsilon, listed, weight_decay, grad_clip=grad_clip, multi_precision=True
         )
         self._stored, self._layout = whitening, Layout.current()
-        self._placements = {parameter.name: placement for placement, parameter in factor_parameters(model)}
-        needed = [f"{placement.name}.{part}" for placement in self._placements.values() for part in WHITENING_PARTS]
-        lacking = [name for name in needed if name not in whitening]
+        self._placements = {parameter.name: placement for placement, parameter in self._factors(model)}
+        factors = [name for placement in self._placements.values() for name in placement.names]
+        lacking = [
+            f"{name}.{part}" for name in factors for part in WHITENING_PARTS if f"{name}.{part}" not in whitening
+        ]
         if lacking:
             raise InputError(f"the whitening lacks {abbreviate(lacking)}")
-        self._stacks: dict[_Kind, tuple[list[str], Whitening]] = {}
+        self._whitenings: dict[_Kind, tuple[list[str], Whitening]] = {}
+        self.expect_first_step()
+
+    def expect_first_step(self) -> None:
+        """Each B that is zero at its next step takes the init's first step, if the init has one."""
+        placements = self._placements.items()
+        self._may_be_zero = {name for name, at in placements if f"{at.names[0]}.first_step" in self._stored}
+
+    def _factors(self, model: nn.Layer) -> Sequence[tuple[Placement, paddle.Tensor]]:
+        return factor_parameters(model)
 
     def _create_optimization_pass(self, parameters_and_grads: Sequence[Pair], param_group_idx: int = 0) -> Any:
         """Paddle calls this after clipping, with the parameters that this process owns."""
@@ -83,83 +105,91 @@ class WhitenedOptimizer(AdamW):
         for parameter, gradient in parameters_and_grads:
             placement = self._placements.get(parameter.name)
             if gradient is not None and placement:
-                kind = _Kind(placement.name.endswith("lora_B"), placement.shape, placement.axis is not None)
+                kind = _Kind(placement.names[0].endswith("lora_B"), placement.shape, placement.axis is not None)
                 groups.setdefault(kind, []).append((parameter, gradient))
-        block = paddle.base.framework.default_main_program().global_block()
-        with full_precision():
-            for kind, pairs in groups.items():
-                self._create_accumulators(block, [parameter for parameter, _ in pairs])
-                self._step_stack(kind, pairs)
+        if groups:
+            with full_precision():
+                self._step_factors(groups)
         return result
 
-    def _step_stack(self, kind: _Kind, pairs: list[Pair]) -> None:
-        """Factors of one shape move together as a stack [factors, n, r], where n is the layer's input or output."""
-        parameters, is_b = [parameter for parameter, _ in pairs], kind.is_b
-        whitening, length = self._whitening(kind, parameters), kind.shape[is_b]
-        first, second, powers = (
-            [self._get_accumulator_master(name, parameter) for parameter in parameters]
-            for name in ("moment1", "moment2", "beta2_pow_acc")
-        )
-        beta1, beta2, power = self._beta1, self._beta2, paddle.stack(powers).to(paddle.get_device()).unsqueeze(-1)
+    def _step_factors(self, groups: dict[_Kind, list[Pair]]) -> None:
+        """The small eigenproblems of all kinds are solved together, in one visit to the host."""
+        kinds = {kind: [parameter for parameter, _ in pairs] for kind, pairs in groups.items()}
+        parameters = [parameter for own in kinds.values() for parameter in own]
+        self._create_accumulators(paddle.base.framework.default_main_program().global_block(), parameters)
+        directions = [self._direction(kind, pairs) for kind, pairs in groups.items()]
+        summaries = paddle.concat([direction.summary for direction in directions]).numpy().astype(np.float64)
+        powers = [self._get_accumulator_master("beta2_pow_acc", parameter) for parameter in parameters]
+        counts = [len(self._placements[parameter.name].names) for parameter in parameters]
+        lengths = np.repeat([kind.shape[kind.is_b] for kind in kinds], [len(own.vectors) for own in directions])
+        filled = 1 - np.repeat(paddle.concat(powers).numpy(), counts)  # Paddle keeps these powers on the host.
 
-        gradient = _stacked([gradient for _, gradient in pairs], is_b)
-        momentum = _averaged(_stacked(first, is_b), gradient, beta1)
-        whitened = whitening.transposed_times(_averaged(momentum, gradient, beta1))  # Nesterov's look ahead
-        squares = whitened * whitened
-        history = _averaged(_stacked(second, is_b), squares, beta2)
-        # Equalizing forgets the gradient's size. This restores its size relative to recent ones, so that the steps
+        # Equalizing forgets the gradient's size. `sizes` restore its size relative to recent ones, so that the steps
         # of an expert die away once no token reaches it.
-        sums = paddle.stack([tensor.sum([1, 2], keepdim=True) for tensor in (squares, history)])
-        now, usual = whitening.total(sums) / (length * whitened.shape[2])
-        size = now.sqrt() / ((usual / (1 - power)).sqrt() + self._epsilon)
-        steps = whitening.times(equalized(whitened, length, whitening.total) * size)
+        lora_rank = directions[0].vectors.shape[2]
+        grams = summaries[:, :-1].reshape(-1, lora_rank, lora_rank)
+        now, usual = (total / (lengths * lora_rank) for total in (np.trace(grams, axis1=1, axis2=2), summaries[:, -1]))
+        sizes = np.sqrt(now) / (np.sqrt(usual / filled) + self._epsilon)
+        turns = paddle.to_tensor(equalizer(grams) * (sizes * np.sqrt(lengths))[:, None, None], "float32")
 
-        parts = zip(*(_unstacked(stack, is_b) for stack in (steps, momentum, history)), strict=True)
-        values = [self._value(parameter) for parameter in parameters]
-        is_zero, rate = (_stacked(values, False).abs().amax([1, 2]) == 0).tolist(), self.get_lr()
-        for index, (step, new_first, new_second) in enumerate(parts):
-            paddle.assign(new_first, first[index])
-            paddle.assign(new_second, second[index])
-            powers[index].scale_(beta2)
-            parameter = parameters[index]
-            self._move(parameter, self._first_step(parameter, step) if is_zero[index] else step, rate)
+        rate, own_turns = self.get_lr(), paddle.split(turns, [len(direction.vectors) for direction in directions])
+        for (kind, own), direction, turn in zip(kinds.items(), directions, own_turns, strict=True):
+            steps = self._whitening(kind, own).times(direction.vectors @ turn)
+            for parameter, step in zip(own, _unstacked(steps, own, kind.is_b), strict=True):
+                self._move(parameter, step, rate)
+        for power in powers:
+            power.scale_(self._beta2)
 
-    def _first_step(self, parameter: paddle.Tensor, step: paddle.Tensor) -> paddle.Tensor:
-        """The step of a B that is still zero. It comes from the init's sample, which is less noisy than one batch.
-
-        That may be in a later step than the first, since a warm-up starts at a rate of 0.
-        """
-        placement = self._placements[parameter.name]
-        name = f"{placement.name}.first_step"
-        if name not in self._stored or not self._stored[name].any():  # An expert without tokens has none.
-            return step
-        return paddle.to_tensor(np.array(placement.take(self._stored[name])))
-
-    def _value(self, parameter: paddle.Tensor) -> paddle.Tensor:
-        return self._master_weights.get(parameter.name, parameter)  # A 16-bit factor has a float32 master.
+    def _direction(self, kind: _Kind, pairs: list[Pair]) -> _Direction:
+        """It also updates the moments of these factors."""
+        parameters, is_b = [parameter for parameter, _ in pairs], kind.is_b
+        whitening = self._whitening(kind, parameters)
+        first, second = (
+            [self._get_accumulator_master(name, parameter) for parameter in parameters]
+            for name in ("moment1", "moment2")
+        )
+        gradient = _stacked([gradient for _, gradient in pairs], is_b)
+        momentum = _averaged(_stacked(first, is_b), gradient, self._beta1)
+        whitened = whitening.transposed_times(_averaged(momentum, gradient, self._beta1))  # Nesterov's look ahead
+        history = _averaged(_stacked(second, is_b), whitened * whitened, self._beta2)
+        for stack, moments in ((momentum, first), (history, second)):
+            for new, moment in zip(_unstacked(stack, moments, is_b), moments, strict=True):
+                paddle.assign(new, moment)
+        gram = paddle.matmul(whitened, whitened, transpose_x=True).flatten(1)
+        summary = paddle.concat([gram, history.flatten(1).sum(1, keepdim=True)], axis=1)
+        return _Direction(whitened, whitening.total(summary))
 
     def _move(self, parameter: paddle.Tensor, step: paddle.Tensor, rate: float) -> None:
         rate *= parameter.optimize_attr["learning_rate"]  # LoRA+ sets this.
-        value = self._value(parameter)
+        value = self._master_weights.get(parameter.name, parameter)  # A 16-bit factor has a float32 master.
+        if rate and parameter.name in self._may_be_zero:  # A warm-up starts at a rate of 0.
+            self._may_be_zero.remove(parameter.name)
+            step = self._first_step(self._placements[parameter.name], value, step)
         if self._weight_decay:
             value.scale_(1 - rate * self._weight_decay)
         value.subtract_(step.scale(rate))
         if value is not parameter:
             paddle.assign(value.astype(parameter.dtype), parameter)
 
+    def _first_step(self, placement: Placement, value: paddle.Tensor, step: paddle.Tensor) -> paddle.Tensor:
+        """A B that is still zero takes its step from the init's sample, which is less noisy than one batch."""
+        stored = paddle.to_tensor(np.array(placement.take_from(lambda name: self._stored[f"{name}.first_step"])))
+        is_zero, has_none = (x.abs().amax([-2, -1], keepdim=True) <= 0 for x in (value, stored))
+        return paddle.where(is_zero & ~has_none, stored, step)  # An expert that had no tokens has none.
+
     def _whitening(self, kind: _Kind, parameters: list[paddle.Tensor]) -> Whitening:
         """The rows of these factors' whitenings that this process holds. They stay on the device between steps."""
-        placements = [self._placements[parameter.name] for parameter in parameters]
-        names = [placement.name for placement in placements]
-        if kind not in self._stacks or self._stacks[kind][0] != names:
+        key = [parameter.name for parameter in parameters]
+        if kind not in self._whitenings or self._whitenings[kind][0] != key:
+            placements = [self._placements[name] for name in key]
+            rows = [(name, placement.held(kind.is_b)) for placement in placements for name in placement.names]
             scale, directions = (
-                paddle.to_tensor(np.stack([self._stored[f"{p.name}.{part}"][p.held(kind.is_b)] for p in placements]))
+                paddle.to_tensor(np.stack([self._stored[f"{name}.{part}"][held] for name, held in rows]))
                 for part in WHITENING_PARTS
             )
             over_shards = partial(self._layout.sum_over_stage, shards=True, replicas=False)
-            total = over_shards if kind.is_split else unsplit
-            self._stacks[kind] = names, Whitening(scale, directions, total)
-        return self._stacks[kind][1]
+            self._whitenings[kind] = key, Whitening(scale, directions, over_shards if kind.is_split else unsplit)
+        return self._whitenings[kind][1]
 
 
 def _averaged(old: paddle.Tensor, new: paddle.Tensor, beta: float) -> paddle.Tensor:
@@ -167,9 +197,13 @@ def _averaged(old: paddle.Tensor, new: paddle.Tensor, beta: float) -> paddle.Ten
 
 
 def _stacked(tensors: list[paddle.Tensor], transposed: bool) -> paddle.Tensor:
-    stack = paddle.stack(tensors).astype("float32")
-    return stack.transpose([0, 2, 1]).contiguous() if transposed else stack
+    """One float32 stack of `tensors`, each of which is a matrix or a stack itself."""
+    stacks = [tensor.reshape([-1, *tensor.shape[-2:]]) for tensor in tensors]
+    stack = (paddle.concat(stacks) if len(stacks) > 1 else stacks[0]).astype("float32")
+    return stack.mT.contiguous() if transposed else stack
 
 
-def _unstacked(stack: paddle.Tensor, transposed: bool) -> list[paddle.Tensor]:
-    return paddle.unbind(stack.transpose([0, 2, 1]).contiguous() if transposed else stack)
+def _unstacked(stack: paddle.Tensor, like: list[paddle.Tensor], transposed: bool) -> list[paddle.Tensor]:
+    stack = stack.mT.contiguous() if transposed else stack
+    bounds = pairwise(accumulate((math.prod(tensor.shape[:-2]) for tensor in like), initial=0))
+    return [stack._slice(*own).reshape(tensor.shape) for own, tensor in zip(bounds, like, strict=True)]

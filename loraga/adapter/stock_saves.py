@@ -90,8 +90,16 @@ def _saved_state(model: LoRAModel) -> State:
         start = cancelled_start(target.layer)
         if start:
             with paddle.no_grad(), full_precision():
-                a, b = paddle.concat([a, start[0]], axis=1), paddle.concat([b, -start[1]], axis=0)
+                a, b = paddle.concat([a, start[0]], axis=-1), paddle.concat([b, -start[1]], axis=-2)
         state[f"{target.name}.lora_A"], state[f"{target.name}.lora_B"] = a, b
+    return _by_module(model, state)
+
+
+def _by_module(model: LoRAModel, state: State) -> State:
+    """`state` with a copy of each expert's factors in the place of their stacks."""
+    stacks = [target.factor(which) for target in find_targets(model) if target.slots for which in FACTORS]
+    for stack in (stack for stack in stacks if stack.name in state):
+        state |= {member.name: own.clone() for member, own in stack.unstacked(state.pop(stack.name).detach())}
     return state
 
 
@@ -110,8 +118,9 @@ def _joined_state(model: LoRAModel, state: State, layout: Layout, *, keep: bool)
     placements = [placement for placement, _ in base_tensors(model) if placement.name in state]
     placements += [Placement(name, tuple(state[name].shape)) for name in state if name.endswith(".lora_rows")]
     for target in find_targets(model):
-        saved_rank = len(state[f"{target.name}.lora_B"])
-        placements += [target.factor(which, saved_rank) for which in FACTORS]
+        saved_rank = len(state[f"{target.modules[0]}.lora_B"])
+        stacks = [target.factor(which, saved_rank) for which in FACTORS]
+        placements += [replace(stack, name=name, members=()) for stack in stacks for name in stack.names]
     parts = [Part(place, dtype_name(state[place.name]), state[place.name].detach) for place in placements]
     return {name: tensor.numpy() for name, tensor in whole_tensors(parts, layout.own_replica()) if keep}
 
@@ -139,16 +148,21 @@ def _set_state_dict(model: LoRAModel, state_dict: Mapping[str, Any]) -> None:
     overlaps = {which: np.zeros(2) for which in FACTORS}  # ⟨factor, start⟩ and ⟨start, start⟩ of rank-r factors
     for target in find_targets(model):
         starts = cancelled_start(target.layer) or (None, None)
-        for which, axis, start in zip(FACTORS, (1, 0), starts, strict=True):
-            name = f"{target.name}.{which}"
-            if name not in state:
-                continue
-            saved = paddle.to_tensor(state[name])
-            if saved.shape[axis] != target.layer.r:
-                state[name] = _narrowed(name, saved, start, axis, target.layer.r)
-            elif start is not None and saved.shape == start.shape:
-                factor, origin = _floats(saved), _floats(start)
-                overlaps[which] += np.vdot(factor, origin), np.vdot(origin, origin)
+        for which, axis, stacked_start in zip(FACTORS, (1, 0), starts, strict=True):
+            stack = target.factor(which)
+            for slot, name in enumerate(stack.names):
+                if name not in state:
+                    continue
+                saved = paddle.to_tensor(state[name])
+                start = stacked_start[slot] if stack.members and stacked_start is not None else stacked_start
+                if saved.shape[axis] != target.layer.r:
+                    state[name] = _narrowed(name, saved, start, axis, target.layer.r)
+                elif start is not None and saved.shape == start.shape:
+                    factor, origin = _floats(saved), _floats(start)
+                    overlaps[which] += np.vdot(factor, origin), np.vdot(origin, origin)
+            if state.keys() & stack.members:
+                present = stack.unstacked(getattr(target.layer, which).numpy())
+                state[stack.name] = np.stack([np.asarray(state.pop(at.name, own), own.dtype) for at, own in present])
     if any(shared < _LEAST_SHARE_OF_START * whole for shared, whole in overlaps.values()):
         raise InputError(f"the factors being loaded did not start from this model's LoRA-GA init. {_HOW_TO_RESUME}")
     type(model).set_state_dict(model, state)
@@ -178,6 +192,7 @@ def _floats(tensor: paddle.Tensor) -> np.ndarray:
 def _patch_unified_checkpoints() -> None:
     """A `Trainer` builds its own handler, so the class is patched. Other models are treated as before."""
     stock_save = UnifiedCheckpointHandler.save_unified_checkpoint
+    stock_resume = UnifiedCheckpointHandler.load_unified_checkpoint
     stock_load = unified_checkpoint.load_unified_checkpoint_dynamically
     stock_exchange = load_dynamic.distributed_send_recv
 
@@ -191,6 +206,15 @@ def _patch_unified_checkpoints() -> None:
         if handler.args.should_save:
             _write_config(model, Path(output_dir), -1)
 
+    def resume(handler: Any, model: nn.Layer, resume_from_checkpoint: str) -> None:
+        """The files are expected to hold the names of the model's trainable tensors."""
+        if not _is_repaired(model):
+            stock_resume(handler, model, resume_from_checkpoint)
+            return
+        state = _by_module(model, dict(type(model).get_trainable_state_dict(model)))
+        with overridden(model, get_trainable_state_dict=lambda **unused: dict(state)):
+            stock_resume(handler, model, resume_from_checkpoint)
+
     def load_from_peers(args: TrainingArguments, model: nn.Layer, folder: str, **options: Any) -> None:
         """A host that lacks a file receives its tensors into those of the model, which are too narrow."""
         exchange = stock_exchange
@@ -203,6 +227,7 @@ def _patch_unified_checkpoints() -> None:
         return stock_exchange(_saved_state(model), *routes)
 
     UnifiedCheckpointHandler.save_unified_checkpoint = save
+    UnifiedCheckpointHandler.load_unified_checkpoint = resume
     unified_checkpoint.load_unified_checkpoint_dynamically = load_from_peers
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 import paddle
@@ -17,6 +17,7 @@ from loraga.compat.layers import full_precision, needing_gradient
 from loraga.compat.patching import overridden
 from loraga.errors import InputError, LoRAGAError, abbreviate
 from loraga.estimate.setup import Setup
+from loraga.model.tiles import Tiles
 from loraga.objective import Objective
 from loraga.parallel.layout import Layout
 from loraga.parallel.passes import Pause
@@ -30,8 +31,11 @@ def has_gradient(dy: paddle.Tensor) -> paddle.Tensor:
 
 
 class Collector(Protocol):
-    def add(self, x: paddle.Tensor, dy: paddle.Tensor) -> None:
-        """Take a layer's float32 input and output gradient in this process, each as [tokens, features]."""
+    def add(self, x: paddle.Tensor, dy: paddle.Tensor, tiles: Tiles) -> None:
+        """Take a layer's float32 input and output gradient in this process, each as [tokens, features].
+
+        `tiles` say which of the target's modules each token has passed through.
+        """
 
     def is_finite(self) -> bool: ...
 
@@ -43,20 +47,21 @@ class Tap:
         """Where the layer may see padding, only tokens with a gradient are counted."""
         self.target = target
         self.collector = collector
-        self.tokens = 0
+        self.tokens = np.zeros(len(target.modules), np.int64)
         self._loss_scale = loss_scale
         self._padded = padded
 
-    def __call__(self, layer: nn.Layer, inputs: tuple[paddle.Tensor, ...], output: paddle.Tensor) -> paddle.Tensor:
+    def __call__(self, layer: nn.Layer, inputs: tuple[Any, ...], output: paddle.Tensor) -> paddle.Tensor:
         if not paddle.is_grad_enabled():  # the first of recompute's two passes
             return output
         # The graph starts at the first target, so the layers below it need no backward pass.
         output = needing_gradient(output)
         held = [inputs[0].detach()]
-        output.register_hook(lambda dy: self._add(held.pop(), dy))
+        tiles = inputs[1].among(self.target.slots) if self.target.slots else None
+        output.register_hook(lambda dy: self._add(held.pop(), dy, tiles))
         return output
 
-    def _add(self, x: paddle.Tensor, dy: paddle.Tensor) -> None:
+    def _add(self, x: paddle.Tensor, dy: paddle.Tensor, tiles: Tiles | None) -> None:
         # Operations in a hook are recorded unless told otherwise, which would keep every batch alive.
         with paddle.no_grad(), full_precision():
             x, dy = self._held_part(x, 0), self._held_part(dy, 1)
@@ -64,9 +69,14 @@ class Tap:
                 x = all_gather(x)
             elif len(dy) < len(x):
                 dy = all_gather(dy)
-            x, dy = x.astype("float32"), dy.astype("float32")
-            self.tokens += int(has_gradient(dy).sum()) if self._padded else len(x)
-            self.collector.add(x, dy if self._loss_scale == 1 else dy / self._loss_scale)
+            tiles = tiles or Tiles.whole(len(x))
+            x, dy = x.astype("float32"), tiles.masked(dy.astype("float32"))
+            self.tokens += self._with_gradient(dy, tiles) if self._padded else tiles.counts
+            self.collector.add(x, dy if self._loss_scale == 1 else dy / self._loss_scale, tiles)
+
+    def _with_gradient(self, dy: paddle.Tensor, tiles: Tiles) -> np.ndarray:
+        by_tile = has_gradient(dy).numpy().reshape(len(tiles.experts), -1).sum(1)
+        return np.bincount(tiles.experts, by_tile, len(self.tokens)).astype(np.int64)
 
     def _held_part(self, tensor: paddle.Tensor, axis: int) -> paddle.Tensor:
         """[tokens, features], where a layer may take or give the features of all its shards."""
@@ -110,7 +120,8 @@ C = TypeVar("C", bound=Collector)
 
 @dataclass(frozen=True)
 class Collected(Generic[C]):
-    modules: list[tuple[Target, C, int]]  # The number is of the tokens that reached it, in all replicas together.
+    collectors: list[tuple[Target, C]]
+    tokens: dict[str, int]  # So many reached each module, in all replicas together.
     loss: float
 
 
@@ -142,7 +153,7 @@ def accumulate(
     while True:
         collectors[:] = [start(target) for target in targets]
         taps = [
-            Tap(target, collector, loss_scale, padded=is_padded and expert_index(target.name) is not None)
+            Tap(target, collector, loss_scale, padded=is_padded and expert_index(target.modules[0]) is not None)
             for target, collector in zip(targets, collectors, strict=True)
         ]
         hidden = hide_progress or setup.hide_progress
@@ -169,15 +180,16 @@ def accumulate(
     if not is_padded:  # A token that was shared or skipped counts as seen.
         total = sum(row.size for row in sample.rows)
         tokens = Counter({name: total if expert_index(name) is None else count for name, count in tokens.items()})
-    return Collected([(t, c, tokens[t.name]) for t, c in zip(targets, collectors, strict=True)], loss)
+    return Collected(list(zip(targets, collectors, strict=True)), tokens, loss)
 
 
 def _tally(taps: list[Tap], layout: Layout) -> tuple[Counter[str], list[str]]:
     """Over all processes: the tokens that each module saw, and the modules whose sums are not finite."""
     tokens: Counter[str] = Counter()
     broken: set[str] = set()
-    own = [(tap.target.name, tap.tokens if layout.tp_rank == 0 else 0, tap.collector.is_finite()) for tap in taps]
+    own = [(tap.target.modules, tap.tokens * (layout.tp_rank == 0), tap.collector.is_finite()) for tap in taps]
     for report in layout.gather(own):
-        tokens.update({name: count for name, count, _ in report})
-        broken.update(name for name, _, finite in report if not finite)
+        for names, counts, is_finite in report:
+            tokens.update(dict(zip(names, counts.tolist(), strict=True)))
+            broken.update(() if is_finite else names)
     return tokens, [name for name in tokens if name in broken]

@@ -1,9 +1,10 @@
 """What is kept of a module's curvature during the pass, and the whitening that follows from it."""
 
-import math
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import geometric_mean
+from typing import NamedTuple
 
 import numpy as np
 import paddle
@@ -13,6 +14,7 @@ from loraga.estimate.gradients import TestMatrices, ThinSums
 from loraga.estimate.sizes import curvature_width
 from loraga.factors.svd import Operator
 from loraga.factors.whitening import Side, WhitenedGradient, fit_side
+from loraga.model.tiles import Tiles
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import FACTORS
 
@@ -21,21 +23,36 @@ _DAMPING = (0.5, 0.3)  # These are for the input and for the output gradient.
 _PACE_POWER, _PACE_LIMIT = 0.3, 4.0
 
 
+class ModuleCurvature(NamedTuple):
+    """One module's curvature, on the host."""
+
+    level: float  # It is that for one token in a typical direction of the weight, or 0 if no token had a gradient.
+    scales: list[np.ndarray]  # These and the directions are the whitening of the input, and that of the output.
+    directions: list[np.ndarray]
+
+
 @dataclass(frozen=True)
 class Curvature:
+    """That of a stack of modules."""
+
     inputs: Side
     outputs: Side
-    tokens: int
-
-    @property
-    def level(self) -> float:
-        """The curvature for one token in a typical direction of the weight. It is 0 if no token had a gradient."""
-        return self.inputs.level * self.outputs.level
+    tokens: paddle.Tensor
 
     def whiten(self, gradient: Operator) -> WhitenedGradient:
         """In these units, tokens that agree on nothing give entries of about 1, so modules can be compared."""
-        unit = 1 / math.sqrt(self.tokens * self.level) if self.level else 1.0
+        total = self.tokens.astype("float64") * self.inputs.level * self.outputs.level
+        unit = (total + (total <= 0).astype("float64")).rsqrt().astype("float32")
         return WhitenedGradient(gradient, self.inputs.whitening, self.outputs.whitening, unit)
+
+    def by_module(self) -> list[ModuleCurvature]:
+        levels = (self.inputs.level * self.outputs.level).numpy().ravel().tolist()
+        sides = self.inputs.whitening, self.outputs.whitening
+        scales, directions = [side.scale.numpy() for side in sides], [side.directions.numpy() for side in sides]
+        return [
+            ModuleCurvature(level, [stack[slot] for stack in scales], [stack[slot] for stack in directions])
+            for slot, level in enumerate(levels)
+        ]
 
 
 class SecondMoments:
@@ -45,40 +62,45 @@ class SecondMoments:
     """
 
     def __init__(self, sums: ThinSums, matrices: TestMatrices) -> None:
-        self._sums, self._matrices, self._tokens = sums, matrices, paddle.zeros([1, 1], "float32")
+        self._sums, self._matrices, self._tokens = sums, matrices, sums.zeros(1, 1)
         self._widths = [curvature_width(size) for size in sums.placement.shape]
         self._tests = [matrices.rows(sums.placement, axis, "curvature", self._widths[axis]) for axis in (0, 1)]
-        self._sketches = [paddle.zeros_like(test) for test in self._tests]
-        self._diagonals = [paddle.zeros([len(test), 1], "float32") for test in self._tests]
-        self.state = [*self._sketches, *self._diagonals]
+        # These are the two sketches, and then the two diagonals.
+        self.state = [*(sums.zeros(*test.shape) for test in self._tests), *(sums.zeros(len(t), 1) for t in self._tests)]
 
-    def add(self, x: paddle.Tensor, dy: paddle.Tensor) -> None:
+    def add(self, x: paddle.Tensor, dy: paddle.Tensor, tiles: Tiles) -> None:
         mixed_x, mixed_dy = (self._sums.over_features(z @ self._tests[axis], axis) for axis, z in enumerate((x, dy)))
         counts = has_gradient(mixed_dy).astype("float32")
-        self._tokens.add_(counts.sum(0, keepdim=True))
+        tiles.add_products(self._tokens, counts, counts)
         for axis, (z, mixed) in enumerate(((x, mixed_x * counts), (dy, mixed_dy))):
-            self._sketches[axis].add_(paddle.matmul(z, mixed, transpose_x=True))
-            self._diagonals[axis].add_(paddle.matmul(z * z, counts, transpose_x=True))
+            tiles.add_products(self.state[axis], z, mixed)
+            tiles.add_products(self.state[2 + axis], z * z, counts)
 
     def is_finite(self) -> bool:
-        return all(bool(paddle.isfinite(diagonal.sum())) for diagonal in self._diagonals)
+        return all(bool(paddle.isfinite(diagonal.sum())) for diagonal in self.state[2:])
+
+    def part(self, start: int, stop: int) -> "SecondMoments":
+        """The moments of these modules, in the same memory."""
+        part = copy.copy(self)
+        part._tokens, *part.state = (tensor._slice(start, stop) for tensor in (self._tokens, *self.state))
+        return part
 
     def curvature(self) -> Curvature:
-        """Call it once, on every process that holds a part of the module."""
-        tokens = round(float(self._sums.over_tokens(self._tokens)))
+        """Call it once, on every process that holds a part of the modules."""
+        tokens = self._sums.over_tokens(self._tokens.clone())
         sides: list[Side] = []
         for axis in (0, 1):
-            own = paddle.concat([self._sketches[axis], self._diagonals[axis]], axis=1)
+            own = paddle.concat([self.state[axis], self.state[2 + axis]], axis=2)
             whole = self._sums.whole(own, axis) if axis == self._sums.placement.axis else self._sums.over_tokens(own)
-            test = self._matrices.whole(len(whole), "curvature", self._widths[axis])
-            sketch, diagonal = whole[:, :-1].contiguous(), whole[:, -1:].contiguous()
+            test = self._matrices.whole(whole.shape[1], "curvature", self._widths[axis])
+            sketch, diagonal = whole[..., :-1].contiguous(), whole[..., -1:].contiguous()
             # Only the inputs tell how narrow the sample is. Output gradients span few directions on varied text too.
             prior = sides[0].prior if sides else None
             sides.append(fit_side(sketch, test, diagonal, tokens, _DAMPING[axis], prior))
         return Curvature(sides[0], sides[1], tokens)
 
 
-def choose_paces(own: Mapping[str, Curvature], layout: Layout) -> dict[str, float]:
+def choose_paces(own: Mapping[str, ModuleCurvature], layout: Layout) -> dict[str, float]:
     """Each module's step size, relative to that of the typical module. Call it on every rank."""
     levels = {n: level for part in layout.gather({n: c.level for n, c in own.items()}) for n, level in part.items()}
     typical = geometric_mean([level for level in levels.values() if level] or [1.0])
@@ -88,10 +110,10 @@ def choose_paces(own: Mapping[str, Curvature], layout: Layout) -> dict[str, floa
     }
 
 
-def whitening_tensors(name: str, curvature: Curvature, pace: float) -> dict[str, np.ndarray]:
+def whitening_tensors(name: str, curvature: ModuleCurvature, pace: float) -> dict[str, np.ndarray]:
     """A module's whitening in its stored form. The pace goes into the scale."""
     tensors = {}
-    for which, side in zip(FACTORS, (curvature.inputs, curvature.outputs), strict=True):
-        tensors[f"{name}.{which}.scale"] = side.whitening.scale.numpy() * np.float32(pace)
-        tensors[f"{name}.{which}.directions"] = side.whitening.directions.numpy()
+    for which, scale, directions in zip(FACTORS, curvature.scales, curvature.directions, strict=True):
+        tensors[f"{name}.{which}.scale"] = scale * np.float32(pace)
+        tensors[f"{name}.{which}.directions"] = directions
     return tensors

@@ -1,13 +1,15 @@
 """What is kept of a module's gradient G: this process's block of it, or a sketch.
 
 Both are linear in G, so the whole is the sum of every process's part. Only thin matrices are ever
-summed across processes.
+summed across processes. Every tensor has a first axis of modules, which are a stack's experts or one dense layer.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+import numpy as np
 import paddle
 
 from loraga import seeding
@@ -15,6 +17,7 @@ from loraga.estimate.setup import Setup
 from loraga.estimate.sizes import PROBES, side_widths
 from loraga.factors.sketch import Product, rebuild
 from loraga.factors.svd import Operator
+from loraga.model.tiles import Tiles
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import Placement, Target
 
@@ -26,9 +29,9 @@ def product(left: paddle.Tensor, right: paddle.Tensor, dtype: str, *, transpose_
     if dtype != "float16":
         return paddle.matmul(left.astype(dtype), right.astype(dtype), transpose_x=transpose_left).astype("float32")
     # Gradients are too small for float16 and their sums too large, so each vector is scaled to one length.
-    left_scale, right_scale = _scales(left, 0 if transpose_left else 1), _scales(right, 0)
+    left_scale, right_scale = _scales(left, -2 if transpose_left else -1), _scales(right, -2)
     scaled = paddle.matmul((left / left_scale).astype(dtype), (right / right_scale).astype(dtype), transpose_left)
-    return scaled.astype("float32") * left_scale.reshape([-1, 1]) * right_scale
+    return scaled.astype("float32") * left_scale.reshape([*scaled.shape[:-1], 1]) * right_scale
 
 
 def _scales(matrix: paddle.Tensor, axis: int) -> paddle.Tensor:
@@ -68,20 +71,28 @@ class Holders(NamedTuple):
 class ThinSums:
     """Sums a module's thin matrices over the processes that hold parts of it. A sum may overwrite its argument."""
 
-    def __init__(self, placement: Placement, layout: Layout, *, split_tokens: bool = False) -> None:
+    def __init__(self, placement: Placement, layout: Layout, modules: int = 1, *, split_tokens: bool = False) -> None:
         """With `split_tokens`, the tensor shards' copies of a whole layer see different tokens."""
-        self.placement, self._layout = placement, layout
+        self.placement, self._layout, self._modules = placement, layout, modules
         self._split_tokens = split_tokens and placement.axis is None
-        self._held = None if placement.indices is None else paddle.to_tensor(placement.indices)
+        if placement.axis is not None:
+            held = placement.held(placement.axis)
+            sources = np.full(placement.shape[placement.axis], len(held))  # `term` puts a row of zeros there.
+            sources[held] = np.arange(len(held))
+            self._held, self._sources = paddle.to_tensor(held), paddle.to_tensor(sources)
 
     @classmethod
     def of(cls, target: Target, setup: Setup) -> "ThinSums":
         split_tokens = bool(getattr(setup.model.config, "sequence_parallel", False))
-        return cls(target.weight, setup.layout, split_tokens=split_tokens)
+        return cls(target.weight, setup.layout, len(target.modules), split_tokens=split_tokens)
+
+    def zeros(self, rows: int, columns: int) -> paddle.Tensor:
+        """An empty sum for each module."""
+        return paddle.zeros([self._modules, rows, columns], "float32")
 
     def local(self, whole: paddle.Tensor, axis: int) -> paddle.Tensor:
         """The rows held here, of a matrix whose rows run along `axis` of the weight."""
-        return paddle.gather(whole, self._held) if axis == self.placement.axis else whole
+        return paddle.gather(whole, self._held, 1) if axis == self.placement.axis else whole
 
     def whole(self, local: paddle.Tensor, axis: int) -> paddle.Tensor:
         """The whole of such a matrix, to which every process adds a term of its own."""
@@ -92,7 +103,7 @@ class ThinSums:
         """This process's term of `whole`, with zeros in the rows that it doesn't hold."""
         if axis != self.placement.axis:
             return local
-        return paddle.scatter(paddle.zeros([self.placement.shape[axis], local.shape[1]]), self._held, local)
+        return paddle.gather(paddle.concat([local, paddle.zeros([len(local), 1, local.shape[2]])], 1), self._sources, 1)
 
     @property
     def holders(self) -> Holders:
@@ -110,16 +121,17 @@ class ThinSums:
 class Gradient(ABC):
     def __init__(self, sums: ThinSums, matrices: TestMatrices, product_dtype: str) -> None:
         self.shape, self._product = sums.placement.shape, partial(product, dtype=product_dtype)
+        self._inner = partial(self._product, transpose_left=True)
         self._placement, self._sums, self._matrices = sums.placement, sums, matrices
         self.state: list[paddle.Tensor] = []
 
     @abstractmethod
-    def add(self, x: paddle.Tensor, dy: paddle.Tensor) -> None:
+    def add(self, x: paddle.Tensor, dy: paddle.Tensor, tiles: Tiles) -> None:
         """G += x.T @ dy, for the layer's float32 input and output gradient in this process."""
 
     @abstractmethod
     def probe(self) -> paddle.Tensor:
-        """The whole G times the probes, [in, PROBES]."""
+        """The whole G times the probes, [modules, in, PROBES]."""
 
     @abstractmethod
     def operator(self) -> tuple[Operator, Holders]:
@@ -128,17 +140,25 @@ class Gradient(ABC):
     def is_finite(self) -> bool:
         return all(bool(paddle.isfinite(tensor.sum())) for tensor in self.state)
 
+    def part(self, start: int, stop: int) -> Self:
+        """The gradients of these modules, in the same memory."""
+        part = copy.copy(self)
+        part.state = [tensor._slice(start, stop) for tensor in self.state]
+        return part
+
 
 class ExactGradient(Gradient):
     def __init__(self, sums: ThinSums, matrices: TestMatrices, product_dtype: str, *, offload: bool) -> None:
         super().__init__(sums, matrices, product_dtype)
         self._offload = offload
-        block = paddle.zeros([len(sums.placement.held(axis)) for axis in (0, 1)], "float32")
+        block = sums.zeros(*(len(sums.placement.held(axis)) for axis in (0, 1)))
         self.state = [block.cpu() if offload else block]
 
-    def add(self, x: paddle.Tensor, dy: paddle.Tensor) -> None:
-        term = self._product(x, dy, transpose_left=True)
-        self.state[0].add_(term.cpu() if self._offload else term)
+    def add(self, x: paddle.Tensor, dy: paddle.Tensor, tiles: Tiles) -> None:
+        block = self._sums.zeros(*self.state[0].shape[1:]) if self._offload else self.state[0]
+        tiles.add_products(block, x, dy, self._inner)
+        if self._offload:
+            self.state[0].add_(block.cpu())
 
     def _block(self) -> paddle.Tensor:
         return self.state[0].to(paddle.get_device()) if self._offload else self.state[0]
@@ -167,24 +187,24 @@ class SketchedGradient(Gradient):
         self._right, self._left = (self._test_matrix(placement, axis) for axis in (1, 0))
         self._probes = matrices.rows(placement, 1, "probes", PROBES)
         self.state = [
-            paddle.zeros([len(self._left), self._right.shape[1] + PROBES], "float32"),
-            paddle.zeros([len(self._right), self._left.shape[1]], "float32"),
+            sums.zeros(len(self._left), self._right.shape[1] + PROBES),
+            sums.zeros(len(self._right), self._left.shape[1]),
         ]
 
     def _test_matrix(self, placement: Placement, axis: int) -> paddle.Tensor:
         return self._matrices.rows(placement, axis, "sketch", self._widths[1 - axis])
 
-    def add(self, x: paddle.Tensor, dy: paddle.Tensor) -> None:
+    def add(self, x: paddle.Tensor, dy: paddle.Tensor, tiles: Tiles) -> None:
         mixed = paddle.concat([self._product(dy, self._right), dy @ self._probes], axis=1)
-        self.state[0].add_(self._product(x, mixed, transpose_left=True))
-        self.state[1].add_(self._product(dy, self._product(x, self._left), transpose_left=True))
+        tiles.add_products(self.state[0], x, mixed, self._inner)
+        tiles.add_products(self.state[1], dy, self._product(x, self._left), self._inner)
 
     def probe(self) -> paddle.Tensor:
-        return self._sums.whole(self.state[0][:, -PROBES:].contiguous(), 0)
+        return self._sums.whole(self.state[0][..., -PROBES:].contiguous(), 0)
 
     def operator(self) -> tuple[Operator, Holders]:
         whole = Placement(self._placement.name, self.shape)
-        first = self._sums.whole(self.state[0][:, :-PROBES].contiguous(), 0), self._test_matrix(whole, 1)
+        first = self._sums.whole(self.state[0][..., :-PROBES].contiguous(), 0), self._test_matrix(whole, 1)
         second = self._sums.whole(self.state[1], 1), self._test_matrix(whole, 0)
         nobody = Holders(shards=False, replicas=False)  # The sketches are whole by now.
         if self._widths[0] < self._widths[1]:
@@ -199,11 +219,11 @@ class FactorGradient:
     def __init__(self, sums: ThinSums, axis: int, other: paddle.Tensor) -> None:
         """`other` is this process's part of Bᵀ or A."""
         self.sums, self._axis, self._other = sums, axis, other
-        self._sum = paddle.zeros([len(sums.placement.held(axis)), other.shape[1]], "float32")
+        self._sum = sums.zeros(len(sums.placement.held(axis)), other.shape[2])
 
-    def add(self, x: paddle.Tensor, dy: paddle.Tensor) -> None:
+    def add(self, x: paddle.Tensor, dy: paddle.Tensor, tiles: Tiles) -> None:
         own, opposite = (dy, x) if self._axis else (x, dy)
-        self._sum.add_(paddle.matmul(own, opposite @ self._other, transpose_x=True))
+        tiles.add_products(self._sum, own, tiles.times(opposite, self._other))
 
     def is_finite(self) -> bool:
         return bool(paddle.isfinite(self._sum.sum()))

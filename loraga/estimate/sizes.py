@@ -31,6 +31,11 @@ def side_widths(rows: int, columns: int, sketch_width: int) -> tuple[int, int]:
     return (narrow, wide) if rows >= columns else (wide, narrow)
 
 
+def experts_solved_at_once(entries: int, device: str) -> int:
+    """For gradients of so many entries. A CPU has no launches to save, so it takes what stays in its cache."""
+    return max(1, (2**21 if device == "cpu" else 2**26) // entries)
+
+
 def curvature_width(size: int) -> int:
     """How many directions of curvature are kept for a side of a layer that has `size` features."""
     return max(1, min(48, size // 4))

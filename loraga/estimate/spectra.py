@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import paddle
@@ -10,28 +11,29 @@ import paddle
 from loraga import console, seeding
 from loraga.adapter.records import Findings
 from loraga.adapter.request import InitRequest
-from loraga.estimate.curvature import Curvature, SecondMoments
+from loraga.estimate.accumulate import Collected
+from loraga.estimate.curvature import Curvature, ModuleCurvature, SecondMoments
 from loraga.estimate.gradients import Gradient, Holders
 from loraga.estimate.setup import Setup
-from loraga.estimate.sizes import BATCH_ENTRIES, BATCH_MODULES, PROBES
-from loraga.factors.methods import Directions
-from loraga.factors.svd import Operator, Solver, solve_together, top_singular_vectors
+from loraga.estimate.sizes import BATCH_ENTRIES, BATCH_MODULES, PROBES, experts_solved_at_once
+from loraga.factors.svd import Directions, Operator, Solver, solve_together, top_singular_vectors
+from loraga.model.tiles import Tiles
 from loraga.parallel.layout import Layout
-from loraga.parallel.placement import Target
+from loraga.parallel.placement import Placement, Target
 
 
 @dataclass
 class ModuleSums:
-    """What the init collects about one module in its pass over the sample."""
+    """What the init collects about one target's modules in its pass over the sample."""
 
     gradient: Gradient
     moments: SecondMoments | None  # The whitened init and the whitened optimizer need them.
     first_half: paddle.Tensor | None = None  # This is `gradient.probe()` as it stood after half of the sample.
 
-    def add(self, x: paddle.Tensor, dy: paddle.Tensor) -> None:
-        self.gradient.add(x, dy)
+    def add(self, x: paddle.Tensor, dy: paddle.Tensor, tiles: Tiles) -> None:
+        self.gradient.add(x, dy, tiles)
         if self.moments:
-            self.moments.add(x, dy)
+            self.moments.add(x, dy, tiles)
 
     def is_finite(self) -> bool:
         return self.gradient.is_finite() and (self.moments is None or self.moments.is_finite())
@@ -39,62 +41,87 @@ class ModuleSums:
     def note_first_half(self) -> None:
         self.first_half = self.gradient.probe()
 
+    def part(self, start: int, stop: int) -> "ModuleSums":
+        assert self.first_half is not None
+        moments = self.moments.part(start, stop) if self.moments else None
+        return ModuleSums(self.gradient.part(start, stop), moments, self.first_half._slice(start, stop))
+
     @property
     def byte_count(self) -> int:
         kept = [self.first_half, *self.gradient.state, *(self.moments.state if self.moments else [])]
         return 4 * sum(int(tensor.size) for tensor in kept if tensor is not None)
 
 
-Modules = list[tuple[Target, ModuleSums, int]]  # The number is of the tokens that reached the module.
+class _Stack(NamedTuple):
+    """Modules that one solver takes at once."""
+
+    names: list[str]
+    weight: Placement
+    sums: ModuleSums
+
+    @property
+    def entries(self) -> int:
+        return len(self.names) * math.prod(self.weight.shape)
 
 
 @dataclass(frozen=True)
 class Spectrum:
-    top: Directions
+    top: Directions  # For the whitened init, these are the whitened gradient's, taken back to the weight's own space.
     findings: Findings
-    curvature: Curvature | None  # For the whitened init, `top` belongs to the gradient that this has whitened.
+    curvature: ModuleCurvature | None
 
 
-def find_spectra(setup: Setup, request: InitRequest, modules: Modules) -> dict[str, Spectrum]:
+def find_spectra(setup: Setup, request: InitRequest, collected: Collected[ModuleSums]) -> dict[str, Spectrum]:
     """The spectra that this process answers for. Each module has exactly one such process.
 
-    It empties `modules`, so that each is freed soon after it is solved.
+    It empties `collected`, so that each target's sums are freed soon after they are solved.
     """
-    spectra, layout = {}, setup.layout
-    bar = console.progress("SVD", len(modules), "module", hidden=setup.hide_progress)
+    spectra: dict[str, Spectrum] = {}
+    layout, stacks = setup.layout, _stacks(collected.collectors)
+    collected.collectors.clear()
+    bar = console.progress("SVD", sum(len(stack.names) for stack in stacks), "module", hidden=setup.hide_progress)
     with setup.phases.measure("svd"), bar:
-        while modules:
-            batch = _next_batch(modules, layout)
-            for (target, _, _), spectrum in zip(batch, _solve(batch, request, layout), strict=True):
-                if layout.tp_rank == 0 and layout.has_first_copy(target.weight):
-                    spectra[target.name] = spectrum
-            bar.update(len(batch))
+        while stacks:
+            batch = _next_batch(stacks, layout)
+            for stack, solved in zip(batch, _solve(batch, request, layout, collected.tokens), strict=True):
+                if layout.tp_rank == 0 and layout.has_first_copy(stack.weight):
+                    spectra.update(zip(stack.names, solved, strict=True))
+                bar.update(len(solved))
     return spectra
 
 
-def _next_batch(modules: Modules, layout: Layout) -> Modules:
-    """Modules that are solved together share their all-reduces, whose cost is mostly their number."""
-    batch = [modules.pop(0)]
-    while modules and layout.tp_degree * layout.replicas > 1 and len(batch) < BATCH_MODULES:
-        entries = sum(math.prod(target.weight.shape) for target, _, _ in (*batch, modules[0]))
-        if entries > BATCH_ENTRIES * layout.tp_degree:
+def _stacks(collectors: list[tuple[Target, ModuleSums]]) -> list[_Stack]:
+    """What the replicas share comes first, so that they all cut it into the same batches."""
+    stacks = []
+    for target, sums in sorted(collectors, key=lambda pair: pair[0].weight.expert_local):
+        names, step = target.modules, experts_solved_at_once(math.prod(target.weight.shape), paddle.get_device())
+        for start in range(0, len(names), step):
+            stop = min(start + step, len(names))
+            stacks.append(_Stack(names[start:stop], target.weight, sums.part(start, stop)))
+    return stacks
+
+
+def _next_batch(stacks: list[_Stack], layout: Layout) -> list[_Stack]:
+    """Stacks that are solved together share their all-reduces, whose cost is mostly their number."""
+    batch = [stacks.pop(0)]
+    while stacks and layout.tp_degree * layout.replicas > 1 and len(batch) < BATCH_MODULES:
+        if sum(stack.entries for stack in (*batch, stacks[0])) > BATCH_ENTRIES * layout.tp_degree:
             break
-        batch.append(modules.pop(0))
+        batch.append(stacks.pop(0))
     return batch
 
 
-def _solve(batch: Modules, request: InitRequest, layout: Layout) -> list[Spectrum]:
-    solvers: dict[Holders, dict[int, Solver[Spectrum]]] = {}
-    for index, (target, sums, tokens) in enumerate(batch):
-        probed = sums.gradient.probe().numpy().astype(np.float64)
+def _solve(batch: list[_Stack], request: InitRequest, layout: Layout, tokens: dict[str, int]) -> list[list[Spectrum]]:
+    solvers: dict[Holders, dict[int, Solver[list[Spectrum]]]] = {}
+    for index, (names, _, sums) in enumerate(batch):
+        assert sums.first_half is not None
+        probed, first_half = (x.numpy().astype(np.float64) for x in (sums.gradient.probe(), sums.first_half))
         operator, holders = sums.gradient.operator()
         curvature = sums.moments.curvature() if sums.moments else None
-        assert sums.first_half is not None
-        first_half = sums.first_half.numpy().astype(np.float64)
-        halves_cosine = _cosine(first_half, probed - first_half)
-        solver = _spectrum(target.name, operator, probed, curvature, halves_cosine, tokens, request)
+        cosines = list(map(_cosine, first_half, probed - first_half))
+        solver = _spectra(names, operator, probed, curvature, cosines, tokens, request)
         solvers.setdefault(holders, {})[index] = solver
-    solved: dict[int, Spectrum] = {}
+    solved: dict[int, list[Spectrum]] = {}
     for holders, alike in solvers.items():
         total = partial(layout.sum_each_over_stage, shards=holders.shards, replicas=holders.replicas)
         solved.update(zip(alike, solve_together(list(alike.values()), total), strict=True))
@@ -106,33 +133,36 @@ def _cosine(first: np.ndarray, second: np.ndarray) -> float | None:
     return round(float(np.sum(first * second) / norms), 4) if norms else None
 
 
-def _spectrum(
-    name: str,
+def _spectra(
+    names: list[str],
     operator: Operator,
     probed: np.ndarray,
     curvature: Curvature | None,
-    halves_cosine: float | None,
-    tokens: int,
+    halves_cosines: list[float | None],
+    tokens: dict[str, int],
     request: InitRequest,
-) -> Solver[Spectrum]:
-    """`probed` is G times the probes."""
+) -> Solver[list[Spectrum]]:
+    """`probed` is each G times the probes."""
     needed = min(request.config.directions_needed(request.spec.lora_rank), *operator.shape)
-    measured = probed
-    if curvature and request.config.method == "whitened":
-        operator = curvature.whiten(operator)  # This is linear, so each process may apply it to its own term.
+    # Whitening is linear, so each process may apply it to its own term.
+    whitened = curvature.whiten(operator) if curvature and request.config.method == "whitened" else None
+    if whitened:
         probes = seeding.gaussian((operator.shape[1], PROBES), request.seed, "whitened probes")
-        measured = (yield operator.times(paddle.to_tensor(probes))).numpy().astype(np.float64)
-    solved = yield from top_singular_vectors(operator, needed, request.seed, name)
-    top = Directions(solved.left.numpy(), solved.values.numpy(), solved.right.numpy())
+        probed = (yield whitened.times(paddle.to_tensor(probes))).numpy().astype(np.float64)
+    tops = yield from top_singular_vectors(whitened or operator, needed, request.seed, names)
 
-    # The probes measure only what the known directions leave of G, where their error is small.
-    rest = measured - top.left @ (top.left.T @ measured)
-    findings = Findings(
-        shape=list(operator.shape),
-        singular_values=[float(f"{value:.7g}") for value in top.values],
-        squared_norm=float(np.sum(top.values.astype(np.float64) ** 2) + np.sum(rest**2) / PROBES),
-        halves_cosine=halves_cosine,
-        completed_directions=max(0, needed - solved.found),
-        tokens=tokens,
-    )
-    return Spectrum(top, findings, curvature)
+    findings = []
+    for name, top, measured, halves_cosine in zip(names, tops, probed, halves_cosines, strict=True):
+        # The probes measure only what the known directions leave of G, where their error is small.
+        rest = measured - top.left @ (top.left.T @ measured)
+        found = Findings(
+            shape=list(operator.shape),
+            singular_values=[float(f"{value:.7g}") for value in top.values],
+            squared_norm=float(np.sum(top.values.astype(np.float64) ** 2) + np.sum(rest**2) / PROBES),
+            halves_cosine=halves_cosine,
+            completed_directions=max(0, needed - int(np.count_nonzero(top.values))),
+            tokens=tokens[name],
+        )
+        findings.append(found)
+    curvatures = curvature.by_module() if curvature else [None] * len(names)
+    return list(map(Spectrum, whitened.unwhitened(tops) if whitened else tops, findings, curvatures))

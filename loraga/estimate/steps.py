@@ -11,7 +11,7 @@ from loraga.adapter.records import Findings, Manifest, MeasuredRate, Process
 from loraga.adapter.request import InitRequest
 from loraga.errors import InputError, abbreviate
 from loraga.estimate.accumulate import Collected, accumulate
-from loraga.estimate.curvature import SecondMoments, choose_paces, whitening_tensors
+from loraga.estimate.curvature import ModuleCurvature, SecondMoments, choose_paces, whitening_tensors
 from loraga.estimate.gradients import ExactGradient, SketchedGradient, TestMatrices, ThinSums
 from loraga.estimate.setup import Setup
 from loraga.estimate.spectra import ModuleSums, Spectrum, find_spectra
@@ -29,7 +29,7 @@ def create_init(setup: Setup, request: InitRequest, objective: Objective, folder
     """Make the init from the gradient of `objective`, and store it in `folder`. Call it on every rank."""
     request = replace(request, sample=objective.sample)
     collected, gradient_bytes = _collect(setup, request, objective)
-    spectra = find_spectra(setup, request, collected.modules)
+    spectra = find_spectra(setup, request, collected)
     findings = _checked_findings(spectra, request, setup.layout)
     curvatures = {name: spectrum.curvature for name, spectrum in spectra.items() if spectrum.curvature}
     paces = choose_paces(curvatures, setup.layout)
@@ -65,7 +65,7 @@ def _collect(setup: Setup, request: InitRequest, objective: Objective) -> tuple[
 
     with setup.phases.measure("estimate"):
         found = accumulate(setup, objective, start, halfway=ModuleSums.note_first_half, separate=whitens)
-    return found, matrices.byte_count + sum(sums.byte_count for _, sums, _ in found.modules)
+    return found, matrices.byte_count + sum(sums.byte_count for _, sums in found.collectors)
 
 
 def _checked_findings(spectra: dict[str, Spectrum], request: InitRequest, layout: Layout) -> dict[str, Findings]:
@@ -92,8 +92,7 @@ def _tensors(name: str, spectrum: Spectrum, pace: float, request: InitRequest) -
     spec, top, curvature = request.spec, spectrum.top, spectrum.curvature
     tensors = whitening_tensors(name, curvature, pace) if curvature else {}
     if curvature and spec.method == "whitened":
-        sides = curvature.inputs.whitening, curvature.outputs.whitening
-        a, b, first_step = methods.whitened(top, *sides, spec.lora_rank)
+        a, b, first_step = methods.whitened(top, spec.lora_rank)
         tensors[f"{name}.lora_B.first_step"] = np.float32(pace) * first_step
     else:
         a, b = methods.factors(top, spec.lora_rank, spec.scaling, request.config)
@@ -106,7 +105,9 @@ def measure_whitening(setup: Setup, objective: Objective, seed: int) -> dict[str
     found = accumulate(
         setup, objective, lambda target: SecondMoments(ThinSums.of(target, setup), matrices), separate=True
     )
-    curvatures = {target.name: moments.curvature() for target, moments, _ in found.modules}
+    curvatures: dict[str, ModuleCurvature] = {}
+    for target, moments in found.collectors:
+        curvatures |= dict(zip(target.modules, moments.curvature().by_module(), strict=True))
     paces = choose_paces(curvatures, setup.layout)
     return {
         key: tensor

@@ -31,7 +31,7 @@ _LOW, _AIM, _HIGH = 0.04, 0.1, 0.25
 _FIRST_RATE, _FIRST_SQUARED_RATE = 1e-3, 3e-5  # The search for such a change starts here.
 _ATTEMPTS = 8
 
-ByModule = dict[str, paddle.Tensor]  # Each is this process's part of a factor, as [n, r] for both A and B.
+ByTarget = dict[str, paddle.Tensor]  # Each is this process's part of a factor, as [modules, n, r] for both A and B.
 
 
 def measure_step(
@@ -46,20 +46,24 @@ def measure_step(
     A step of size η changes A·B by η·(A·ΔB + ΔA·B) + η²·ΔA·ΔB. The two terms are measured one after the other.
     """
     targets = find_targets(setup.model)
-    a = {target.name: target.layer.lora_A.detach().astype("float32") for target in targets}
-    b = {target.name: target.layer.lora_B.detach().astype("float32").T.contiguous() for target in targets}
+    a = {target.name: _stacked(target.layer.lora_A) for target in targets}
+    b = {target.name: _stacked(target.layer.lora_B).mT.contiguous() for target in targets}
     step = partial(_step, setup, objective_on(_first_rows(sample, _STEP_LABELS)), whitening)
     step_b = {name: lora_plus_scale * direction for name, direction in step(1, a).items()}
     step_a = step(0, {name: b[name] + 1e-6 * step_b[name] for name in b})  # A has no gradient while B is zero.
 
     outputs = _Outputs(setup, _first_rows(sample.part(slice(None, None, -1)), _PROBE_LABELS), targets)
-    left = {name: paddle.concat([a[name], step_a[name]], axis=1) for name in a}
-    right = {name: paddle.concat([step_b[name], b[name]], axis=1) for name in a}
+    left = {name: paddle.concat([a[name], step_a[name]], axis=2) for name in a}
+    right = {name: paddle.concat([step_b[name], b[name]], axis=2) for name in a}
     linear = _change_per_unit(partial(outputs.change, left, right), _FIRST_RATE)
     product = _change_per_unit(partial(outputs.change, step_a, step_b), _FIRST_SQUARED_RATE)
     if not linear or not math.isfinite(linear + product):
         raise InputError("learning_rate: auto found no finite effect of a trial step on the model. Give a number.")
     return Effect(linear, product)
+
+
+def _stacked(factor: paddle.Tensor) -> paddle.Tensor:
+    return factor.detach().astype("float32").reshape([-1, *factor.shape[-2:]])
 
 
 def _first_rows(sample: Sample, labels: int) -> Sample:
@@ -68,22 +72,24 @@ def _first_rows(sample: Sample, labels: int) -> Sample:
     return sample.part(slice(min(max(int(np.searchsorted(counts, labels)) + 1, _FEWEST_ROWS), _MOST_ROWS)))
 
 
-def _step(setup: Setup, objective: Objective, whitening: Tensors | None, axis: int, other: ByModule) -> ByModule:
+def _step(setup: Setup, objective: Objective, whitening: Tensors | None, axis: int, other: ByTarget) -> ByTarget:
     """The first step at rate 1 of the factor that lies along the weight's `axis`, given the `other` factor."""
 
     def start(target: Target) -> FactorGradient:
         return FactorGradient(ThinSums.of(target, setup), axis, other[target.name])
 
     steps = {}
-    for target, collector, _ in accumulate(setup, objective, start, hide_progress=True).modules:
+    for target, collector in accumulate(setup, objective, start, hide_progress=True).collectors:
         gradient = collector.whole()
-        gradient = gradient / (float(gradient.abs().mean()) or 1.0)
+        gradient = gradient / gradient.abs().mean([1, 2], keepdim=True).clip(min=1e-30)
         if whitening is None:
             step = -gradient / (gradient.abs() + 1e-3)  # This is the sign, except where rounding would decide it.
         else:
-            parts = (whitening[f"{target.name}.{FACTORS[axis]}.{part}"] for part in WHITENING_PARTS)
-            side = Whitening(*(paddle.to_tensor(np.array(part)) for part in parts))
-            step = -side.times(equalized(side.transposed_times(gradient), len(gradient)))
+            parts = (
+                [whitening[f"{name}.{FACTORS[axis]}.{part}"] for name in target.modules] for part in WHITENING_PARTS
+            )
+            side = Whitening(*(paddle.to_tensor(np.stack(part)) for part in parts))
+            step = -side.times(equalized(side.transposed_times(gradient)))
         steps[target.name] = collector.sums.local(step, axis)
     return steps
 
@@ -107,11 +113,12 @@ class _Outputs:
         _, self._batches = setup.batcher.halves(rows, 0, separate=False)
         self._before = self._states()
 
-    def change(self, left: ByModule, right: ByModule, size: float) -> float:
+    def change(self, left: ByTarget, right: ByTarget, size: float) -> float:
         """The mean of each state's relative change, when `size`·left·rightᵀ is added to every A·B."""
         with paddle.no_grad(), ExitStack() as stack:
             for target in self._targets:
-                stack.enter_context(update_added(target.layer, left[target.name], size * right[target.name].T))
+                pair = left[target.name], size * right[target.name].mT
+                stack.enter_context(update_added(target.layer, *(x if target.slots else x[0] for x in pair)))
             after = self._states()
         total = sum(
             float(np.sum(np.linalg.norm(new - old, axis=1) / np.linalg.norm(old, axis=1)))

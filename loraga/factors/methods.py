@@ -6,27 +6,17 @@ min(r, n), which is the most that its update can have. Zeros fill its factors up
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
-import paddle
 
 from loraga import seeding
 from loraga.config.method import LoRAGAConfig
-from loraga.factors.whitening import Whitening
+from loraga.factors.svd import Directions
 from loraga.tensor_file import Shape
 
 Factors = tuple[np.ndarray, np.ndarray]
 
 _FIRST_STEP = 1.5  # A step from the whole sample may be this many times as long as one from a batch.
-
-
-class Directions(NamedTuple):
-    """The top of a gradient's SVD: G ≈ left · diag(values) · rightᵀ, with left [in, k] and right [out, k]."""
-
-    left: np.ndarray
-    values: np.ndarray
-    right: np.ndarray
 
 
 def factors(top: Directions, lora_rank: int, scaling: float, config: LoRAGAConfig) -> Factors:
@@ -55,17 +45,14 @@ def factors(top: Directions, lora_rank: int, scaling: float, config: LoRAGAConfi
     return _filled(a, lora_rank), _filled(b, lora_rank).T
 
 
-def whitened(
-    top: Directions, inputs: Whitening, outputs: Whitening, lora_rank: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A, B and the whitened optimizer's first step of B, from the top directions of the whitened gradient.
+def whitened(top: Directions, lora_rank: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A, B and the whitened optimizer's first step of B, from what `WhitenedGradient.unwhitened` gives.
 
     A's columns are about as long as those of the standard init. Directions that G lacks get no first step.
     """
-    left, right = (paddle.to_tensor(side[:, :lora_rank].copy()) for side in (top.left, top.right))
-    lengths = (top.values[:lora_rank] > 0).astype(np.float32) * (_FIRST_STEP * math.sqrt(len(right)))
-    first_step = _filled(outputs.times(right).numpy() * lengths, lora_rank).T
-    a = _filled(inputs.times(left).numpy() / np.float32(math.sqrt(3)), lora_rank)
+    lengths = (top.values[:lora_rank] > 0).astype(np.float32) * (_FIRST_STEP * math.sqrt(len(top.right)))
+    first_step = _filled(top.right[:, :lora_rank] * lengths, lora_rank).T
+    a = _filled(top.left[:, :lora_rank] / np.float32(math.sqrt(3)), lora_rank)
     return a, np.zeros_like(first_step), first_step
 
 

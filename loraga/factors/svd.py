@@ -1,8 +1,7 @@
-"""The top singular vectors of a matrix that is known only through its products."""
+"""The top singular vectors of matrices that are known only through their products."""
 
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import paddle
@@ -20,6 +19,8 @@ Result = TypeVar("Result")
 
 
 class Operator(Protocol):
+    """A stack of matrices G of one shape. Its products are [matrices, n, k]."""
+
     @property
     def shape(self) -> tuple[int, ...]: ...
 
@@ -30,12 +31,15 @@ class Operator(Protocol):
         """G.T @ left"""
 
 
-@dataclass(frozen=True)
-class Decomposition:
-    left: paddle.Tensor  # [in, k], orthonormal
-    values: paddle.Tensor  # [k], descending
-    right: paddle.Tensor  # [out, k], orthonormal
-    found: int  # The directions from here on are seeded ones, with the value 0.
+class Directions(NamedTuple):
+    """The top of a gradient's SVD: G ≈ left · diag(values) · rightᵀ, with left [in, k] and right [out, k].
+
+    The values descend. Where G has fewer than k directions, seeded ones with the value 0 complete them.
+    """
+
+    left: np.ndarray
+    values: np.ndarray
+    right: np.ndarray
 
 
 # It yields each product of its operator, and is sent that product's sum over the processes that hold the matrix.
@@ -58,51 +62,51 @@ def solve_together(
     return [results[index] for index in range(len(solvers))]
 
 
-def top_singular_vectors(matrix: Operator, needed: int, seed: int, name: str) -> Solver[Decomposition]:
-    """Subspace iteration (Halko, Martinsson and Tropp 2011, algorithm 4.4).
+def top_singular_vectors(matrices: Operator, needed: int, seed: int, names: Sequence[str]) -> Solver[list[Directions]]:
+    """Subspace iteration (Halko, Martinsson and Tropp 2011, algorithm 4.4), on a stack with a matrix for each name.
 
-    The first `needed` directions are converged, and as many again come along. The result depends only on
-    the matrix, `seed` and `name`: each left vector's largest entry is positive.
+    The first `needed` directions are converged, and as many again come along. Each result depends only on its own
+    matrix, `seed` and its name: one that has converged stands still, and a left vector's largest entry is positive.
     """
-    rows, columns = matrix.shape
+    rows, columns = matrices.shape
     width = min(2 * needed + 16, rows, columns)
-    right = paddle.to_tensor(seeding.gaussian((columns, width), seed, name, "svd"))
-    energy = 0.0
+    right = paddle.to_tensor(np.stack([seeding.gaussian((columns, width), seed, name, "svd") for name in names]))
+    energy, has_converged = np.zeros(len(names)), np.zeros(len(names), bool)
     for iteration in range(1, _MAX_ITERATIONS + 1):
-        basis, _ = paddle.linalg.qr((yield matrix.times(right)))
-        projected = yield matrix.transposed_times(basis)  # G is near basis @ projected.T.
+        basis, _ = paddle.linalg.qr((yield matrices.times(right)))
+        projected = yield matrices.transposed_times(basis)  # G is near basis @ projected.T.
         if iteration >= _MIN_ITERATIONS - 1:
             precise = projected.astype("float64")
-            squares, rotation = (x.flip(-1) for x in small_eigh(precise.T @ precise))
-            before, energy = energy, float(squares[needed // 2 : needed].sum())
-            floor = _NOISE_FLOOR**2 * float(squares[0])
-            if iteration >= _MIN_ITERATIONS and energy - before <= _CONVERGED * energy + floor:
+            # At these sizes, NumPy is several times as quick as Paddle on CPU.
+            ascending = np.linalg.eigh(paddle.matmul(precise, precise, transpose_x=True).numpy())
+            squares, rotation = (np.flip(x, -1) for x in ascending)
+            before, energy = energy, squares[:, needed // 2 : needed].sum(1)
+            if iteration >= _MIN_ITERATIONS:
+                has_converged |= energy - before <= _CONVERGED * energy + _NOISE_FLOOR**2 * squares[:, 0]
+            if has_converged.all():
                 break
-        right, _ = paddle.linalg.qr(projected)
+        moved, _ = paddle.linalg.qr(projected)
+        if has_converged.any():
+            moved = paddle.where(paddle.to_tensor(has_converged[:, None, None]), right, moved)
+        right = moved
 
     kept = min(2 * needed, width)
-    values, rotation = squares[:kept].clip(min=0).sqrt(), rotation[:, :kept]
-    found = int((values > _NOISE_FLOOR * values[0]).sum())
-    left = basis @ rotation.astype("float32")
-    right = (precise @ rotation / values.clip(min=1e-300)).astype("float32")
-    if found < kept:
-        values = values * (paddle.arange(kept) < found).astype("float64")
-        left = _completed(left, found, seed, name, "left")
-        right = _completed(right, found, seed, name, "right")
-    signs = paddle.where(left.max(0) >= -left.min(0), 1.0, -1.0).astype("float32")
-    return Decomposition(left * signs, values.astype("float32"), right * signs, found)
+    values, turn = np.sqrt(squares[:, :kept].clip(min=0)), paddle.to_tensor(rotation[..., :kept].copy())
+    lefts = (basis @ turn.astype("float32")).numpy()
+    rights = (precise @ turn).numpy() / values[:, None].clip(min=1e-30)
+    return [_finished(lefts[slot], values[slot], rights[slot], seed, name) for slot, name in enumerate(names)]
 
 
-def small_eigh(matrix: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
-    """Ascending eigenvalues and their vectors. At these sizes, NumPy is several times as quick as Paddle on CPU."""
-    values, vectors = np.linalg.eigh(matrix.numpy())
-    return paddle.to_tensor(values), paddle.to_tensor(vectors)
+def _finished(left: np.ndarray, values: np.ndarray, right: np.ndarray, seed: int, name: str) -> Directions:
+    is_found = values > _NOISE_FLOOR * values[0]
+    if not is_found.all():
+        left, right = _completed(left, is_found, seed, name, "left"), _completed(right, is_found, seed, name, "right")
+    signs = np.where(left.max(0) >= -left.min(0), 1, -1)
+    return Directions(*(x.astype(np.float32) for x in (left * signs, values * is_found, right * signs)))
 
 
-def _completed(vectors: paddle.Tensor, found: int, seed: int, *purpose: str) -> paddle.Tensor:
-    """Keep the first `found` vectors, and replace the rest with seeded ones orthogonal to them."""
-    seeded = paddle.to_tensor(seeding.gaussian(tuple(vectors.shape), seed, *purpose))
-    if found:
-        seeded = paddle.concat([vectors[:, :found], seeded[:, found:]], axis=1)
-    basis, triangle = paddle.linalg.qr(seeded.astype("float64"))
-    return (basis * paddle.sign(paddle.diagonal(triangle))).astype("float32")
+def _completed(vectors: np.ndarray, is_found: np.ndarray, seed: int, *purpose: str) -> np.ndarray:
+    """Keep the vectors that were found, and replace the rest with seeded ones orthogonal to them."""
+    seeded = seeding.gaussian((len(vectors), len(is_found)), seed, *purpose)
+    basis, triangle = np.linalg.qr(np.where(is_found, vectors, seeded).astype(np.float64))
+    return basis * np.sign(np.diagonal(triangle))

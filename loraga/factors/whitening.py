@@ -5,13 +5,14 @@ is a matrix P for which Pᵀ·C·P is near a multiple of the identity. Neither C
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import paddle
 
-from loraga.factors.svd import Operator, small_eigh
+from loraga.factors.svd import Directions, Operator
 
 Total = Callable[[paddle.Tensor], paddle.Tensor]  # It sums a small tensor over the shards that split the rows.
 
@@ -52,20 +53,22 @@ class Whitening:
 
 
 class Side(NamedTuple):
+    """One side of a stack of modules. Each number below is a float64 tensor [modules, 1, 1]."""
+
     whitening: Whitening
-    level: float  # This is C's size for one token in a typical direction, where P changes nothing.
-    prior: float = 0.0  # Every direction was given this share of a typical neuron's energy, on top of its own.
+    level: paddle.Tensor  # This is C's size for one token in a typical direction, where P changes nothing.
+    prior: paddle.Tensor  # Every direction was given this share of a typical neuron's energy, on top of its own.
 
 
 def fit_side(
     sketch: paddle.Tensor,
     test: paddle.Tensor,
     diagonal: paddle.Tensor,
-    tokens: int,
+    tokens: paddle.Tensor,
     damping: float,
-    prior: float | None = None,
+    prior: paddle.Tensor | None = None,
 ) -> Side:
-    """From `sketch` = C·`test`, both [n, k], and C's `diagonal` [n, 1]. C is a sum over `tokens` tokens.
+    """From `sketch` = C·`test` [modules, n, k], and C's `diagonal` [modules, n, 1]. C is a sum over `tokens` tokens.
 
     C is taken to be N·Nᵀ + D. N is the Nyström approximation, and the diagonal D holds what that leaves of C's own,
     plus `damping` times its mean. All roots are symmetric, so the result has no arbitrary signs or rotations.
@@ -73,29 +76,39 @@ def fit_side(
     A narrow sample spans few directions. The others would look flat, so steps along them would be huge, and blow up
     as soon as training moves an input there. So D also gets a `prior`, which by default grows with that narrowness.
     """
-    if not tokens or not float(diagonal.max()):
-        return Side(Whitening(paddle.ones_like(diagonal), paddle.zeros_like(sketch)), 0.0)
-    sketch, diagonal = sketch.astype("float64") / tokens, diagonal.astype("float64") / tokens
+    # A module that has seen nothing is given C = I, so that its P is the identity too.
+    is_seen = (tokens * diagonal.amax(-2, keepdim=True) > 0).astype("float64")
+    tokens = tokens.astype("float64").clip(min=1)
+    sketch = sketch.astype("float64") * (is_seen / tokens)
+    diagonal = diagonal.astype("float64") * (is_seen / tokens) + (1 - is_seen)
+
+    def inverse_root(values: np.ndarray) -> np.ndarray:
+        return (values + _ROUNDING * values.max(-1, keepdims=True) + 1e-300) ** -0.5
+
     core = paddle.matmul(test.astype("float64"), sketch, transpose_x=True)
-    low_rank = sketch @ _of_eigenvalues(core, lambda values: (values + _ROUNDING * values.max()).rsqrt())
-    rest = (diagonal - (low_rank * low_rank).sum(1, keepdim=True)).clip(min=0)
+    low_rank = sketch @ paddle.to_tensor(_of_eigenvalues(core.numpy(), inverse_root))
+    rest = (diagonal - (low_rank * low_rank).sum(-1, keepdim=True)).clip(min=0)
 
     # With no more tokens than directions, N explains all of them and nothing is known about any other token. This
     # term then outgrows N, and P goes to the identity. The mean of the roots keeps a few huge neurons out of it.
-    doubt, typical = (test.shape[1] / tokens) ** 2, float(diagonal.sqrt().mean()) ** 2
+    doubt, typical = (test.shape[1] / tokens) ** 2, _mean(diagonal.sqrt()) ** 2
     if prior is None:
-        prior = _STRONGEST_PRIOR * max(0.0, 1 - float(rest.mean()) / typical / _VARIED_REST) ** 3
+        prior = _STRONGEST_PRIOR * (1 - _mean(rest) / typical / _VARIED_REST).clip(min=0) ** 3
     rest = rest + prior * typical
-    mean_rest = max(float(rest.mean()), _LEAST_REST * typical)
+    mean_rest = paddle.maximum(_mean(rest), _LEAST_REST * typical)
     level = mean_rest + typical * doubt / (1 + doubt)
     damped = rest + damping * mean_rest + typical * doubt
 
     # With Z = D^-½·N and e the eigenvalues of Zᵀ·Z, (I + Z·Zᵀ)^-½ = I − Z·f(e)²·Zᵀ for f(e)² = (1 − (1 + e)^-½) / e.
     z = low_rank * damped.rsqrt()
-    gram = paddle.matmul(z, z, transpose_x=True)
-    directions = z @ _of_eigenvalues(gram, lambda values: (1 + values + (1 + values).sqrt()).rsqrt())
-    scale = (damped / damped.mean()).rsqrt()
-    return Side(Whitening(scale.astype("float32"), directions.astype("float32")), level, prior)
+    gram = paddle.matmul(z, z, transpose_x=True).numpy()
+    directions = z @ paddle.to_tensor(_of_eigenvalues(gram, lambda values: (1 + values + np.sqrt(1 + values)) ** -0.5))
+    scale = (damped / _mean(damped)).rsqrt()
+    return Side(Whitening(scale.astype("float32"), directions.astype("float32")), level * is_seen, prior)
+
+
+def _mean(per_neuron: paddle.Tensor) -> paddle.Tensor:
+    return per_neuron.mean(-2, keepdim=True)
 
 
 @dataclass(frozen=True)
@@ -105,7 +118,7 @@ class WhitenedGradient:
     gradient: Operator
     inputs: Whitening
     outputs: Whitening
-    unit: float
+    unit: paddle.Tensor  # [modules, 1, 1]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -117,22 +130,30 @@ class WhitenedGradient:
     def transposed_times(self, left: paddle.Tensor) -> paddle.Tensor:
         return self.outputs.transposed_times(self.gradient.transposed_times(self.inputs.times(left * self.unit)))
 
-
-def equalized(vectors: paddle.Tensor, length: int, total: Total = unsplit) -> paddle.Tensor:
-    """The polar factor Z·(Zᵀ·Z)^-½ of `vectors` [..., n, r], with entries of RMS 1. Zero stays zero.
-
-    `length` is the whole n, of which `vectors` may hold one shard's rows.
-    """
-
-    def inverse_root(values: paddle.Tensor) -> paddle.Tensor:
-        floored = values + _POLAR_FLOOR * values.mean(-1, keepdim=True) + 1e-60
-        return (floored * ((values / floored).mean(-1, keepdim=True) + 1e-6)).rsqrt() * math.sqrt(length)
-
-    gram = total(paddle.matmul(vectors, vectors, transpose_x=True)).astype("float64")
-    return vectors @ _of_eigenvalues(gram, inverse_root).astype("float32")
+    def unwhitened(self, tops: Sequence[Directions]) -> list[Directions]:
+        """Each module's top directions, as P·left and Q·right."""
+        lefts = self.inputs.times(paddle.to_tensor(np.stack([top.left for top in tops]))).numpy()
+        rights = self.outputs.times(paddle.to_tensor(np.stack([top.right for top in tops]))).numpy()
+        return [Directions(left, top.values, right) for left, top, right in zip(lefts, tops, rights, strict=True)]
 
 
-def _of_eigenvalues(matrix: paddle.Tensor, function: Callable[[paddle.Tensor], paddle.Tensor]) -> paddle.Tensor:
-    """A function of a symmetric matrix that has no negative eigenvalue but for rounding."""
-    values, vectors = small_eigh(matrix)
-    return paddle.matmul(vectors * function(values.clip(min=0)).unsqueeze(-2), vectors, transpose_y=True)
+def equalized(vectors: paddle.Tensor) -> paddle.Tensor:
+    """The polar factor Z·(Zᵀ·Z)^-½ of `vectors` [..., n, r], with entries of RMS 1. Zero stays zero."""
+    gram = paddle.matmul(vectors, vectors, transpose_x=True).numpy()
+    return vectors @ paddle.to_tensor(equalizer(gram) * math.sqrt(vectors.shape[-2]), "float32")
+
+
+def equalizer(gram: np.ndarray) -> np.ndarray:
+    """Given Zᵀ·Z [..., r, r], the matrix that turns Z into its polar factor, whose columns have a mean square of 1."""
+
+    def inverse_root(values: np.ndarray) -> np.ndarray:
+        floored = values + _POLAR_FLOOR * values.mean(-1, keepdims=True) + 1e-60
+        return (floored * ((values / floored).mean(-1, keepdims=True) + 1e-6)) ** -0.5
+
+    return _of_eigenvalues(gram.astype(np.float64), inverse_root)
+
+
+def _of_eigenvalues(matrices: np.ndarray, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """A function of symmetric matrices that have no negative eigenvalue but for rounding. They are small."""
+    values, vectors = np.linalg.eigh(matrices)
+    return (vectors * function(values.clip(min=0))[..., None, :]) @ vectors.swapaxes(-1, -2)

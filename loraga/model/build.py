@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import numpy as np
 import paddle
@@ -10,16 +11,16 @@ from paddlenlp.transformers.model_utils import dtype_guard
 
 from loraga import console
 from loraga.base.checkpoint import Checkpoint
-from loraga.compat.layers import set_parameter
+from loraga.base.packed import Packed
+from loraga.compat.layers import set_parameter, to_tensor
 from loraga.compat.patching import overridden
 from loraga.model.builder import Builder, Options
 from loraga.model.decoder import Decoder, StageDecoder, WholeDecoder
 from loraga.model.head import Head
-from loraga.model.linear import MAIN, Linear
-from loraga.model.quantized import QuantizedWeight
+from loraga.model.linear import MAIN, Linear, LoRA
 from loraga.model.token_rows import NO_ADAPTER, TokenTable
 from loraga.parallel.layout import Layout
-from loraga.parallel.placement import FACTORS, Placement, base_tensors, find_targets, quantized_layers
+from loraga.parallel.placement import FACTORS, Placement, Target, base_tensors, find_layers, quantized_layers
 from loraga.spec.architecture import Architecture
 
 
@@ -40,14 +41,34 @@ def add_adapter(
 ) -> list[tuple[Placement, paddle.Tensor]]:
     """Add an adapter with each module's own rank and scale. Returns this process's factors, which are still zeros."""
     factors: list[tuple[Placement, paddle.Tensor]] = []
-    for target in find_targets(decoder, lambda layer: isinstance(layer, Linear)):
-        if target.name in modules:
-            lora_rank, scaling = modules[target.name]
-            lora = target.layer.add_adapter(name, lora_rank, scaling, dropout)
-            lora.b.optimize_attr["learning_rate"] = lora_plus_scale
-            factors += zip([target.factor(which, lora_rank) for which in FACTORS], (lora.a, lora.b), strict=True)
+    for target in _targets_among(decoder, modules):
+        ((lora_rank, scaling),) = {modules[module] for module in target.modules}  # A stack's experts have one rank.
+        lora = target.layer.add_adapter(name, lora_rank, scaling, dropout, target.slots)
+        lora.b.optimize_attr["learning_rate"] = lora_plus_scale
+        factors += zip([target.factor(which, lora_rank) for which in FACTORS], (lora.a, lora.b), strict=True)
     decoder._single_to_pp_mapping = None  # A pipeline then maps its names again, with the new ones.
     return factors
+
+
+def _targets_among(decoder: Decoder, modules: Collection[str]) -> Iterator[Target]:
+    """The layers that hold any of these `modules` in this process."""
+    for target in find_layers(decoder, lambda layer: isinstance(layer, Linear)):
+        members = enumerate(target.weight.members)
+        slots = tuple(slot for slot, name in members if name.removesuffix(".weight") in modules)
+        if slots or target.name in modules:
+            yield replace(target, slots=slots)
+
+
+def set_frozen_adapter(
+    decoder: Decoder, name: str, factors: Mapping[str, np.ndarray], scaling: float, dtype: paddle.dtype
+) -> None:
+    """Hold this process's part of the whole `factors` as constants, in place of any adapter of that `name`."""
+    for layer in decoder.sublayers():
+        if isinstance(layer, Linear):
+            layer.adapters.pop(name, None)
+    for target in _targets_among(decoder, {factor.rpartition(".")[0] for factor in factors}):
+        a, b = (to_tensor(target.factor(which, 1).take_from(factors.__getitem__), dtype) for which in FACTORS)
+        target.layer.adapters[name] = LoRA(a, b, scaling, slots=target.slots)
 
 
 def add_token_rows(
@@ -95,28 +116,30 @@ def using_adapter(model: nn.Layer, name: str) -> Iterator[None]:
 def load_weights(model: nn.Layer, checkpoint: Checkpoint, *, hide_progress: bool = False) -> None:
     """Fill each base tensor that has no values yet."""
     tensors, layers = base_tensors(model), quantized_layers(model)
+
+    def read(name: str) -> np.ndarray:
+        checkpoint.verify(name)
+        return checkpoint.read(name)
+
     with console.progress("Loading weights", len(tensors) + len(layers), "tensor", hidden=hide_progress) as bar:
         for placement, tensor in tensors:
             if not tensor._is_initialized():  # A tied head has been filled as the embedding.
-                checkpoint.verify(placement.name)
-                set_parameter(tensor, placement.take(checkpoint.read(placement.name)))
+                set_parameter(tensor, placement.take_from(read))
             bar.update()
         for placement, layer in layers:
             if not layer.quantized_weight.tiles:
-                _load_quantized(layer.quantized_weight, placement, checkpoint)
+                layer.quantized_weight.fill(*(_read_packed(name, placement, checkpoint) for name in placement.names))
             bar.update()
 
 
-def _load_quantized(weight: QuantizedWeight, placement: Placement, checkpoint: Checkpoint) -> None:
+def _read_packed(name: str, placement: Placement, checkpoint: Checkpoint) -> Packed:
     """The weight is quantized as a whole and then cut, so its values are the same in every layout."""
-    checkpoint.verify(placement.name)
-    packed = checkpoint.read_packed(placement.name)
+    checkpoint.verify(name)
+    packed = checkpoint.read_packed(name)
     if placement.axis == 0:
         inputs = placement.held(0)
-        packed = packed.take_inputs(int(inputs[0]), len(inputs))
-    elif placement.axis == 1:
-        packed = packed.take_outputs(placement.held(1))
-    weight.fill(packed)
+        return packed.take_inputs(int(inputs[0]), len(inputs))
+    return packed.take_outputs(placement.held(1)) if placement.axis == 1 else packed
 
 
 def share_weights(model: nn.Layer, twin: nn.Layer, except_in: Collection[str] = ()) -> None:
@@ -124,14 +147,14 @@ def share_weights(model: nn.Layer, twin: nn.Layer, except_in: Collection[str] = 
 
     The weights of the modules `except_in` are left out.
     """
-    sources = {placement.name: tensor for placement, tensor in base_tensors(twin)}
+    sources = {placement.names: tensor for placement, tensor in base_tensors(twin)}
     for placement, tensor in base_tensors(model):
-        source = sources.get(placement.name)
-        is_left_out = placement.name.removesuffix(".weight") in except_in
+        source = sources.get(placement.names)
+        is_left_out = any(name.removesuffix(".weight") in except_in for name in placement.names)
         if source is not None and source.shape == tensor.shape and not is_left_out:
             source._share_underline_tensor_to(tensor)
-    packed = {placement.name: layer.quantized_weight for placement, layer in quantized_layers(twin)}
+    packed = {placement.names: layer.quantized_weight for placement, layer in quantized_layers(twin)}
     for placement, layer in quantized_layers(model):
-        weight = packed.get(placement.name)
+        weight = packed.get(placement.names)
         if weight and weight.shape == layer.quantized_weight.shape:
             layer.quantized_weight = weight

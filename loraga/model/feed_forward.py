@@ -8,23 +8,32 @@ from paddle.distributed.fleet.utils.sequence_parallel_utils import GatherOp, Sca
 from loraga.compat.layers import full_precision
 from loraga.model.builder import Builder
 from loraga.model.kernels import gated, rms_norm
-from loraga.model.routing import Routes, mix, route
+from loraga.model.routing import Routes, Runner, mix, route
+from loraga.model.tiles import Tiles
 from loraga.spec.architecture import Norm
 from loraga.spec.feed_forward import MLP, Experts, Routing
 from loraga.spec.names import GATE_UP
 
 
 class GatedMLP(nn.Layer):
-    def __init__(self, builder: Builder, name: str, spec: MLP, *, split_tokens: bool = False) -> None:
+    def __init__(
+        self, builder: Builder, name: str, spec: MLP, *, split_tokens: bool = False, experts: range | None = None
+    ) -> None:
+        """With `experts`, each of its layers is a stack with a matrix for each of them."""
         super().__init__()
         self._activation, self._kernels = spec.activation, builder.options.kernels
         for part in (GATE_UP, spec.names[2]) if builder.options.fusion.ffn else spec.names:
-            self.add_sublayer(part, builder.linear(f"{name}.{part}", split_tokens=split_tokens))
+            self.add_sublayer(part, builder.linear(f"{name}.{part}", split_tokens=split_tokens, experts=experts))
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        return self.run(x)
+
+    def run(self, x: paddle.Tensor, *tiles: Tiles) -> paddle.Tensor:
+        """Stacked layers also take the tiles that say whose each row is."""
         *first, down = self.children()
-        gate, up = (layer(x) for layer in first) if len(first) == 2 else paddle.split(first[0](x), 2, axis=-1)
-        return down(gated(gate, up, self._activation, self._kernels))
+        parts = [layer(x, *tiles) for layer in first]
+        gate, up = parts if len(parts) == 2 else paddle.split(parts[0], 2, axis=-1)
+        return down(gated(gate, up, self._activation, self._kernels), *tiles)
 
 
 class Scores(nn.Layer):
@@ -59,8 +68,8 @@ class Router(Scores):
             return routes._replace(weights=routes.weights * scales.reshape(routes.weights.shape))
 
 
-class RoutedExperts(nn.LayerDict):
-    """The experts that this process holds, by their numbers."""
+class RoutedExperts(GatedMLP):
+    """The experts that this process holds."""
 
     def __init__(self, builder: Builder, name: str, spec: Experts) -> None:
         layout, own = builder.layout, range(spec.count)
@@ -68,14 +77,13 @@ class RoutedExperts(nn.LayerDict):
         if owners is not None:
             share = spec.count // layout.dp_degree
             own = own[layout.dp_rank * share :][:share]
-        super().__init__({str(index): GatedMLP(builder, f"{name}.{index}", spec.expert) for index in own})
+        super().__init__(builder, name, spec.expert, experts=own)
         self._owners = owners
-        for parameter in self.parameters():
-            parameter.no_sync = owners is not None  # This is fleet's mark for what the replicas don't share.
+        self._entries = builder.architecture.hidden_size * spec.expert.size // layout.tp_degree
 
-    def forward(self, x: paddle.Tensor, real: int, routes: Routes) -> paddle.Tensor:
+    def forward(self, x: paddle.Tensor, real: int, routes: Routes) -> paddle.Tensor:  # type: ignore[override]
         """The tokens from `real` on are padding."""
-        return mix(x, real, routes, lambda index, tokens: self[str(index)](tokens), self._owners)
+        return mix(x, real, routes, Runner(self.run, self._entries), self._owners)
 
 
 class SparseMLP(nn.Layer):

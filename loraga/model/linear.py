@@ -29,11 +29,12 @@ class Start(NamedTuple):
 class LoRA:
     """One adapter on one layer. It adds `s·A·B` to the original weight, or `s·(A·B − A₀·B₀)` if it has a start."""
 
-    a: paddle.Tensor  # [in, rank]
-    b: paddle.Tensor  # [rank, out]
+    a: paddle.Tensor  # [in, rank], or [experts, in, rank]
+    b: paddle.Tensor  # [rank, out], or [experts, rank, out]
     scaling: float = 1.0
     dropout: float = 0.0
     start: Start | None = None
+    slots: tuple[int, ...] = ()  # On a stack of experts, the factors belong to those at these places.
 
     def factors(self, dtype: paddle.dtype | str, *, to_original: bool = False) -> tuple[paddle.Tensor, paddle.Tensor]:
         """Two matrices whose product, times `s`, is what it adds to the stored weight, or to the original one.
@@ -46,7 +47,13 @@ class LoRA:
             return a, b
         a0, b0 = self.start.a.astype(dtype), self.start.b.astype(dtype)
         with full_precision():
-            return paddle.concat([a - a0, a0], axis=1), paddle.concat([b, b - b0], axis=0)
+            return paddle.concat([a - a0, a0], axis=-1), paddle.concat([b, b - b0], axis=-2)
+
+    def of_slot(self, slot: int) -> "LoRA":
+        """The adapter of the expert at this place in the layer's stack."""
+        own = self.slots.index(slot)
+        start = self.start and Start(self.start.a[own], self.start.b[own], self.start.keep_base)
+        return LoRA(self.a[own], self.b[own], self.scaling, self.dropout, start)
 
 
 class Split(NamedTuple):
@@ -87,14 +94,16 @@ class Linear(nn.Layer):
 
     @property
     def r(self) -> int:
-        return len(self.adapters[MAIN].b)
+        return self.adapters[MAIN].b.shape[-2]
 
-    def add_adapter(self, name: str, lora_rank: int, scaling: float, dropout: float = 0.0) -> LoRA:
+    def add_adapter(
+        self, name: str, lora_rank: int, scaling: float, dropout: float = 0.0, slots: tuple[int, ...] = ()
+    ) -> LoRA:
         """Give the layer float32 factors to train. They start as zeros."""
         weight, zeros = self.quantized_weight or self.weight, nn.initializer.Constant(0)
-        inputs, outputs = weight.shape
-        a = paddle.create_parameter([inputs, lora_rank], "float32", default_initializer=zeros)
-        b = paddle.create_parameter([lora_rank, outputs], "float32", default_initializer=zeros)
+        (inputs, outputs), stack = weight.shape[-2:], [len(slots)] if slots else []
+        a = paddle.create_parameter([*stack, inputs, lora_rank], "float32", default_initializer=zeros)
+        b = paddle.create_parameter([*stack, lora_rank, outputs], "float32", default_initializer=zeros)
         for axis, factor in enumerate((a, b)):  # These are fleet's marks.
             factor.is_distributed = axis == self.split.axis
             factor.no_sync = getattr(weight, "no_sync", False)
@@ -102,7 +111,7 @@ class Linear(nn.Layer):
             factor.sequence_parallel = self.split.split_tokens and not factor.is_distributed
         if name == MAIN:
             self.lora_A, self.lora_B = a, b
-        self.adapters[name] = LoRA(a, b, scaling, dropout)
+        self.adapters[name] = LoRA(a, b, scaling, dropout, slots=slots)
         return self.adapters[name]
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
@@ -141,7 +150,7 @@ class Linear(nn.Layer):
         main, active = self.adapters.get(MAIN), None if self.disable_lora else self.adapters.get(self.active)
         loras = [active] if active else []
         if main and main is not active and main.start and not main.start.keep_base:
-            loras.append(LoRA(main.start.a, main.start.b, main.scaling))
+            loras.append(LoRA(main.start.a, main.start.b, main.scaling, slots=main.slots))
         return loras
 
 

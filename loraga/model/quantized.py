@@ -13,6 +13,7 @@ from paddle.autograd import PyLayer, PyLayerContext
 
 from loraga.base.packed import Packed, byte_levels, powers_of_two
 from loraga.compat.layers import full_precision
+from loraga.model.tiles import Which, pick
 from loraga.spec.quantization import Scheme
 from loraga.tensor_file import Shape
 
@@ -23,28 +24,42 @@ _CPU_TILE, _DEVICE_TILE = 2**22, 2**26
 class QuantizedWeight:
     """This process's part of a weight. It is no parameter, so fleet, AMP and the optimizer never touch it."""
 
-    def __init__(self, name: str, scheme: Scheme, shape: Shape, dtype: str, *, expert_local: bool) -> None:
+    experts: range | None = None  # A stack has a weight for each of these, along a first axis of its one tile.
+    no_sync = False
+
+    def __init__(self, name: str, scheme: Scheme, shape: Shape, dtype: str) -> None:
         """`shape` is the [in, out] that is held here. Products with it are in `dtype`."""
-        self.name, self.scheme, self.shape, self._dtype = name, scheme, shape, dtype
-        self.no_sync = expert_local  # This is fleet's mark for what the replicas don't share.
+        self.name, self.scheme, self.shape, self.dtype = name, scheme, shape, dtype
         self.tiles: list[tuple[paddle.Tensor, paddle.Tensor]] = []  # The codes and scales of consecutive outputs.
 
-    def fill(self, packed: Packed) -> None:
+    def fill(self, *members: Packed) -> None:
         inputs, outputs = self.shape
-        if (packed.scheme, packed.inputs, len(packed.codes)) != (self.scheme, inputs, outputs):
-            raise ValueError(f"{self.name} can't hold {packed.scheme.name} of {packed.inputs} x {len(packed.codes)}")
+        for packed in members:
+            if (packed.scheme, packed.inputs, len(packed.codes)) != (self.scheme, inputs, outputs):
+                size = f"{packed.inputs} x {len(packed.codes)}"
+                raise ValueError(f"{self.name} can't hold {packed.scheme.name} of {size}")
+        if self.experts:
+            codes, scales = [packed.codes for packed in members], [packed.scales for packed in members]
+            self.tiles = [(_uploaded(np.stack(codes)), _uploaded(np.stack(scales)))]
+            return
         limit = _CPU_TILE if paddle.get_device() == "cpu" else _DEVICE_TILE
         step = max(1, limit // inputs // 64) * 64
-        parts = (packed.take_outputs(slice(start, start + step)) for start in range(0, outputs, step))
+        parts = (members[0].take_outputs(slice(start, start + step)) for start in range(0, outputs, step))
         self.tiles = [(_uploaded(part.codes), _uploaded(part.scales)) for part in parts]
 
     def times(self, x: paddle.Tensor) -> paddle.Tensor:
-        return _Product.apply(x, self, self._dtype)
+        return _Product.apply(x, self, self.dtype)
 
     def float_tiles(self, dtype: str) -> Iterator[paddle.Tensor]:
         """Each tile's values as [outputs, in]. They are formed in float32 and rounded once."""
         for codes, scales in self.tiles:
             yield self._dequantized(codes, scales, dtype)
+
+    def of_experts(self, which: Which, dtype: str | None = None) -> paddle.Tensor:
+        """The values of these members of a stack, each as [out, in]."""
+        codes, scales = (pick(stack, which) for stack in self.tiles[0])
+        values = self._dequantized(codes.flatten(0, -2), scales, dtype or self.dtype)
+        return values.reshape([*codes.shape[:-1], -1])
 
     def _dequantized(self, codes: paddle.Tensor, scales: paddle.Tensor, dtype: str) -> paddle.Tensor:
         outputs, inputs = len(codes), self.shape[0]

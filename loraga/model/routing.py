@@ -12,10 +12,16 @@ import paddle.nn.functional as F
 from paddle.distributed.communication.group import Group
 
 from loraga.compat.layers import needing_gradient
+from loraga.model.tiles import Tiles, tile_size
 from loraga.parallel.exchange import exchange_counts, exchange_rows
 from loraga.spec.feed_forward import Routing
 
-RunExpert = Callable[[int, paddle.Tensor], paddle.Tensor]  # It maps an expert's number and its input to its output.
+
+class Runner(NamedTuple):
+    """The experts that this process holds."""
+
+    run: Callable[[paddle.Tensor, Tiles], paddle.Tensor]  # It maps the rows of all their tiles to their outputs.
+    entries: float  # This is the size of one expert's matrices.
 
 
 class Routes(NamedTuple):
@@ -49,7 +55,7 @@ def _in_best_groups(ranks: paddle.Tensor, spec: Routing) -> paddle.Tensor:
     return (by_group + penalties.unsqueeze(-1)).reshape(ranks.shape)
 
 
-def mix(x: paddle.Tensor, real: int, routes: Routes, run: RunExpert, owners: Group | None = None) -> paddle.Tensor:
+def mix(x: paddle.Tensor, real: int, routes: Routes, experts: Runner, owners: Group | None = None) -> paddle.Tensor:
     """The weighted sum of each token's experts, for x of [tokens, hidden].
 
     The tokens from `real` on are padding, which no expert sees. `owners` is the group that the experts are
@@ -59,14 +65,15 @@ def mix(x: paddle.Tensor, real: int, routes: Routes, run: RunExpert, owners: Gro
     if real < len(x):  # Padding chooses an expert that doesn't exist.
         chosen = chosen.masked_fill(paddle.arange(len(chosen)) >= real * top_k, routes.total)
     if owners is None:
-        order, counts = _sorted(paddle.concat([chosen, paddle.full([1], routes.total, chosen.dtype)]), routes.total)
-        outputs = _run_here(run, _tokens(x, order, top_k), counts.numpy(), first=0)
+        order, counts = _sorted(chosen, routes.total)
+        outputs, places = _run_here(experts, x, order // top_k, counts, counts.numpy())
+        sources = paddle.gather(places, paddle.argsort(order))
     else:
-        order, outputs = _run_at_owners(run, x, chosen, routes.total, owners)
+        order, outputs = _run_at_owners(experts, x, chosen, routes.total, owners)
+        sources = paddle.argsort(order)[: len(chosen)].clip(max=len(outputs) - 1)
     # Padding takes any row, since nothing depends on its result.
-    sources = paddle.argsort(order)[: len(chosen)].clip(max=len(outputs) - 1)
     outputs = paddle.gather(outputs, sources).reshape([len(x), top_k, -1])
-    return (outputs * routes.weights.astype(outputs.dtype).unsqueeze(-1)).sum(1)
+    return paddle.matmul(routes.weights.astype(outputs.dtype).unsqueeze(1), outputs).flatten(1).astype(x.dtype)
 
 
 def _sorted(keys: paddle.Tensor, limit: int) -> tuple[paddle.Tensor, paddle.Tensor]:
@@ -76,24 +83,35 @@ def _sorted(keys: paddle.Tensor, limit: int) -> tuple[paddle.Tensor, paddle.Tens
     return order, bounds[1:] - bounds[:-1]
 
 
-def _tokens(x: paddle.Tensor, pairs: paddle.Tensor, top_k: int) -> paddle.Tensor:
-    """Each pair's row of `x`. A spare pair, which lies past the last, takes any."""
-    return paddle.gather(x, (pairs // top_k).clip(max=len(x) - 1))
+def _holders(ends: paddle.Tensor, count: int) -> paddle.Tensor:
+    """For each of `count` places, which of the stretches with these `ends` it lies in. The last takes any beyond."""
+    return paddle.searchsorted(ends, paddle.arange(count), right=True).clip(max=len(ends) - 1)
 
 
-def _run_here(run: RunExpert, rows: paddle.Tensor, counts: np.ndarray, first: int) -> paddle.Tensor:
-    """The experts from number `first` on each take their count of `rows` in turn. The spare rows after those pass by.
+def _run_here(
+    experts: Runner, x: paddle.Tensor, rows: paddle.Tensor, counts: paddle.Tensor, host_counts: np.ndarray
+) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """The experts each take their count of these `rows` of `x` in turn. Returns the outputs, and each row's place.
 
-    There is always a spare row. It keeps the result in the graph of `rows` even where no expert has a token.
+    A spare row after those gets any place. There is always a tile, so that the experts are always in the graph.
     """
-    busy = np.flatnonzero(counts).tolist()
-    *inputs, spare = paddle.split(rows, [*counts[busy].tolist(), len(rows) - int(counts.sum())])
-    outputs = [run(first + index, part).astype(rows.dtype) for index, part in zip(busy, inputs, strict=True)]
-    return paddle.concat([*outputs, spare])
+    size = tile_size(host_counts, experts.entries)
+    of_tiles = np.repeat(np.arange(len(counts)), -(-host_counts // size)) if host_counts.any() else [len(counts) - 1]
+    tile_counts = (counts + (size - 1)) // size
+    ends, tile_ends = counts.cumsum(), tile_counts.cumsum()
+    tiles = Tiles(size, host_counts, np.array(of_tiles), _holders(tile_ends, len(of_tiles)))
+    padding_before = (tile_ends - tile_counts) * size - (ends - counts)  # This is how far each expert's rows move.
+
+    padded = paddle.arange(len(of_tiles) * size).reshape([-1, size])
+    moved, last = (paddle.gather(values, tiles.index).unsqueeze(1) for values in (padding_before, ends - 1))
+    sources = paddle.minimum(padded - moved, last).flatten().clip(min=0)  # Padding repeats its expert's last row.
+    outputs = experts.run(paddle.gather(x, paddle.gather(rows, sources)), tiles)
+    places = paddle.arange(len(rows)) + paddle.gather(padding_before, _holders(ends, len(rows)))
+    return outputs, places.clip(max=len(outputs) - 1)
 
 
 def _run_at_owners(
-    run: RunExpert, x: paddle.Tensor, chosen: paddle.Tensor, total: int, owners: Group
+    experts: Runner, x: paddle.Tensor, chosen: paddle.Tensor, total: int, owners: Group
 ) -> tuple[paddle.Tensor, paddle.Tensor]:
     """The order in which the pairs were sent, and their outputs in that order.
 
@@ -104,13 +122,13 @@ def _run_at_owners(
     slots = share + 1
     keys = paddle.concat([chosen + chosen // share, paddle.arange(owners.nranks) * slots + share])
     order, counts = _sorted(keys, owners.nranks * slots)
-    asking = exchange_counts(counts.reshape([-1, slots]), owners).flatten()
-    wanted, asked = paddle.stack([counts, asking]).numpy().reshape(2, -1, slots)  # [owner or sender, slot]
+    asking = exchange_counts(counts.reshape([-1, slots]), owners)
+    wanted, asked = paddle.stack([counts, asking.flatten()]).numpy().reshape(2, -1, slots)  # [owner or sender, slot]
     sent, received = wanted.sum(1).tolist(), asked.sum(1).tolist()
-    arrived = exchange_rows(_tokens(x, order[: sum(sent)], len(chosen) // len(x)), sent, received, owners)
+    tokens = (order[: sum(sent)] // (len(chosen) // len(x))).clip(max=len(x) - 1)  # A spare pair takes any token.
+    arrived = exchange_rows(paddle.gather(x, tokens), sent, received, owners)
 
-    slot_of_row = paddle.searchsorted(asking.cumsum(), paddle.arange(len(arrived)), right=True) % slots
-    by_slot = paddle.argsort(slot_of_row, stable=True)
-    outputs = _run_here(run, paddle.gather(arrived, by_slot), asked.sum(0)[:share], first=owners.rank * share)
-    replies = needing_gradient(paddle.gather(outputs, paddle.argsort(by_slot)))
-    return order, exchange_rows(replies, received, sent, owners)
+    by_slot = paddle.argsort(_holders(asking.flatten().cumsum(), len(arrived)) % slots, stable=True)
+    outputs, places = _run_here(experts, arrived, by_slot, asking.sum(0)[:share], asked.sum(0)[:share])
+    replies = paddle.gather(outputs, paddle.gather(places, paddle.argsort(by_slot))).astype(x.dtype)
+    return order, exchange_rows(needing_gradient(replies), received, sent, owners)

@@ -20,7 +20,8 @@ def assemble(pieces: Iterable[tuple[Placement, np.ndarray]], layout: Layout, res
     that several processes hold needs to come from only one.
     """
     scratch = hidden_beside(result, "parts")
-    mine = {placement: piece for placement, piece in pieces if placement.axis is not None or layout.tp_rank == 0}
+    needed = [(placement, piece) for placement, piece in pieces if placement.axis is not None or layout.tp_rank == 0]
+    mine = dict(member for placement, piece in needed for member in placement.unstacked(piece))
     whole: dict[str, np.ndarray] = {}
     try:
         with layout.all_or_raise():
@@ -39,7 +40,7 @@ def assemble(pieces: Iterable[tuple[Placement, np.ndarray]], layout: Layout, res
                     mine = {placement: stored[placement.name] for placement in held}
                 for placement, piece in mine.items():
                     tensor = whole.setdefault(placement.name, np.empty(placement.shape, piece.dtype))
-                    tensor[np.ix_(*map(placement.held, range(tensor.ndim)))] = piece
+                    tensor[... if placement.axis is None else np.ix_(*map(placement.held, range(tensor.ndim)))] = piece
             if layout.is_first:  # before the others go on, and perhaps write there again
                 shutil.rmtree(scratch, ignore_errors=True)
     except LoRAGAError:

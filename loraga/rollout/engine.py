@@ -7,13 +7,13 @@ import paddle
 from paddle import nn
 
 from loraga.adapter.token_rows import TokenRows
-from loraga.compat.layers import to_tensor
 from loraga.errors import InputError, LoRAGAError, abbreviate
-from loraga.model.build import add_token_rows, build_decoder, load_weights, share_weights
+from loraga.model.build import add_token_rows, build_decoder, load_weights, set_frozen_adapter, share_weights
 from loraga.model.builder import Options
 from loraga.model.decoder import WholeDecoder
-from loraga.model.linear import MAIN, LoRA
+from loraga.model.linear import MAIN
 from loraga.parallel.layout import Layout
+from loraga.parallel.placement import FACTORS
 from loraga.rollout.decoding import Decoding
 from loraga.rollout.interface import Completion, EngineModel, Request, Sampling, Updates
 from loraga.spec.tensors import linear_modules
@@ -45,11 +45,9 @@ class LocalEngine:
         ]
         if unfit:
             raise LoRAGAError(f"a refit brought factors that fit no module of the engine: {abbreviate(unfit)}")
-        loras = {module: LoRA(*(to_tensor(factor, self._dtype) for factor in pair)) for module, pair in updates.items()}
-        layers = dict(self.model.named_sublayers())
+        factors = {f"{module}.{FACTORS[side]}": pair[side] for module, pair in updates.items() for side in (0, 1)}
         # An update is never merged into the weight, where 16 bits would round most of it away.
-        for module in self._shapes:
-            layers[module].adapters = {MAIN: loras[module]} if module in loras else {}
+        set_frozen_adapter(self.model, MAIN, factors, 1.0, self._dtype)
         self.model.token_ids, self.model.config.vocab_size = {}, self.model.builder.architecture.vocab_size
         for table in self.model.token_tables:
             table.adapters = {}

@@ -46,6 +46,11 @@ def expert_index(name: str) -> int | None:
     return int(index[1]) if index else None
 
 
+def of_expert(stack: str, number: int) -> str:
+    """The name of one expert's part of a stack, such as `….experts.3.up_proj` for `….experts.up_proj`."""
+    return stack.replace(".experts.", f".experts.{number}.")
+
+
 def is_split_by_rows(module: str) -> bool:
     """Whether tensor parallelism splits the module's inputs, for code that has no live model to ask."""
     return module.endswith(("o_proj", "down_proj", ".w2"))

@@ -209,5 +209,5 @@ def test_16_bit_activations_accumulate_in_float32():
     )
     one = paddle.ones([1, 2]).astype("bfloat16")
     for _ in range(300):  # a bfloat16 sum stops growing at 256
-        tap._add(one, one)
-    assert tap.collector.state[0].tolist() == [[300, 300], [300, 300]]
+        tap._add(one, one, None)
+    assert tap.collector.state[0].tolist() == [[[300, 300], [300, 300]]]

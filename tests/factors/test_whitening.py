@@ -22,7 +22,7 @@ def fitted(x, damping=0.1, prior=0.0):
     """The whole P, by way of both of its products."""
     moment = x.T @ x
     parts = (moment @ TEST, TEST, np.diag(moment)[:, None].copy())
-    whitening = fit_side(*(paddle.to_tensor(part, "float32") for part in parts), len(x), damping, prior).whitening
+    whitening = fit_side(*(paddle.to_tensor(part, "float32") for part in (*parts, len(x))), damping, prior).whitening
     whole = whitening.times(paddle.eye(SIZE)).numpy()
     np.testing.assert_allclose(whitening.transposed_times(paddle.eye(SIZE)).numpy(), whole.T, atol=1e-6)
     return whole
@@ -73,7 +73,7 @@ def test_many_tokens_of_few_kinds_give_a_whitening_that_rounding_does_not_decide
 def test_equalizing_gives_the_polar_factor_but_leaves_absent_directions_out():
     random = np.random.default_rng(2)
     full, single = random.normal(size=(200, 4)) * [1, 1, 2, 2], np.outer(random.normal(size=200), [1, 2, 3, 4])
-    found = equalized(paddle.to_tensor(np.stack([full, single * 1e-9, 0 * full]), "float32"), 200).numpy()
+    found = equalized(paddle.to_tensor(np.stack([full, single * 1e-9, 0 * full]), "float32")).numpy()
     left, _, right = np.linalg.svd(full, full_matrices=False)
     assert np.linalg.norm(found[0] - left @ right * 200**0.5) < 0.01 * np.linalg.norm(found[0])  # the floor's effect
     np.testing.assert_allclose(found[1], single / np.sqrt(np.mean(single**2)), atol=1e-4)

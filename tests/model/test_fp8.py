@@ -82,7 +82,7 @@ def test_every_shard_has_the_values_of_the_whole_tensors_blocks(shape, block, sh
     np.testing.assert_array_equal(packed.values(), expected.T)
     share = inputs // shards
     for start in range(0, inputs, share):
-        held = QuantizedWeight("w", packed.scheme, (share, outputs), "float32", expert_local=False)
+        held = QuantizedWeight("w", packed.scheme, (share, outputs), "float32")
         held.fill(packed.take_inputs(start, share))
         np.testing.assert_array_equal(held.values().numpy(), expected.T[start : start + share])
         size = sum(part.numpy().nbytes for tile in held.tiles for part in tile)

@@ -63,7 +63,7 @@ def test_every_shard_has_the_values_of_the_whole_tensors_blocks(algorithm, outpu
     packed = quantize(weight.T, scheme)
     np.testing.assert_allclose(packed.values(), expected, rtol=2e-6)  # The levels are derived anew in float64.
     for start in range(0, inputs, share):
-        held = layers.QuantizedWeight("w", scheme, (share, outputs), "float32", expert_local=False)
+        held = layers.QuantizedWeight("w", scheme, (share, outputs), "float32")
         held.fill(packed.take_inputs(start, share))
         np.testing.assert_array_equal(held.values().numpy(), packed.values()[start : start + share])
         size = sum(part.numpy().nbytes for tile in held.tiles for part in tile)
@@ -75,7 +75,7 @@ def test_a_layer_of_several_tiles_has_autograds_gradient_and_dequantizes_twice(a
     monkeypatch.setattr(layers, "_CPU_TILE", 64 * 96)
     rng, made = np.random.default_rng(0), []
     packed = quantize(rng.normal(size=(96, 150)), SCHEMES[algorithm])
-    weight = layers.QuantizedWeight("w", packed.scheme, (96, 150), "float32", expert_local=False)
+    weight = layers.QuantizedWeight("w", packed.scheme, (96, 150), "float32")
     weight.fill(packed)
     dequantize = weight._dequantized
     monkeypatch.setattr(weight, "_dequantized", lambda *args: made.append(len(args[0])) or dequantize(*args))
@@ -127,7 +127,8 @@ def test_only_the_linear_layers_are_quantized_and_hold_no_floats(tmp_path):
     base = tiny.write_model(tmp_path / "base", "qwen2_moe")
     decoder, stored = ours.load(base, NF4), load_file(base / "model.safetensors")
     linear = {name for name in stored if quantized.LINEAR.fullmatch(name)}
-    assert len(quantized_layers(decoder)) == len(linear) and len(decoder.parameters()) == len(stored) - len(linear)
+    assert sum(len(placement.names) for placement, _ in quantized_layers(decoder)) == len(linear)
+    assert len(decoder.parameters()) == len(stored) - len(linear)
     expected = ours.logits(ours.load(quantized.write_dequantized(base, tmp_path / "twin", NF4)), [PROBE])
     np.testing.assert_allclose(ours.logits(decoder, [PROBE]), expected, atol=1e-5)
 
@@ -170,10 +171,10 @@ def test_a_model_in_paddlenlps_format_is_quantized_alike(llama, twins, settings,
 def test_mxfp4_experts_stay_packed_and_the_rest_can_be_quantized(settings, tmp_path, capsys):
     base = quantized.pack_experts_at_random(families.write(tmp_path / "base", "gpt-oss"))
     for algorithm, count in ((None, 36), (NF4, 48)):
-        held = {placement.name: layer for placement, layer in quantized_layers(ours.load(base, algorithm))}
+        held = {name: layer for at, layer in quantized_layers(ours.load(base, algorithm)) for name in at.names}
         assert len(held) == count
         ((codes, scales),) = held["gpt_oss.layers.0.mlp.experts.0.down_proj.weight"].quantized_weight.tiles
-        assert codes.numpy().nbytes + scales.numpy().nbytes == 64 * 64 * 17 // 32
+        assert codes.numpy().nbytes + scales.numpy().nbytes == len(codes) * 64 * 64 * 17 // 32
     assert status(INIT, settings, model_name_or_path=base, loraga_keep_base=False) == 2
     assert "a quantized base can't take an offset" in capsys.readouterr().err
 

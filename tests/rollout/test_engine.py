@@ -10,6 +10,7 @@ import pytest
 
 from loraga.base.checkpoint import Checkpoint
 from loraga.errors import InputError, LoRAGAError
+from loraga.parallel.placement import base_tensors
 from loraga.rollout.engine import LocalEngine
 from loraga.rollout.interface import EngineModel, Request, Sampling
 from loraga.rollout.process import ProcessEngine
@@ -39,9 +40,10 @@ def random_updates(folder, fusion=UNFUSED, seed=0):
 
 def merged(folder, updates, fusion=UNFUSED):
     model = ours.load(folder, fusion=fusion)
-    weights = model.state_dict()
-    for module, (left, right) in updates.items():
-        weights[f"{module}.weight"].set_value(weights[f"{module}.weight"].numpy() + left @ right)
+    added = {f"{module}.weight": left @ right for module, (left, right) in updates.items()}
+    for placement, weight in base_tensors(model):
+        if placement.names[0] in added:
+            weight.set_value(weight.numpy() + placement.take_from(added.__getitem__))
     return model
 
 

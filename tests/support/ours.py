@@ -11,6 +11,7 @@ from loraga.model.build import build_decoder, load_weights
 from loraga.model.builder import Options
 from loraga.parallel.batches import Packer
 from loraga.parallel.layout import Layout
+from loraga.parallel.placement import base_tensors
 
 
 def load(folder, algorithm=None, **options):
@@ -39,8 +40,16 @@ def backward(decoder, rows, temperature=1.0):
 def gradients(decoder, rows, temperature=1.0):
     """Each linear weight's gradient of the mean loss."""
     backward(decoder, rows, temperature)
-    linear = [name for name, entry in decoder.builder.table.items() if entry.role == "linear"]
-    return {name.removesuffix(".weight"): decoder.state_dict()[name].grad.numpy() for name in linear}
+    return held_gradients(decoder)
+
+
+def held_gradients(decoder):
+    table, gradients = decoder.builder.table, {}
+    for stack, weight in base_tensors(decoder):
+        if stack.names[0] in table and table[stack.names[0]].role == "linear":
+            held = np.zeros(weight.shape) if weight.grad is None else weight.grad.numpy()
+            gradients |= {placement.name.removesuffix(".weight"): own for placement, own in stack.unstacked(held)}
+    return gradients
 
 
 def as_rows(rows):

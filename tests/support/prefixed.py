@@ -60,7 +60,7 @@ def shared_pass(decoder, rows):
     (batch,) = Packer(Layout(), sharing=sharing).batches(ours.as_rows(rows), 1)
     loss = -decoder.score(model_output(decoder, batch), batch.labels)[0].mean()
     loss.backward()
-    return Pass(len(batch.labels), float(loss), _gradients(decoder))
+    return Pass(len(batch.labels), float(loss), ours.held_gradients(decoder))
 
 
 def assert_as_if_alone(found, decoder, rows):
@@ -73,14 +73,4 @@ def assert_as_if_alone(found, decoder, rows):
         loss.backward()
         total += float(loss)
     assert found.loss == pytest.approx(total, rel=1e-5)
-    assert worst_error(found.gradients, _gradients(decoder)) < 1e-4  # float32 sums in another order
-
-
-def _gradients(decoder):
-    table = decoder.builder.table
-    weights = {name: weight for name, weight in decoder.state_dict().items() if name in table}
-    return {
-        name.removesuffix(".weight"): np.zeros(weight.shape) if weight.grad is None else weight.grad.numpy()
-        for name, weight in weights.items()
-        if table[name].role == "linear"
-    }
+    assert worst_error(found.gradients, ours.held_gradients(decoder)) < 1e-4  # float32 sums in another order

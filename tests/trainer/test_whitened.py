@@ -141,9 +141,9 @@ def test_an_init_without_its_whitening_is_refused(trained, tmp_path, capsys):
 def test_any_other_init_gets_the_same_whitening_from_a_pass_of_its_own(trained, tmp_path):
     output, settings = trained
     other = run(SFT, settings, output_dir=tmp_path, lora_init="standard", optim="whitened", max_steps=2)
-    state = load_file(other / "checkpoint-2" / "optimizer_state.safetensors")
+    state = load_file(other / "checkpoint-2" / "whitening.safetensors")
     expected = {name: tensor for name, tensor in stored_whitening(output).items() if "first_step" not in name}
-    assert worst_error({name: state[name] for name in expected}, expected) < 1e-4
+    assert worst_error(state, expected) < 1e-4
     assert metrics(other, "loss")[2] < metrics(other, "loss")[1]
 
 

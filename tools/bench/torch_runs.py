@@ -37,7 +37,7 @@ def summed_loss(model: Any, rows: Rows) -> torch.Tensor:
 def train(model: Any, job: dict[str, Any], output: str) -> None:
     from peft import LoraConfig, get_peft_model
 
-    model = get_peft_model(model, LoraConfig(**LORA))
+    model = get_peft_model(model, LoraConfig(**LORA | job.get("lora", {})))
     factors = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(factors, job["rate"], betas=(job["beta1"], 0.999), weight_decay=0)
     schedule = get_linear_schedule_with_warmup(optimizer, job["warmup_steps"], len(job["steps"]))
@@ -90,4 +90,5 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_flush_denormal(True)  # Otherwise a random model's fast decays could slow it down.
     given = json.loads(Path(job_file).read_text())
-    tasks[task](AutoModelForCausalLM.from_pretrained(folder, dtype=given.get("dtype", "float32")), given, *rest)
+    loading = {"dtype": given.get("dtype", "float32"), **given.get("loading", {})}
+    tasks[task](AutoModelForCausalLM.from_pretrained(folder, **loading), given, *rest)

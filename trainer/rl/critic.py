@@ -1,7 +1,6 @@
 """PPO's critic: a second adapter on the policy's layers, with a value head."""
 
 from contextlib import AbstractContextManager
-from dataclasses import replace
 
 import numpy as np
 import paddle
@@ -30,13 +29,13 @@ class Critic:
         own = add_adapter(run.decoder, _ADAPTER, sizes, lora_plus_scale=config.lora_plus_scale)
         factors = standard_factors(targets, lora_rank, config.seed)
         for placement, parameter in own:
-            set_parameter(parameter, placement.take(factors[placement.name]))
+            set_parameter(parameter, placement.take_from(factors.__getitem__))
         if self._layout.stage == self._layout.stages - 1:
             shapes = {"weight": (run.plan.model.architecture.hidden_size,), "bias": (1,)}
             zero = paddle.nn.initializer.Constant(0)
             self._head = [paddle.create_parameter(s, "float32", default_initializer=zero) for s in shapes.values()]
             own += [(Placement(f"value_head.{n}", s), p) for (n, s), p in zip(shapes.items(), self._head, strict=True)]
-        self.parameters = [(replace(placement, name=f"critic.{placement.name}"), p) for placement, p in own]
+        self.parameters = [(placement.renamed(prefix="critic."), p) for placement, p in own]
         for _, parameter in self.parameters:  # The optimizer makes this relative to the policy's rate.
             parameter.optimize_attr["learning_rate"] *= config.critic_learning_rate
 
