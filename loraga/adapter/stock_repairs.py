@@ -64,7 +64,9 @@ def repair_factor_splits(lora_model: LoRAModel) -> None:
     lora_model._get_tensor_parallel_mappings = mappings
 
 
-def _on_each_member(action: Callable, is_split: bool, x: Any, **keywords: Any) -> np.ndarray:
-    """`x` is a whole stack to split, which may be a view of a file, or the shards' stacks to join."""
-    members = np.asarray(x[:]) if is_split else map(list, zip(*map(np.asarray, x), strict=True))
-    return np.stack([action(member, **keywords) for member in members])
+def _on_each_member(action: Callable, is_split: bool, x: Any, **keywords: Any) -> np.ndarray | paddle.Tensor:
+    """`x` is a whole stack to split, which may be a view of a file, or the shards' tensors to join on the host."""
+    if is_split:
+        return np.stack([action(member, **keywords) for member in np.asarray(x[:])])
+    members = zip(*(shard.numpy() for shard in x), strict=True)
+    return paddle.to_tensor(np.stack([action(list(shards), **keywords) for shards in members]), place="cpu")

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from pathlib import Path
 from statistics import geometric_mean
+from unittest.mock import Mock
 
 import numpy as np
 import paddle
@@ -127,6 +129,22 @@ def test_a_checkpoint_resumes_without_the_init_but_not_with_another_optimizer(tr
     assert status(SFT, settings, output_dir=copy, optim="adamw") == 2
     assert "optim was whitened and is now adamw" in capsys.readouterr().err
     assert_same_run(run(SFT, settings, output_dir=copy), output, 1e-5)
+
+
+def test_the_checkpoints_and_the_init_share_one_file_of_whitening(trained, tmp_path, monkeypatch, capsys):
+    output, settings = trained
+    files = [output / folder / "whitening.safetensors" for folder in ("init", "checkpoint-2", "checkpoint-4")]
+    assert all(map(files[0].samefile, files))
+    assert all(
+        "moment" in name or "pow" in name for name in load_file(files[1].with_name("optimizer_state.safetensors"))
+    )
+
+    monkeypatch.setattr(Path, "hardlink_to", Mock(side_effect=PermissionError))  # Some file systems have no links.
+    run(SFT, settings, output_dir=tmp_path, save_total_limit=1)
+    copy = tmp_path / "checkpoint-4" / "whitening.safetensors"
+    assert copy.read_bytes() == files[0].read_bytes()
+    copy.unlink()
+    assert status(SFT, settings, output_dir=tmp_path, max_steps=6) == 2 and str(copy) in capsys.readouterr().err
 
 
 def test_an_init_without_its_whitening_is_refused(trained, tmp_path, capsys):
