@@ -17,8 +17,8 @@ import_frameworks(mute=False)  # as the commands do: it saves each rank seconds
 import paddle  # noqa: E402
 
 from loraga.adapter.live import factor_parameters  # noqa: E402
-from loraga.adapter.merged import row_parameters, whole_rows  # noqa: E402
-from loraga.parallel.placement import base_tensors, quantized_layers  # noqa: E402
+from loraga.adapter.merged import whole_rows  # noqa: E402
+from loraga.parallel.placement import Placement, base_tensors, quantized_layers  # noqa: E402
 from tests.support import mishaps, ours, shortcuts  # noqa: E402
 from trainer.loop import AdapterTrainer  # noqa: E402
 
@@ -26,11 +26,11 @@ PROBE = {"input_ids": list(range(20, 36)), "labels": list(range(20, 36))}
 
 
 def note_what_is_held(trainer, output):
-    model = trainer.run.model
+    stacks = {id(p): at for at, p in [*base_tensors(trainer.run.model), *factor_parameters(trainer.run.model)]}
     held = {
-        placement.name: {"shape": list(own.shape), "split": p.is_distributed, "digest": hashlib.sha256(own).hexdigest()}
-        for stack, p in [*base_tensors(model), *factor_parameters(model), *row_parameters(model)]
-        for placement, own in stack.unstacked(p.numpy())
+        at.name: {"shape": list(own.shape), "split": p.is_distributed, "digest": hashlib.sha256(own).hexdigest()}
+        for name, p in trainer.run.decoder.state_dict().items()
+        for at, own in stacks.get(id(p), Placement(name, ())).unstacked(p.numpy())
     }
     (output / f"held-{trainer.layout.process_rank}.json").write_text(json.dumps(held))
     size = sum(p.numpy().nbytes for p in trainer.run.decoder.parameters() if p.stop_gradient)
