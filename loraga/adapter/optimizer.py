@@ -1,6 +1,7 @@
 """The whitened optimizer. docs/method.md gives its formulas."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
@@ -16,7 +17,7 @@ from loraga.adapter.files import WHITENING_PARTS, Tensors
 from loraga.adapter.layers import applied_init
 from loraga.adapter.live import factor_parameters
 from loraga.compat.layers import full_precision
-from loraga.config.method import WHITENED_BETAS
+from loraga.config.method import STEP_ENTRIES, WHITENED_BETAS
 from loraga.errors import InputError, abbreviate
 from loraga.factors.whitening import Whitening, equalizer, unsplit
 from loraga.parallel.layout import Layout
@@ -32,6 +33,7 @@ class _Kind(NamedTuple):
     is_b: bool
     shape: Shape
     is_split: bool
+    part: int = 0  # A step takes about ten copies of a stack, so a large one is cut into parts.
 
 
 class _Direction(NamedTuple):
@@ -102,11 +104,13 @@ class WhitenedOptimizer(AdamW):
         if self._get_auxiliary_var("found_inf"):  # The float16 gradient overflowed, so the step is skipped.
             return result
         groups: dict[_Kind, list[Pair]] = {}
+        entries: Counter[_Kind] = Counter()
         for parameter, gradient in parameters_and_grads:
             placement = self._placements.get(parameter.name)
             if gradient is not None and placement:
                 kind = _Kind(placement.names[0].endswith("lora_B"), placement.shape, placement.axis is not None)
-                groups.setdefault(kind, []).append((parameter, gradient))
+                groups.setdefault(kind._replace(part=entries[kind] // STEP_ENTRIES), []).append((parameter, gradient))
+                entries[kind] += math.prod(parameter.shape)
         if groups:
             with full_precision():
                 self._step_factors(groups)

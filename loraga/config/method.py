@@ -24,6 +24,7 @@ DEFAULT_GAMMA = {"lora_ga": 64, "lora_one": 128, "standard": 64, "whitened": 64}
 # changes the model on all text. A larger γ needs a larger rate, so it is the default only where the rate is measured.
 AUTO_RATE_GAMMA = {"lora_ga": 4096, "lora_one": 8192}
 WHITENED_BETAS = (0.5, 0.9)
+STEP_ENTRIES = 2**22  # The whitened optimizer steps about so many entries of the factors at a time.
 
 
 @dataclass(frozen=True, kw_only=True)
