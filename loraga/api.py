@@ -274,7 +274,7 @@ def _sample(
     with layout.all_or_raise():
         if layout.is_first:
             options = decoder.builder.options
-            engine = LocalEngine(EngineModel(model.base, options.dtype, options.fusion))
+            engine = LocalEngine(EngineModel(model.base, options.dtype, options.fusion, "attention" in options.kernels))
             engine.refit(updates, rows)
             completions = engine.sample(requests, sampling, tick)
     return layout.gather(completions, Completion)[0]

@@ -47,13 +47,18 @@ class Objective(ABC):
             return share * scale
 
         passes.backward(batches, scaled_share, tick, pause)
-        return passes.layout.sum_over_replicas([float(sum(shares))])[0]
+        return passes.layout.sum_over_replicas(_total(shares))[0]
 
     def evaluate(self, passes: Passes, batches: Sequence[MicroBatch], tick: Tick = do_nothing) -> float:
         """The mean loss, without dropout."""
-        sums: list[float] = []
-        passes.forward(batches, lambda output, batch: sums.append(float(self.summed_loss(output, batch))), tick)
-        return passes.layout.sum_over_replicas([sum(sums)])[0] / self.count
+        sums: list[paddle.Tensor] = []
+        passes.forward(batches, lambda output, batch: sums.append(self.summed_loss(output, batch)), tick)
+        return passes.layout.sum_over_replicas(_total(sums))[0] / self.count
+
+
+def _total(losses: Sequence[paddle.Tensor]) -> paddle.Tensor:
+    """Their sum as a vector of one, still on the device. A stage before the last has no losses."""
+    return sum((loss.astype("float64").reshape([1]) for loss in losses), paddle.zeros([1], "float64"))
 
 
 class PerLabel:

@@ -24,6 +24,7 @@ _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "v
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 96}
 MODELS: dict[str, dict[str, Any]] = {
     "Llama": {},
+    "Gemma 2": {"model_type": "gemma2", "sliding_window": 2048, "attn_logit_softcapping": 50.0},
     "Qwen3 MoE": {"model_type": "qwen3_moe", **_EXPERTS},
     "Qwen3.5": {
         "model_type": "qwen3_5_text",
@@ -74,12 +75,15 @@ _COMMON = {
     "max_steps": 2,  # The optimizer's state exists from the second step on.
     "save_strategy": "no",
 }
+HEADING = (
+    "| Case | Model | Stage | Init, estimated / measured | Training, estimated / measured |\n" + "| --- " * 5 + "|"
+)
 
 
-def compare(case: str, device: str, folder: Path) -> None:
-    model, own = CASES[case]
+def compare(case: str, model: str, own: dict[str, Any], device: str, folder: Path) -> None:
     keys: dict[str, Any] = _COMMON | own | {"device": device, "output_dir": str(folder / "out")}
-    base = write_random_model(folder / "model", _WIDTH, _FFN, layers=_LAYERS, **_HEADS | MODELS[model])
+    config = _HEADS | MODELS[model] | {"max_position_embeddings": 32768}
+    base = write_random_model(folder / "model", _WIDTH, _FFN, layers=_LAYERS, **config)
     count = keys["per_device_train_batch_size"] * keys.get("gradient_accumulation_steps", 1)
     count *= keys.get("data_parallel_degree", 1)
     rows = write_random_rows(folder / "rows.jsonl", count, keys["max_length"])
@@ -108,11 +112,10 @@ def main() -> None:
     args = parser.parse_args()
     if not set(args.cases) <= set(CASES):
         parser.error(f"the cases are {', '.join(CASES)}")
-    print("| Case | Model | Stage | Init, estimated / measured | Training, estimated / measured |")
-    print("| --- " * 5 + "|")
+    print(HEADING)
     for case in args.cases or CASES:
         with tempfile.TemporaryDirectory() as folder:
-            compare(case, args.device, Path(folder))
+            compare(case, *CASES[case], args.device, Path(folder))
 
 
 if __name__ == "__main__":

@@ -259,7 +259,7 @@ class AdapterTrainer(ABC):
 
     def _stop_if_preempted(self) -> None:
         """If any rank has been sent SIGTERM, all save the steps so far and end."""
-        if self.layout.sum_over_world([float(self._sigterm.has_arrived)])[0]:
+        if self.layout.is_true_anywhere(self._sigterm.has_arrived):
             self.save_checkpoint(is_sound=False)  # There may be no time to check the weights.
             message = f"terminated by SIGTERM. Step {self.step} is saved, and the same command resumes from it."
             raise JobFailedError(TERMINATED, message)

@@ -92,12 +92,12 @@ class AdaptedModel(LoRAModel):
             return (self._mean_loss(hidden, packed["labels"]),)
 
         ids, labels, is_real = self._arrays(batch)
-        hidden = self.model(paddle.to_tensor(ids[is_real]), paddle.to_tensor(is_real.cumsum(1)[is_real] - 1))
+        hidden = self.model(ids[is_real], is_real.cumsum(1)[is_real] - 1)
         places = np.maximum(is_real.cumsum() - 1, 0)  # Padding takes the state of some real token.
         logits = self.model.head.logits(paddle.gather(hidden, paddle.to_tensor(places))).reshape([*ids.shape, -1])
         if batch["labels"] is None:
             return (logits,)
-        return self._mean_loss(hidden, paddle.to_tensor(labels[is_real])), logits
+        return self._mean_loss(hidden, labels[is_real]), logits
 
     def labelled_rows(self, batch: Padded) -> list[Row]:
         """The rows that have a label, without their padding."""
@@ -129,15 +129,14 @@ class AdaptedModel(LoRAModel):
             raise InputError(f"the batch has a token or a label outside the model's {vocab_size} tokens")
         return ids.astype(np.int64), labels.astype(np.int64), is_real
 
-    def _packed(self, groups: Sequence[Sequence[Row]]) -> list[dict[str, paddle.Tensor]]:
+    def _packed(self, groups: Sequence[Sequence[Row]]) -> list[dict[str, np.ndarray]]:
         awaits_init = self.init_keys and self.init_keys.get("method") != "standard" and applied_init(self) is None
         if awaits_init and self.model.training and not self._has_warned:
             self._has_warned = True
             console.warn("the adapter still has the standard start. LoRAGATrainer(...).initialize() gives it its init.")
-        batches = pack(groups, self.sharing, same_length=True, multiple=1)
-        return [{key: paddle.to_tensor(array) for key, array in batch.items()} for batch in batches]
+        return pack(groups, self.sharing, same_length=True, multiple=1)
 
-    def _mean_loss(self, hidden: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
+    def _mean_loss(self, hidden: paddle.Tensor, labels: np.ndarray | paddle.Tensor) -> paddle.Tensor:
         return -self.model.score(hidden, labels.flatten())[0].mean()
 
     def _prepare_pipeline_inputs_func(self, batches: Padded | list[Padded]) -> list[Any]:

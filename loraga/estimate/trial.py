@@ -124,7 +124,7 @@ class _Outputs:
 
         def keep(hidden: paddle.Tensor, batch: MicroBatch) -> None:
             with full_precision():
-                states.append(hidden.astype("float32").numpy()[np.flatnonzero(batch.labels.numpy() != IGNORE)])
+                states.append(hidden.astype("float32").numpy()[np.flatnonzero(np.asarray(batch.labels) != IGNORE)])
 
         self._setup.passes.forward(self._batches, keep)
         return states

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from loraga import console
 from loraga.adapter.files import Spec
 from loraga.adapter.model import AdaptedModel
 from loraga.base.checkpoint import Checkpoint
@@ -11,7 +10,7 @@ from loraga.model.build import build_decoder, load_weights
 from loraga.model.builder import Options
 from loraga.model.decoder import Decoder
 from loraga.model.fused import Kernel
-from loraga.model.fused_check import SHORT_ROWS, Verdict, check_kernels
+from loraga.model.fused_check import SHORT_ROWS, Verdict, check_kernels, usable_kernels
 from loraga.parallel.layout import Layout
 
 
@@ -25,9 +24,6 @@ def load_decoder(plan: ModelPlan, base: Checkpoint, layout: Layout) -> Decoder:
     config = plan.config
     with layout.all_or_raise():
         verdicts = kernel_verdicts(plan)
-    for kernel, verdict in verdicts.items():
-        if not verdict.is_usable:
-            console.warn(f"this run has the plain, slower form of Paddle's fused {kernel}, because {verdict}")
     options = Options(
         dtype=plan.weight_dtype,
         fusion=plan.fusion,
@@ -36,7 +32,7 @@ def load_decoder(plan: ModelPlan, base: Checkpoint, layout: Layout) -> Decoder:
         spread_experts=plan.degrees.spread_experts,
         recompute=config.recompute,
         amp_dtype=plan.amp_dtype,
-        kernels=frozenset(kernel for kernel, verdict in verdicts.items() if verdict.is_usable),
+        kernels=usable_kernels(verdicts, "this run"),
         quantized=base.schemes,
     )
     decoder = build_decoder(plan.architecture, layout, options)

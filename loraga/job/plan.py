@@ -175,7 +175,8 @@ class Plan:
         return self._weights
 
     def engine_model(self) -> EngineModel:
-        return EngineModel(self.convert_model(), self.model.weight_dtype, self.model.fusion)
+        flash_attention = self.config.use_flash_attention is not False
+        return EngineModel(self.convert_model(), self.model.weight_dtype, self.model.fusion, flash_attention)
 
     def sample(self) -> Sample:
         """The rows on which the learning rate and the whitening are measured, whatever the init."""

@@ -2,7 +2,8 @@
 
 Both map a micro-batch's [tokens] ids and positions to final hidden states, from which `score` computes
 only the logits that labels need. Given `label_rows` too, only the states of tokens with a label are meaningful.
-There are two because fleet's `PipelineLayer` can't be built in one process.
+They take arrays on the host or tensors. Arrays are quicker, since the host plans the pass from the positions.
+There are two containers because fleet's `PipelineLayer` can't be built in one process.
 """
 
 from collections.abc import Callable
@@ -32,10 +33,13 @@ from loraga.model.layers import Block, Embedding
 from loraga.model.linear import MAIN
 from loraga.model.norms import FinalNorm
 from loraga.model.token_rows import TokenTable
+from loraga.model.upload import upload
 from loraga.spec.architecture import PerLayerInput
 from loraga.spec.entries import Entry
 from loraga.spec.names import HEAD
 from loraga.spec.tensors import stage_layers
+
+Array = np.ndarray | paddle.Tensor
 
 
 class Decoder(PretrainedModel):
@@ -55,19 +59,24 @@ class Decoder(PretrainedModel):
         """The output head, which only the last stage has."""
         raise NotImplementedError
 
-    def score(self, hidden: paddle.Tensor, labels: paddle.Tensor, temperature: float = 1.0) -> Pair:
+    def score(self, hidden: paddle.Tensor, labels: Array, temperature: float = 1.0) -> Pair:
         """The log-probability of each label, and whether it is the likeliest token. Call it on the last stage."""
-        labelled = np.flatnonzero(labels.numpy() != IGNORE)
+        labels = np.asarray(labels)
+        labelled = np.flatnonzero(labels != IGNORE)
         if not len(labelled):  # A zero that depends on `hidden` keeps the ranks' backward passes in step.
             if self.head.own_rows:  # The replicas then all have a gradient for these rows too.
-                return self.head(hidden[:1], paddle.zeros([1], labels.dtype))[0] * 0, paddle.zeros([1])
+                return self.head(hidden[:1], paddle.zeros([1], "int64"))[0] * 0, paddle.zeros([1])
             return hidden[:1, 0].astype("float32") * 0, paddle.zeros([1])
-        index = paddle.to_tensor(labelled)
-        return self.head(paddle.gather(hidden, index), paddle.gather(labels, index), temperature)
+        index, targets = upload(labelled, labels[labelled])
+        return self.head(paddle.gather(hidden, index), targets, temperature)
 
     def _context(self, table: np.ndarray) -> Context:
         wanted = np.flatnonzero(table[2] != NO_ROW) if len(table) > 2 else None
-        return packed_rows(table[1], self.builder.options.kernels, wanted)
+        return packed_rows(table[1], self.builder.options, wanted)
+
+    @property
+    def _token_shards(self) -> int:
+        return self.builder.layout.tp_degree if self.builder.options.sequence_parallel else 1
 
     def _autocast(self) -> AbstractContextManager[object]:
         """The model's own mixed precision, for a caller that has not turned it on."""
@@ -119,12 +128,11 @@ class WholeDecoder(Decoder):
     def head(self) -> Head:
         return self.lm_head
 
-    def forward(
-        self, input_ids: paddle.Tensor, position_ids: paddle.Tensor, label_rows: paddle.Tensor | None = None
-    ) -> paddle.Tensor:
-        return self.run(input_ids, self._context(_token_table(input_ids, position_ids, label_rows).numpy()))
+    def forward(self, input_ids: Array, position_ids: Array, label_rows: Array | None = None) -> paddle.Tensor:
+        table = _token_table(input_ids, position_ids, label_rows)
+        return self.run(table[0], self._context(table))
 
-    def run(self, input_ids: paddle.Tensor, context: Context) -> paddle.Tensor:
+    def run(self, input_ids: np.ndarray, context: Context) -> paddle.Tensor:
         """The forward pass, with `context` deciding what each token attends to."""
         body, options = getattr(self, self.builder.architecture.prefix), self.builder.options
         recomputed = len(body.layers) if options.recompute else 0
@@ -132,9 +140,10 @@ class WholeDecoder(Decoder):
         if self.activation_tokens and not options.spread_experts:
             kept = len(body.layers) * self.activation_tokens // len(input_ids)
             recomputed = max(recomputed, len(body.layers) - kept)
+        ids = context.begin(input_ids, self._token_shards)
         with self._autocast():
-            x = body.embed_tokens(input_ids)
-            carried = {TOKENS: input_ids, EMBEDDED: x}
+            x = body.embed_tokens(ids)
+            carried = {TOKENS: ids, EMBEDDED: x}
             for index, block in enumerate(body.layers):
                 x = _run_block(block, x, context, carried, recomputed=index < recomputed)
             return body.norm(x)
@@ -178,17 +187,18 @@ class StageDecoder(Decoder, PipelinePretrainedModel, PipelineLayer):
     def forward(self, inputs: Pair | paddle.Tensor, chunk_id: int | None = None) -> Pair | paddle.Tensor:
         """Maps ids or activations, with their `_token_table`, to the next stage's input or to final states."""
         if isinstance(inputs, paddle.Tensor):  # A Trainer that has not trained evaluates on bare [rows, tokens] ids.
-            ids = inputs.flatten()
-            inputs = ids, _token_table(ids, paddle.arange(inputs.shape[1]).tile([len(inputs)]), None)
+            ids, positions = inputs.flatten(), np.tile(np.arange(inputs.shape[1]), len(inputs))
+            inputs = ids, paddle.to_tensor(_token_table(ids, positions, None))
         (x, sent), options = inputs, self.builder.options
         # Stages exchange tensors of one length, but compute only on the part that holds rows.
-        shards = self.builder.layout.tp_degree if options.sequence_parallel else 1
-        table = sent.numpy()
+        shards, table = self._token_shards, sent.numpy()
         positions = table[1]
         used = max(1, int((positions != PADDING).sum()))
         used += -used % shards
         x, context = x[: used * len(x) // len(positions)], self._context(table[:, :used])
         self.update_run_function(chunk_id)
+        if any(isinstance(part, Block) and part.is_last for part in self.run_function):
+            context.begin(table[0, :used], shards)
         carried: Carried = {}
         if not isinstance(self.run_function[0], Embedding):
             x, carried = self._message.unpack(x)
@@ -211,20 +221,20 @@ class StageDecoder(Decoder, PipelinePretrainedModel, PipelineLayer):
         return needing_gradient(x), sent.clone()  # Fleet frees what it has sent.
 
     @staticmethod
-    def _prepare_pipeline_inputs_func(batch: dict[str, paddle.Tensor]) -> tuple[Pair, paddle.Tensor]:
+    def _prepare_pipeline_inputs_func(batch: dict[str, Array]) -> tuple[Pair, paddle.Tensor]:
         """PaddleNLP's name for what the first stage and the last stage each take from a batch."""
-        ids = batch["input_ids"]
-        return (ids, _token_table(ids, batch["position_ids"], batch.get("label_rows"))), batch["labels"]
+        table = _token_table(batch["input_ids"], batch["position_ids"], batch.get("label_rows"))
+        ids, sent, labels = upload(table[0], table, np.asarray(batch["labels"]))
+        return (ids, sent), labels
 
 
 def _is_outer_table(name: str, layer: nn.Layer) -> bool:
     return isinstance(layer, TokenTable) and PerLayerInput.name not in name
 
 
-def _token_table(ids: paddle.Tensor, positions: paddle.Tensor, label_rows: paddle.Tensor | None) -> paddle.Tensor:
-    """All in one tensor of [2 or 3, tokens], which takes one message to the next stage and one copy to the host."""
-    rows = [ids.astype(positions.dtype), positions]
-    return paddle.stack(rows if label_rows is None else [*rows, label_rows])
+def _token_table(ids: Array, positions: Array, label_rows: Array | None) -> np.ndarray:
+    """All in one array of [2 or 3, tokens], which takes one message to the next stage."""
+    return np.stack([np.asarray(row, np.int64) for row in (ids, positions, label_rows) if row is not None])
 
 
 def _by_parts(action: Callable, entry: Entry, degree: int, is_split: bool, x: Any, *, is_column: bool) -> Any:

@@ -12,7 +12,8 @@ import paddle.nn.functional as F
 from paddle.autograd import PyLayer, PyLayerContext
 from paddle.incubate.nn.functional import fused_rotary_position_embedding
 
-from loraga.compat.layers import full_precision, needing_gradient, pop_saved, to_tensor
+from loraga.compat.layers import full_precision, needing_gradient, pop_saved
+from loraga.model.upload import upload
 from loraga.spec.architecture import Norm
 from loraga.spec.mixers import Attention
 
@@ -44,20 +45,26 @@ def fits_rotary(spec: Attention) -> bool:
     return rotary.start % 2 == 0 if rotary.interleaved else 2 * len(rotary.frequencies) == spec.head_dim
 
 
-class Rotation:
-    """Turns queries or keys of [1, tokens, heads, head_dim]. The tables must have their dtype."""
+class Rotations:
+    """Turns queries and keys of [tokens, heads * head_dim] in `dtype`, which the kernel's tables must have too."""
 
-    def __init__(self, spec: Attention, positions: np.ndarray, row_lengths: np.ndarray, dtype: paddle.dtype) -> None:
+    def __init__(self, spec: Attention, positions: np.ndarray, row_lengths: np.ndarray, dtype: str) -> None:
         cos, sin = spec.rotary.tables(spec.head_dim, positions, row_lengths)
         sin[:, spec.rotary.pairs()[0]] *= -1  # The kernel brings this sign itself.
-        self._cos, self._sin = (to_tensor(table[None, :, None], dtype) for table in (cos, sin))
-        self._interleaved = spec.rotary.interleaved
+        tables = upload(cos[None, :, None], sin[None, :, None], spec.rotary.query_scales(positions))
+        self._cos, self._sin, self._query_scales = (table.astype(dtype) for table in tables)
+        self._spec = spec
+        self.scale_left = spec.scale  # The scores still have to be multiplied by this.
 
-    def __call__(self, x: paddle.Tensor) -> paddle.Tensor:
+    def queries(self, x: paddle.Tensor) -> paddle.Tensor:
+        return self.keys(x) * self._query_scales if self._spec.rotary.query_growth else self.keys(x)
+
+    def keys(self, x: paddle.Tensor) -> paddle.Tensor:
         with full_precision():  # Paddle's "neox style" is the one that pairs neighbours.
+            heads = x.astype(self._cos.dtype).reshape([1, len(x), -1, self._spec.head_dim])
             return fused_rotary_position_embedding(
-                x, sin=self._sin, cos=self._cos, use_neox_rotary_style=self._interleaved
-            )[0]
+                heads, sin=self._sin, cos=self._cos, use_neox_rotary_style=self._spec.rotary.interleaved
+            )[0].reshape(x.shape)
 
 
 def attend(

@@ -4,14 +4,14 @@ Whether a kernel exists depends on the device, its generation, the dtype and the
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import paddle
 
-from loraga import seeding
+from loraga import console, seeding
 from loraga.compat.layers import dtype_name, full_precision
 from loraga.model import fused
 from loraga.model.attention import AttentionPlan, Heads
@@ -74,6 +74,14 @@ def check_kernels(
     return verdicts
 
 
+def usable_kernels(verdicts: Mapping[Kernel, Verdict], user: str) -> frozenset[Kernel]:
+    """Warns of each kernel that `user` has to do without."""
+    for kernel, verdict in verdicts.items():
+        if not verdict.is_usable:
+            console.warn(f"{user} has the plain, slower form of Paddle's fused {kernel}, because {verdict}")
+    return frozenset(kernel for kernel, verdict in verdicts.items() if verdict.is_usable)
+
+
 def _cases(
     architecture: Architecture, weight_dtype: str, positions: np.ndarray
 ) -> Iterator[tuple[Kernel, Compute, list[int]]]:
@@ -95,7 +103,7 @@ def _attend(
 ) -> paddle.Tensor:
     q, k, v = inputs
     sinks = _drawn((1, spec.heads))[0] if spec.sinks else None
-    return AttentionPlan(positions, spec, kernels).mix(Heads(0, spec, q, k, v, sinks, dtype_name(q)))
+    return AttentionPlan(positions, spec, kernels, dtype_name(q)).mix(Heads(0, spec, q, k, v, sinks))
 
 
 def _drawn(shape: tuple[int, int], number: int = 0) -> paddle.Tensor:

@@ -116,11 +116,11 @@ class _Tiles:
 
     def replace(self, own: OwnRows, own_logits: paddle.Tensor, labels: paddle.Tensor) -> Pair:
         """Leave the base's rows of these tokens out from now on. Returns the last two arguments of `score`."""
-        homes, columns = np.divmod(own.ids, self.width)
-        for home in np.unique(homes).tolist():
-            is_replaced = np.isin(np.arange(self.width), columns[homes == home])
-            self._masks[home - self._first] = paddle.to_tensor(is_replaced * _REPLACED, "float32")
-        is_label = (labels[:, None] == paddle.to_tensor(own.ids)).astype("float32")
+        for home in np.unique(own.ids // self.width).tolist():
+            if 0 <= home - self._first < self._count:
+                slots = own.slots[home * self.width : (home + 1) * self.width]
+                self._masks[home - self._first] = (slots >= 0).astype("float32") * _REPLACED
+        is_label = (paddle.gather(own.slots, labels)[:, None] == paddle.arange(len(own.ids))).astype("float32")
         return paddle.tanh(own_logits / self._cap) * self._cap if self._cap else own_logits, is_label
 
     def _tile(self, index: int) -> paddle.Tensor:

@@ -43,7 +43,7 @@ def sigmoid(x: paddle.Tensor) -> paddle.Tensor:
     return (x * 0.5).tanh_().scale_(0.5, 0.5)
 
 
-def _times(x: paddle.Tensor, factor: paddle.Tensor) -> paddle.Tensor:
+def times(x: paddle.Tensor, factor: paddle.Tensor) -> paddle.Tensor:
     """`factor` is a row or a column. The product overwrites its copies while they are still in the cache."""
     repeats = [*x.shape[:-1], 1] if factor.ndim == 1 else [x.shape[-1]]
     return factor.tile(repeats).multiply_(x)
@@ -58,15 +58,15 @@ class _RMSNorm(PyLayer):
     @staticmethod
     def forward(ctx: PyLayerContext, x: paddle.Tensor, weight: paddle.Tensor, eps: float) -> paddle.Tensor:
         scale = paddle.rsqrt(_row_means(x * x) + eps)
-        unit = _times(x, scale)
+        unit = times(x, scale)
         ctx.saved = (unit, scale, weight.detach())
-        return _times(unit, weight)
+        return times(unit, weight)
 
     @staticmethod
     def backward(ctx: PyLayerContext, gradient: paddle.Tensor) -> tuple[paddle.Tensor, None]:
         unit, scale, weight = pop_saved(ctx)
-        gradient = _times(gradient, weight)
-        return _times(gradient.subtract_(_times(unit, _row_means(gradient * unit))), scale), None
+        gradient = times(gradient, weight)
+        return times(gradient.subtract_(times(unit, _row_means(gradient * unit))), scale), None
 
 
 class _SwiGLU(PyLayer):

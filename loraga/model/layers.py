@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
 import paddle
 import paddle.nn.functional as F
 from paddle import nn
@@ -80,7 +79,7 @@ class Block(nn.Layer):
         index = int(name.rpartition(".")[2])
         spec = self._spec = architecture.layers[index]
         self.reads, self.writes = read_by(architecture, index), written_by(architecture, index)
-        self._is_last, self._kernels = index == len(architecture.layers) - 1, builder.options.kernels
+        self.is_last, self._kernels = index == len(architecture.layers) - 1, builder.options.kernels
         self._token_shards = builder.layout.tp_degree if split_tokens else 1
 
         self.add_sublayer(spec.mixer.name, MIXERS[type(spec.mixer)](builder, f"{name}.{spec.mixer.name}", index))
@@ -109,18 +108,15 @@ class Block(nn.Layer):
         before, after, *_ = self._spec.norm_names
         mixer, normed = getattr(self, self._spec.mixer.name), self._norm(before, x)
         own_input = self.per_layer_input(carried) if self._spec.per_layer_input else None
-        if not self._is_last or context.wanted is None:
+        if not self.is_last or context.picked is None:
             return self._after_mixer(x + self._norm(after, mixer(normed, context, carried)), own_input, context.real)
 
-        # No later layer attends to this one's output, so it goes on with the wanted tokens alone. Padding makes
-        # their number a multiple of the shards'. In the result, each other token gets a copy of the first.
-        count, sources = len(context.wanted), np.zeros(len(x) * self._token_shards, np.int64)
-        sources[context.wanted] = np.arange(count)
-        padding = -count % self._token_shards if count else self._token_shards
-        only = paddle.to_tensor(np.pad(context.wanted, (0, padding)))
+        # No later layer attends to this one's output, so it goes on with the wanted tokens alone. In the result,
+        # each other token gets a copy of the first.
+        count, only, sources = context.picked
         x = self._take(x, only) + self._norm(after, mixer(normed, context, carried, only))
         own_input = None if own_input is None else self._take(own_input, only)
-        return self._take(self._after_mixer(x, own_input, count), paddle.to_tensor(sources))
+        return self._take(self._after_mixer(x, own_input, count), sources)
 
     def _after_mixer(self, x: paddle.Tensor, own_input: paddle.Tensor | None, real: int) -> paddle.Tensor:
         """From here on, each token stands alone. Those from `real` on are padding."""

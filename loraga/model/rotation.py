@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 
 from loraga.compat.layers import full_precision
+from loraga.model.upload import upload
 from loraga.spec.mixers import Attention
 from loraga.spec.rotary import Rotary
 
@@ -16,12 +17,13 @@ _SHORTEST_RUN = 16  # A product moves shorter runs of features more quickly than
 class Rotations:
     """The rotations of the queries and of the keys of some tokens. That of the queries also applies the scale."""
 
+    scale_left = 1.0  # The scores need no further factor.
+
     def __init__(self, spec: Attention, positions: np.ndarray, row_lengths: np.ndarray) -> None:
-        cos, sin = map(paddle.to_tensor, spec.rotary.tables(spec.head_dim, positions, row_lengths))
-        scale = spec.scale
-        if spec.rotary.query_growth:
-            scale = paddle.to_tensor(spec.scale * spec.rotary.query_scales(positions))
-        self.queries = Rotation(spec.rotary, cos * scale, sin * scale, spec.heads)
+        tables = np.stack(spec.rotary.tables(spec.head_dim, positions, row_lengths))
+        scaled = tables * (np.float32(spec.scale) * spec.rotary.query_scales(positions))
+        query_cos, query_sin, cos, sin = upload(*scaled, *tables)
+        self.queries = Rotation(spec.rotary, query_cos, query_sin, spec.heads)
         self.keys = Rotation(spec.rotary, cos, sin, spec.kv_heads)
 
 
@@ -30,8 +32,8 @@ class Rotation:
 
     def __init__(self, rotary: Rotary, cos: paddle.Tensor, sin: paddle.Tensor, heads: int) -> None:
         # Each head gets its own copy of the tables, because a product that broadcasts is slow on CPU.
-        tokens = paddle.to_tensor(np.arange(len(cos) * heads) // heads)
-        self._cos, self._sin = paddle.gather(cos, tokens), paddle.gather(sin, tokens)
+        with full_precision():
+            self._cos, self._sin = (table.tile([1, heads]).reshape([-1, table.shape[1]]) for table in (cos, sin))
         self._rotary = rotary
 
     def __call__(self, x: paddle.Tensor, *, back: bool = False) -> paddle.Tensor:
@@ -53,10 +55,17 @@ class Rotation:
 
 @lru_cache(maxsize=8)
 def _swapped_runs(rotary: Rotary, count: int, size: int, run: int, device: str) -> paddle.Tensor:
-    """A feature that has no partner stays in its place, where the sine is zero."""
+    """Each run's partner among the runs of `count` heads."""
+    starts = paddle.arange(0, count * size // run, size // run)
+    return (starts[:, None] + _partner_runs(rotary, size, run, device)).flatten()
+
+
+@lru_cache(maxsize=8)
+def _partner_runs(rotary: Rotary, size: int, run: int, device: str) -> paddle.Tensor:
+    """The same within one head. A feature that has no partner stays in its place, where the sine is zero."""
     partners, (first, second) = np.arange(size), rotary.pairs()
     partners[first], partners[second] = second, first
-    return paddle.to_tensor(((np.arange(count)[:, None] * size + partners[::run]) // run).ravel(), place=device)
+    return paddle.to_tensor(partners[::run] // run, place=device)
 
 
 @lru_cache(maxsize=8)

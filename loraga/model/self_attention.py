@@ -63,7 +63,7 @@ class SelfAttention(nn.Layer):
             q = self.q_norm.by_head(q)
 
         sinks = None if self.sinks is None else self.sinks.detach().astype("float32")
-        mixed = context.mix(Heads(self._kv_layer, self._spec, q, k, v, sinks, self._options.product_dtype))
+        mixed = context.mix(Heads(self._kv_layer, self._spec, q, k, v, sinks))
         if spec.output_gate:
             mixed = mixed * F.sigmoid(gate).astype(mixed.dtype)
         return self.o_proj(mixed if only is None else paddle.gather(mixed, only))
@@ -111,7 +111,7 @@ class LatentSelfAttention(nn.Layer):
         if spec.query_rank:
             self.q_a_layernorm = RMSNorm(builder, f"{name}.q_a_layernorm", Norm(spec.latent_eps))
         self.kv_a_layernorm = RMSNorm(builder, f"{name}.kv_a_layernorm", Norm(spec.latent_eps))
-        self._index, self._dtype = index, options.product_dtype
+        self._index = index
         self._spec = replace(spec, heads=spec.heads // builder.layout.tp_degree)
 
     def forward(
@@ -132,7 +132,7 @@ class LatentSelfAttention(nn.Layer):
         plain_keys, v = _split_heads(self.kv_b_proj(latent), [spec.plain_dim, spec.value_dim])
         rotary_keys = self.kv_b_proj.split.before(rotary_key).astype(v.dtype).unsqueeze(1).tile([1, spec.heads, 1])
         k = paddle.concat([plain_keys.reshape([0, spec.heads, -1]), rotary_keys], axis=-1).reshape([0, -1])
-        return context.mix(Heads(self._index, spec.attention, q, k, v, None, self._dtype))
+        return context.mix(Heads(self._index, spec.attention, q, k, v, None))
 
     def _attend_to_latent(
         self, q: paddle.Tensor, latent: paddle.Tensor, rotary_key: paddle.Tensor, context: Context
@@ -153,7 +153,7 @@ class LatentSelfAttention(nn.Layer):
             queries = paddle.concat([paddle.matmul(plain, to_keys, transpose_y=True), rotary], axis=-1)
             queries = queries.transpose([1, 0, 2]).reshape([0, -1]).astype(latent.dtype)
             keys = paddle.concat([latent, rotary_key.astype(latent.dtype)], axis=-1)
-            mixed = context.mix(Heads(self._index, spec.latent_attention, queries, keys, latent, None, self._dtype))
+            mixed = context.mix(Heads(self._index, spec.latent_attention, queries, keys, latent, None))
             outputs = mixed.astype("float32").reshape([0, spec.heads, -1]).transpose([1, 0, 2]) @ to_values
             return outputs.transpose([1, 0, 2]).reshape([0, -1]).astype(q.dtype)
 

@@ -22,15 +22,20 @@ class MicroBatch:
     """What one forward pass takes.
 
     A packed micro-batch holds some of the rows of a global batch, and knows which. So an objective can keep a value
-    for each of its rows or labels in one array, wherever packing has put them.
+    for each of its rows or labels in one array, wherever packing has put them. Its arrays stay on the host, where the
+    decoder plans its pass from them. A script's collator gives tensors.
     """
 
     inputs: dict[str, Any]  # These are the model's keyword arguments.
-    labels: paddle.Tensor  # It is None where a script's collator gives none.
+    labels: np.ndarray | paddle.Tensor  # It is None where a script's collator gives none.
     # For each label in order, these give its row in the global batch, and its place among that batch's labels.
     # A pair counts as two rows here.
     row_numbers: np.ndarray = field(default_factory=_no_labels)
     label_places: np.ndarray = field(default_factory=_no_labels)
+
+    @property
+    def is_packed(self) -> bool:
+        return isinstance(self.labels, np.ndarray)
 
     def take(self, per_label: np.ndarray) -> paddle.Tensor:
         """This micro-batch's part of the global batch's values. Without labels it is one zero, as the scores are."""
@@ -38,12 +43,11 @@ class MicroBatch:
 
     def as_filler(self) -> "MicroBatch":
         """A micro-batch of the same shape without labels. If it is packed it is all padding, which costs nothing."""
-        inputs = dict(self.inputs)
-        if "position_ids" in inputs and inputs["position_ids"].ndim == 1:
-            for key, fill in (("position_ids", PADDING), ("label_rows", NO_ROW)):
-                if key in inputs:
-                    inputs[key] = paddle.full_like(inputs[key], fill)
-        return MicroBatch(inputs, paddle.full_like(self.labels, IGNORE))
+        if not self.is_packed:
+            return MicroBatch(self.inputs, paddle.full_like(self.labels, IGNORE))
+        fills = {"input_ids": 0, "position_ids": PADDING, "label_rows": NO_ROW}
+        inputs = {key: np.full_like(array, fills[key]) for key, array in self.inputs.items()}
+        return MicroBatch(inputs, np.full_like(self.labels, IGNORE))
 
     def as_keywords(self) -> dict[str, Any]:
         """The batch as a collator gives it."""
@@ -77,9 +81,8 @@ class Packer:
         ends = np.cumsum(counts)
         batches = []
         for group, arrays in zip(groups, packed, strict=True):
-            inputs = {key: paddle.to_tensor(array) for key, array in arrays.items()}
-            labels = inputs.pop("labels")
-            batch = MicroBatch(inputs, labels)
+            labels = arrays.pop("labels")
+            batch = MicroBatch(arrays, labels)
             if numbers := [number_of[id(row)] for row, _ in self.sharing.arrange(group)]:
                 places = np.concatenate([np.arange(ends[n] - counts[n], ends[n]) for n in numbers])
                 batch = replace(batch, row_numbers=np.repeat(numbers, counts[numbers]), label_places=places)

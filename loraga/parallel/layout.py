@@ -101,16 +101,24 @@ class Layout:
         parts = paddle.split(joined, [int(x.size) for x in tensors])
         return [part.reshape(x.shape) for part, x in zip(parts, tensors, strict=True)]
 
-    def sum_over_world(self, values: list[float]) -> list[float]:
-        if self.world_size == 1:
+    def sum_over_world(self, values: list[float] | paddle.Tensor) -> list[float]:
+        """Values that are on the device already, as a vector, cost one read and no upload."""
+        if isinstance(values, list) and self.world_size == 1:
             return values
-        tensor = paddle.to_tensor(values, "float64")
-        dist.all_reduce(tensor)
+        tensor = paddle.to_tensor(values, "float64") if isinstance(values, list) else values.astype("float64").clone()
+        if self.world_size > 1:
+            dist.all_reduce(tensor)
         return tensor.tolist()
 
-    def sum_over_replicas(self, values: list[float]) -> list[float]:
+    def sum_over_replicas(self, values: list[float] | paddle.Tensor) -> list[float]:
         """Sum what the last stages have computed. Tensor shards hold equal values, and other stages give zeros."""
-        return self.sum_over_world(values if self.tp_rank == 0 else [0.0] * len(values))
+        return self.sum_over_world(values if self.tp_rank == 0 else paddle.zeros([len(values)], "float64"))
+
+    def is_true_anywhere(self, condition: bool) -> bool:
+        """Whether any process has this `condition`. A kernel writes the vote, so only the result is copied."""
+        if self.world_size == 1:
+            return condition
+        return self.sum_over_world(paddle.full([1], float(condition), "float64"))[0] > 0
 
     def gather(self, value: T, *classes: type) -> list[T]:
         """Every process's small `value`, in rank order. `classes` are the dataclasses and named tuples inside it."""

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import count, groupby
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 from paddle import nn
 from paddle.distributed import fleet
@@ -119,7 +120,10 @@ class Passes:
         arriving = iter(batches)  # Every schedule finishes its micro-batches in order.
 
         def last_stage_loss(output: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
-            return loss(output, replace(next(arriving), labels=labels)) * len(batches)  # The schedule averages.
+            batch = next(arriving)
+            if not batch.is_packed:  # A user's pipeline may have made other labels from the batch.
+                batch = replace(batch, labels=labels)
+            return loss(output, batch) * len(batches)  # The schedule averages.
 
         with _set_up(schedule, len(batches), last_stage_loss), self._autocast():
             if paddle.is_grad_enabled():
@@ -157,7 +161,7 @@ def _stage_inputs(pipe: PipelineLayer, batch: MicroBatch) -> Sequence[Any]:
 
 def _shapes(batch: MicroBatch) -> list[tuple[str, list[int]]]:
     values = sorted(batch.as_keywords().items())
-    return [(key, list(value.shape)) for key, value in values if isinstance(value, paddle.Tensor)]
+    return [(key, list(value.shape)) for key, value in values if isinstance(value, paddle.Tensor | np.ndarray)]
 
 
 @contextmanager

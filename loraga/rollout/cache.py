@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from loraga.model.builder import Builder
 from loraga.model.context import Context
 from loraga.rollout.stores import DeltaStates, KeysAndValues, Store
 from loraga.spec.mixers import Attention, DeltaNet
@@ -17,11 +18,11 @@ _LEAST_BUSY = 0.75  # If a smaller share of the slots is in use, the cache is mo
 class Cache:
     """Each sequence has a slot, which is the same in the store of each kind of mixer."""
 
-    def __init__(self, longest: int) -> None:
+    def __init__(self, builder: Builder, longest: int) -> None:
         """No sequence will have more than `longest` tokens."""
         self._longest, self._room = longest, 0
         self._holders: list[int | None] = []  # This has the number of the sequence in each slot.
-        self._stores: dict[type, Store] = {Attention: KeysAndValues(), DeltaNet: DeltaStates()}
+        self._stores: dict[type, Store] = {Attention: KeysAndValues(builder), DeltaNet: DeltaStates()}
         self._constants: dict[int, Any] = {}
 
     def hold(self, lengths: dict[int, int]) -> None:

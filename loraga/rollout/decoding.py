@@ -13,7 +13,6 @@ from loraga.data.batches.packing import pack
 from loraga.data.batches.prefixes import token_paths
 from loraga.data.batches.rows import IGNORE, Row
 from loraga.errors import LoRAGAError
-from loraga.model.attention import exact_sharing
 from loraga.model.decoder import WholeDecoder
 from loraga.rollout.cache import Cache
 from loraga.rollout.interface import Completion, Request, Sampling
@@ -24,9 +23,9 @@ class Decoding:
 
     def __init__(self, model: WholeDecoder, requests: Sequence[Request], sampling: Sampling) -> None:
         self._model, self._requests, self._sampling = model, requests, sampling
-        self._sharing = exact_sharing(model.builder.architecture, frozenset())
+        self._sharing = model.builder.sharing
         longest = max((len(request.prompt) for request in requests), default=0)
-        self._cache = Cache(longest + sampling.max_new_tokens - 1)
+        self._cache = Cache(model.builder, longest + sampling.max_new_tokens - 1)
         self._completions = [Completion([], []) for _ in requests]
         self._generators = [np.random.default_rng(request.seed) for request in requests]
 
@@ -77,16 +76,14 @@ class Decoding:
         found = token_paths(batch["position_ids"], lasts)
         path_of = {distinct[place]: path for place, path in zip(batch["labels"][lasts], found, strict=True)}
         paths = {number: path_of[text] for number, text in texts.items()}
-        hidden = self._model.run(
-            paddle.to_tensor(batch["input_ids"]), self._cache.prefill(batch["position_ids"], paths)
-        )
+        hidden = self._model.run(batch["input_ids"], self._cache.prefill(batch["position_ids"], paths))
         return paddle.gather(hidden, paddle.to_tensor([path[-1] for path in paths.values()]))
 
     def _step(self, numbers: list[int]) -> paddle.Tensor:
         """Read the newest token of these sequences, and return its final state."""
         tokens = np.array([self._completions[number].tokens[-1] for number in numbers])
         positions = np.array([self._length(number) - 1 for number in numbers])
-        return self._model.run(paddle.to_tensor(tokens), self._cache.step(numbers, positions))
+        return self._model.run(tokens, self._cache.step(numbers, positions))
 
     def _choose(self, numbers: list[int], hidden: paddle.Tensor) -> list[tuple[int, int, float]]:
         """Each sequence with its next token and that token's log-probability.

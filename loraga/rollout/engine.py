@@ -12,6 +12,7 @@ from loraga.errors import InputError, LoRAGAError, abbreviate
 from loraga.model.build import add_token_rows, build_decoder, load_weights, share_weights
 from loraga.model.builder import Options
 from loraga.model.decoder import WholeDecoder
+from loraga.model.fused_check import check_kernels, usable_kernels
 from loraga.model.linear import MAIN, LoRA
 from loraga.parallel.layout import Layout
 from loraga.rollout.decoding import Decoding
@@ -27,7 +28,11 @@ class LocalEngine:
         """The engine shares the memory of each weight that `twin` holds whole, except in the `offset` modules."""
         if held.dtype not in FLOAT_DTYPES:
             raise InputError(f"a quantized rollout engine ({held.dtype}) is not supported")
-        options = Options(held.dtype, held.fusion, quantized=held.base.schemes)
+        verdicts = {}
+        if held.dtype != "float32" and paddle.get_device() != "cpu":
+            verdicts = check_kernels(held.base.architecture, held.dtype, held.dtype, attention=held.flash_attention)
+        kernels = usable_kernels(verdicts, "generation")
+        options = Options(held.dtype, held.fusion, kernels=kernels, quantized=held.base.schemes)
         model = build_decoder(held.base.architecture, Layout(), options)
         assert isinstance(model, WholeDecoder)
         self.model, self._dtype = model, getattr(paddle, held.dtype)

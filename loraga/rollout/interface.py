@@ -21,6 +21,7 @@ class EngineModel:
     base: Checkpoint
     dtype: str = "float32"
     fusion: Fusion = UNFUSED
+    flash_attention: bool = True  # In 16 bits, prompts may be read by the fused attention kernel.
 
 
 @dataclass(frozen=True)

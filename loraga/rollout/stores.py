@@ -6,11 +6,15 @@ from typing import Any, Protocol
 import numpy as np
 import paddle
 
+from loraga.compat.layers import full_precision
 from loraga.model import delta_rule
-from loraga.model.attention import AttentionPlan, Heads, additive_mask, softmax_with_sinks
+from loraga.model.attention import AttentionPlan, Heads, rotations
+from loraga.model.builder import Builder
 from loraga.model.context import Mix
 from loraga.model.delta_rule import DeltaInputs, DeltaPlan
-from loraga.model.rotation import Rotations
+from loraga.model.fused import Kernel
+from loraga.model.tiled_attention import additive_mask, softmax_with_sinks
+from loraga.model.upload import upload
 from loraga.spec.mixers import Attention, DeltaNet
 
 
@@ -30,7 +34,8 @@ class Store(Protocol):
 class KeysAndValues:
     """Attention keeps each token's rotated key and its value."""
 
-    def __init__(self) -> None:
+    def __init__(self, builder: Builder) -> None:
+        self._options, self._checked = builder.options, builder.architecture.attentions
         self._slots = self._room = 0
         self._layers: dict[int, list[paddle.Tensor]] = {}  # Both tensors are [slots, kv_heads, room, features].
 
@@ -45,9 +50,9 @@ class KeysAndValues:
         self._slots, self._room = len(sources), room
 
     def prefill(self, spec: Attention, slots: np.ndarray, positions: np.ndarray, paths: Sequence[np.ndarray]) -> Mix:
-        plan, tokens = AttentionPlan(positions, spec), np.concatenate(paths)
-        rows = self._rows(spec, np.repeat(slots, [len(path) for path in paths]), positions[tokens])
-        sources = paddle.to_tensor(tokens)
+        plan = AttentionPlan(positions, spec, self._kernels(spec), self._options.product_dtype)
+        tokens, token_slots = np.concatenate(paths), np.repeat(slots, [len(path) for path in paths])
+        rows, sources = upload(self._rows(spec, token_slots, positions[tokens]), tokens)
 
         def mix(heads: Heads) -> paddle.Tensor:
             self.write(heads, rows, paddle.gather(plan.rotate.keys(heads.k), sources), paddle.gather(heads.v, sources))
@@ -59,17 +64,17 @@ class KeysAndValues:
         # Attention runs over every slot. One that has no token in this pass borrows the first token's query.
         askers = np.zeros(self._slots, np.int64)
         askers[slots] = np.arange(len(slots))
-        to_slots, from_slots = paddle.to_tensor(askers), paddle.to_tensor(slots)
-        distance = positions[askers, None] - np.arange(self._room)
-        allowed = (distance >= 0) & (distance < (spec.window or np.inf))
-        # Each head gets its own copy, because a sum that broadcasts is slow on CPU.
-        mask = additive_mask(allowed.repeat(spec.heads, 0)).reshape([self._slots, spec.kv_heads, -1, self._room])
-        rotate, rows = Rotations(spec, positions, positions + 1), self._rows(spec, slots, positions)
+        rows = self._rows(spec, slots, positions)
+        to_slots, from_slots, rows, newest = upload(askers, slots, rows, positions[askers, None])
+        mask = self._mask(spec, newest)
+        rotate = rotations(spec, positions, positions + 1, self._kernels(spec), self._options.product_dtype)
 
         def mix(heads: Heads) -> paddle.Tensor:
             keys, values = self.write(heads, rows, rotate.keys(heads.k), heads.v)
             q = paddle.gather(rotate.queries(heads.q), to_slots).reshape([len(keys), spec.kv_heads, -1, spec.head_dim])
             scores = paddle.matmul(q, keys, transpose_y=True).astype("float32")
+            if rotate.scale_left != 1:
+                scores = scores * rotate.scale_left
             if spec.score_cap:
                 scores = paddle.tanh(scores / spec.score_cap) * spec.score_cap
             mixed = softmax_with_sinks(scores + mask, heads.sinks).astype(values.dtype) @ values
@@ -77,10 +82,24 @@ class KeysAndValues:
 
         return mix
 
-    def _rows(self, spec: Attention, slots: np.ndarray, positions: np.ndarray) -> paddle.Tensor:
+    def _kernels(self, spec: Attention) -> frozenset[Kernel]:
+        """Latent attention has other heads in generation than those on which the kernels were checked."""
+        return self._options.kernels if spec in self._checked else frozenset()
+
+    def _mask(self, spec: Attention, newest: paddle.Tensor) -> paddle.Tensor:
+        """[slots, kv_heads, heads per KV head, room], from the position of each slot's query as [slots, 1]."""
+        with full_precision():
+            held = paddle.arange(self._room)
+            allowed = held <= newest
+            if spec.window:
+                allowed &= held > newest - spec.window
+            # Each head gets its own copy, once for all layers, because a sum that broadcasts is slow on CPU.
+            return additive_mask(allowed).tile([1, spec.heads]).reshape([self._slots, spec.kv_heads, -1, self._room])
+
+    def _rows(self, spec: Attention, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """Where `write` puts each head of the tokens at these places."""
         heads = slots[:, None] * spec.kv_heads + np.arange(spec.kv_heads)
-        return paddle.to_tensor((heads * self._room + positions[:, None]).ravel())
+        return (heads * self._room + positions[:, None]).ravel()
 
     def write(self, heads: Heads, rows: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor) -> list[paddle.Tensor]:
         """Store keys and values of [tokens, kv_heads * features], and return all that the layer has."""

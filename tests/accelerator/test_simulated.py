@@ -43,6 +43,7 @@ ENGINE_ON_CPU = {"rollout_engine": "process", "rollout_device": "cpu"}
 RETRY = {"learning_rate": "auto", "max_steps": 6, "save_steps": 3}
 OWN_CACHES = ("qwen3.5", "gemma4", "deepseek")
 THIN = 64  # Products up to this width are the factors', the probes' and the curvature's, and may be float32.
+MOST_TRANSFERS = 7  # PaddleNLP's stock Trainer makes so many between the host and the device in a step.
 LAUNCH_FORKS = partial(launch, device="sim")
 
 
@@ -343,7 +344,7 @@ def test_what_a_step_asks_of_the_device(bench):
 
     few, many, deep = map(bench.counts, runs)
     assert few["step"]["operators"] == many["step"]["operators"] < deep["step"]["operators"]
-    assert 0 < few["step"]["transfers"] == many["step"]["transfers"] == deep["step"]["transfers"]
+    assert 0 < few["step"]["transfers"] == many["step"]["transfers"] == deep["step"]["transfers"] <= MOST_TRANSFERS
     assert 0 < few["step"]["collectives"] == many["step"]["collectives"]
     assert many["step"]["widest float32 product"] <= THIN and many["estimate"]["widest float32 product"] <= THIN
     packed = bench.counts("counted nf4")["step"]

@@ -10,7 +10,6 @@ from loraga.data.batches.packing import NO_ROW, deal, pack
 from loraga.data.batches.prefixes import NO_SHARING, Sharing, token_paths
 from loraga.data.batches.rows import IGNORE, Row
 from loraga.model import builder
-from loraga.model.attention import AttentionPlan
 from loraga.model.decoder import WholeDecoder
 from tests.support import families, ours, prefixed, stock, tiny
 from tests.support.commands import (
@@ -86,14 +85,6 @@ def test_dealing_keeps_a_prompts_rows_together():
     assert [Sharing().size(group) for group in groups] == [2 * (29 + 4 * 5)] * 3
 
 
-def test_attention_over_thousands_of_rows_costs_no_more_for_each_row(llama):
-    rows = ours.as_rows([prefixed.row([5] * 40 + [number], [6, 7, 8]) for number in range(4000)])
-    (batch,) = pack([rows], Sharing(), same_length=False, multiple=1)
-    plan = AttentionPlan(batch["position_ids"], ours.load(llama).builder.architecture.layers[0].mixer)
-    assert len(batch["input_ids"]) == 40 + 4000 * 3
-    assert sum(np.prod(mask.shape) for mask in plan.masks) < len(batch["input_ids"]) * (40 + 100)
-
-
 @pytest.mark.parametrize(("model_type", "stem"), [("llama", 14), ("llama", 340), ("qwen2_moe", 14)])
 def test_the_loss_and_gradients_are_stock_paddlenlps(tmp_path, model_type, stem):
     """Attention cuts the longer prompt into tiles."""
@@ -116,20 +107,6 @@ def test_the_loss_and_gradients_are_those_of_each_row_alone(tmp_path, name):
     found = prefixed.shared_pass(ours.load(folder), rows)
     assert found.tokens < 0.6 * sum(len(row["input_ids"]) - 1 for row in rows)
     prefixed.assert_as_if_alone(found, ours.load(folder), rows)
-
-
-@pytest.mark.parametrize("name", ["mistral", "gemma2", "gpt-oss"])
-def test_attention_weights_that_are_computed_again_give_the_same_gradients(tmp_path, monkeypatch, name):
-    folder, rows = families.write(tmp_path, name), prefixed.awkward_rows(17)
-    kept = prefixed.shared_pass(ours.load(folder), rows)
-    monkeypatch.setattr(AttentionPlan, "keeps_weights", False)
-    assert worst_error(prefixed.shared_pass(ours.load(folder), rows).gradients, kept.gradients) < 1e-6
-
-
-def test_only_short_rows_keep_their_attention_weights(llama):
-    spec = ours.load(llama).builder.architecture.layers[0].mixer
-    assert AttentionPlan(np.tile(np.arange(200), 5), spec).keeps_weights
-    assert not AttentionPlan(np.arange(1000), spec).keeps_weights
 
 
 def test_the_last_layer_goes_on_with_the_labelled_tokens_alone(llama):

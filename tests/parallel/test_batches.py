@@ -21,7 +21,7 @@ def test_each_label_is_found_once_over_the_replicas_and_the_parts(sharing, stage
     for replica in range(3):
         packer = Packer(Layout(stages=stages, dp_rank=replica, dp_degree=3), sharing=sharing)
         for batch in packer.batches_by_part(rows, [(slice(4), 2), (slice(4, None), 1)]):
-            own = batch.labels.numpy()[batch.labels.numpy() != IGNORE]
+            own = batch.labels[batch.labels != IGNORE]
             assert batch.take(labels).tolist() == (own.tolist() or [0])
             assert batch.row_numbers.tolist() == owners[batch.label_places].tolist()
             places += batch.label_places.tolist()

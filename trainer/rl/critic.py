@@ -55,7 +55,7 @@ class Critic:
 
     def _values(self, hidden: paddle.Tensor, batch: MicroBatch) -> paddle.Tensor:
         """The value of the state from which each labelled token was sampled."""
-        labelled = np.flatnonzero(batch.labels.numpy() != IGNORE)
+        labelled = np.flatnonzero(batch.labels != IGNORE)
         weight, bias = self._head
         with full_precision():
             states = paddle.gather(hidden, paddle.to_tensor(labelled if len(labelled) else [0])).astype("float32")

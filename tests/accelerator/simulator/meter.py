@@ -8,9 +8,10 @@ from pathlib import Path
 from unittest.mock import patch
 
 import paddle
+from paddle import profiler
 from paddle.autograd import PyLayer
 
-_OPERATOR_FLAG = "FLAGS_low_precision_op_list"  # With it, Paddle counts the calls of each kernel.
+_COUNTED_ONCE = "counted once"  # The profiler's events of this name hold kernels that are not to be counted.
 _TO_HOST = ("numpy", "item", "tolist", "cpu", "__float__", "__int__", "__index__", "__bool__")
 _counts = Counter()
 _depth = 0  # Inside a transfer or a stand-in, nothing further is counted.
@@ -26,24 +27,24 @@ def counting():
     result, before = {}, plugin().collective_calls()
     _counts.clear()
     plugin().take_widest_float32_product()
-    paddle.base.core.clear_low_precision_op_list()
-    paddle.set_flags({_OPERATOR_FLAG: 1})
-    with ExitStack() as stack:
+    # Unlike Paddle's list of operators, its profiler also sees the kernels of the backward pass.
+    trace = profiler.Profiler(targets=[profiler.ProfilerTarget.CPU], on_trace_ready=lambda trace: None)
+    with trace, ExitStack() as stack:
         for owner, name in [(paddle, "to_tensor"), *((paddle.Tensor, name) for name in _TO_HOST)]:
             stack.enter_context(patch.object(owner, name, _as_transfer(getattr(owner, name))))
         yield result
-    paddle.set_flags({_OPERATOR_FLAG: 0})
-    kernels = paddle.base.core.get_low_precision_op_list()
     result |= {
-        "operators": _counts["stand-ins"] + sum(int(n) for calls in kernels.values() for n in _by_dtype(calls)),
+        "operators": _counts["stand-ins"] + sum(map(_kernels_in, trace.profiler_result.get_data().values())),
         "transfers": _counts["transfers"],
         "collectives": plugin().collective_calls() - before,
         "widest float32 product": max(_counts["widest"], plugin().take_widest_float32_product()),
     }
 
 
-def _by_dtype(calls):
-    return calls.split(",") if isinstance(calls, str) else calls
+def _kernels_in(event):
+    if event.name == _COUNTED_ONCE:
+        return 0
+    return 1 if event.name.endswith(" kernel launch") else sum(map(_kernels_in, event.children_node))
 
 
 @contextmanager
@@ -52,14 +53,12 @@ def _counted_once(kind):
     if not _depth:
         _counts[kind] += 1
         _counts["widest"] = max(_counts["widest"], plugin().take_widest_float32_product())
-    flags = paddle.get_flags(_OPERATOR_FLAG)
-    paddle.set_flags({_OPERATOR_FLAG: 0})
     _depth += 1
     try:
-        yield
+        with profiler.RecordEvent(_COUNTED_ONCE):
+            yield
     finally:
         _depth -= 1
-        paddle.set_flags(flags)
         plugin().take_widest_float32_product()
 
 
