@@ -7,14 +7,19 @@ part runs. Every row has `max_length` tokens, each with a label, and the routers
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
+import numpy as np
+
 from loraga.job.model_plan import ModelPlan
+from loraga.model import tiles
 from loraga.spec.architecture import Layer
 from loraga.spec.feed_forward import MLP, ClampedSwiGLU, Experts
 from loraga.spec.mixers import Attention, DeltaNet, LatentAttention
 
 _WIDEST_FUSED_HEAD = 256  # The fused attention kernel takes no wider one.
+_LONGEST_COUNTED = 2**15  # The tiles of a longer row cost each token about the same as those of this one.
 
 
 class Footprint(NamedTuple):
@@ -31,6 +36,29 @@ def in_turn(parts: Iterable[Footprint]) -> Footprint:
         kept += part.kept
         peak = max(peak, kept + part.passing)
     return Footprint(kept, peak - kept)
+
+
+class _Tiles(NamedTuple):
+    """What plain attention makes of one row."""
+
+    keeps_weights: bool
+    masked_keys: float  # The mean query has a mask for so many keys.
+    key_copies: float  # The mean key is in so many tiles.
+    running_share: float  # This share of the queries has several tiles, and keeps its output.
+    largest: int  # For each head, a tile has up to so many scores.
+
+
+@cache
+def _count_tiles(length: int, window: int | None, size: tiles.TileSize) -> _Tiles:
+    bands = tiles.cut_into_bands(np.arange(length), window, size)
+    every = [(len(band.queries), len(tile.keys), tile.is_masked) for band in bands for tile in band.tiles]
+    return _Tiles(
+        tiles.keeps_weights(bands),
+        masked_keys=sum(queries * keys for queries, keys, is_masked in every if is_masked) / length,
+        key_copies=sum(keys for _, keys, _ in every) / length,
+        running_share=sum(len(band.queries) for band in bands if len(band.tiles) > 1) / length,
+        largest=max(queries * keys for queries, keys, _ in every),
+    )
 
 
 class Activations:
@@ -119,18 +147,15 @@ class Activations:
         is_wanted = bool(self._plan.amp_dtype) and self._plan.config.use_flash_attention is not False
         return is_wanted and not spec.score_cap and spec.head_dim <= _WIDEST_FUSED_HEAD
 
-    def _tile_keys(self, spec: Attention) -> list[float]:
-        """Plain attention cuts a row's queries into up to 8 tiles. These are the numbers of keys that they see."""
-        count = min(math.ceil(self._length / 96), 8)
-        tile = self._length / count
-        return [min(tile * (index + 1), tile + (spec.window or math.inf)) for index in range(count)]
+    def _tiles(self, spec: Attention) -> _Tiles:
+        size = tiles.ON_CPU if self._plan.device == "cpu" else tiles.ON_ACCELERATOR
+        return _count_tiles(min(self._length, _LONGEST_COUNTED), spec.window, size)
 
     def _tables(self, spec: Attention) -> Footprint:
         """The rotations and masks, which all layers of one kind share."""
         if self._is_fused(spec) and 2 * len(spec.rotary.frequencies) == spec.head_dim:
             return Footprint(0)
-        seen = self._tile_keys(spec)
-        masks = 0 if self._is_fused(spec) else sum(seen) / len(seen)
+        masks = 0 if self._is_fused(spec) else self._tiles(spec).masked_keys
         return Footprint(self._float * (2 * sum(self._features(spec)) + masks))
 
     def _attend(self, spec: Attention) -> Footprint:
@@ -142,15 +167,14 @@ class Activations:
             kept = self._product * (queries + 2 * keys) + has_plain_rotation * 2 * self._float * (queries + keys)
             return Footprint(kept + output, 3 * self._float * queries)
 
-        seen, heads = self._tile_keys(spec), queries // spec.head_dim
-        copies, mean_keys = sum(seen) / self._length, sum(seen) / len(seen)  # Each tile has a copy of its keys.
-        tiled = self._float * (queries + 2 * keys * copies)
-        gradients = self._float * (5 * queries + 3 * keys * copies)
-        scores = 4 * heads * max(seen) * self._length / len(seen)
-        if mean_keys <= 256:  # Short rows keep their attention weights.
-            weights = self._float * heads * mean_keys * (2 if spec.score_cap else 1)
-            return Footprint(tiled + weights + output, gradients + 2 * scores)
-        return Footprint(self._float * (queries + 2 * keys) + output, tiled + gradients + 4 * scores)
+        counted, heads = self._tiles(spec), queries // spec.head_dim
+        copies = 2 if spec.score_cap else 1  # Capped scores come with their tanh.
+        passing = self._float * (5 * queries + 3 * keys) + 4 * heads * counted.largest * (2 + 2 * copies)
+        if counted.keeps_weights:  # Each tile then keeps its own keys and values too.
+            features = queries + 2 * keys * counted.key_copies + heads * counted.masked_keys * copies
+        else:
+            features = queries * (1 + counted.running_share) + 2 * keys
+        return Footprint(self._float * features + output, passing)
 
     def _delta_net(self, spec: DeltaNet) -> Footprint:
         """The rule works in float32 on chunks of 64 tokens, each with a state and four square matrices per head."""

@@ -7,13 +7,19 @@ from loraga.config.rl import RolloutConfig
 from loraga.config.schema import RunConfig
 from loraga.console import byte_size
 from loraga.job.devices import count_gpus, process_memory
-from loraga.job.memory import choose_estimator, init_peak, stage_memory, training_peak
+from loraga.job.memory import (
+    USABLE_SHARE,
+    choose_estimator,
+    init_peak,
+    init_recomputes_by_itself,
+    stage_memory,
+    training_peak,
+)
 from loraga.job.model_plan import ModelPlan
 from loraga.job.starting_adapter import StartingAdapter
 from loraga.report.summary import describe_narrow
 
 _ASSUMED_MEMORY = 80 * 10**9  # A plan for accelerators that this host doesn't have is checked against this.
-_USABLE_SHARE = 0.9  # The rest is left for the framework, and for the gaps between the allocator's blocks.
 
 Parts = Mapping[str, int]  # These are the bytes of a process's peak, by what holds them.
 
@@ -29,7 +35,7 @@ def describe_plan(config: RunConfig) -> str:
     memory = process_memory(device, degrees.processes) if is_here else _ASSUMED_MEMORY
     estimator = config.loraga_config().estimator
     if config.loraga_estimator == "auto":
-        estimator = choose_estimator(config, stages, memory)
+        estimator = choose_estimator(plan, memory)
 
     lines = [
         f"Dry run of {config.model_name_or_path}, {degrees}: {len(plan.targets)} modules, r = {config.lora_rank}, "
@@ -77,7 +83,7 @@ def _misfits(
     for phase, by_stage in peaks.items():
         parts = max(by_stage, key=lambda parts: sum(parts.values()), default={})
         total = sum(parts.values())
-        if total <= _USABLE_SHARE * memory:
+        if total <= USABLE_SHARE * memory:
             continue
         yield f"It won't fit {room}: on stage {by_stage.index(parts)}, {phase} needs over nine tenths of that."
         for name in sorted(parts, key=lambda name: -parts[name]):
@@ -98,10 +104,14 @@ def _remedies(plan: ModelPlan, part: str, estimator: Estimator, phase: str) -> I
             yield "set weight_quantize_algo: nf4"
         yield "raise pipeline_parallel_degree or tensor_parallel_degree"
     elif part == "activations":
-        if not config.recompute:
+        if not config.recompute and (phase == "training" or not init_recomputes_by_itself(plan)):
             yield "set recompute: true"
         if phase == "training" and config.per_device_train_batch_size > 1:
             yield "lower per_device_train_batch_size and raise gradient_accumulation_steps"
+        if plan.amp_dtype and config.use_flash_attention is False:
+            yield "remove use_flash_attention"
+        if plan.degrees.tp > 1 and not config.sequence_parallel:
+            yield "set sequence_parallel: true"
         yield "lower max_length"
         yield "raise tensor_parallel_degree"
     elif part in ("gradient state", "SVD"):

@@ -15,7 +15,7 @@ from loraga.spec.quantization import table_schemes
 from loraga.spec.tensors import stage_layers, stage_table, tensor_table
 from loraga.tensor_file import FLOAT_DTYPES
 
-_USABLE_SHARE = 0.7  # The rest of the memory is left for activations, the SVD and the framework.
+USABLE_SHARE = 0.9  # The rest of the memory is left for the framework, and for the gaps between the allocator's blocks.
 
 
 @dataclass(frozen=True)
@@ -66,13 +66,22 @@ def stage_memory(plan: ModelPlan) -> list[StageMemory]:
     return stages
 
 
-def choose_estimator(config: RunConfig, stages: Sequence[StageMemory], memory: int) -> Estimator:
-    """The sketch, if the exact gradient wouldn't fit into a process's `memory` and the sketch is smaller."""
-    if config.loraga_gradient_offload:
+def choose_estimator(plan: ModelPlan, memory: int) -> Estimator:
+    """The sketch, if the exact init and its activations wouldn't fit into a process's `memory`, and it needs less."""
+    if plan.config.loraga_gradient_offload:
         return "exact"
-    room = _USABLE_SHARE * memory
-    lacks_room = any(stage.weights + stage.exact > room and stage.sketch < stage.exact for stage in stages)
-    return "sketch" if lacks_room else "exact"
+    stages = stage_memory(plan)
+
+    def peak(estimator: Estimator) -> int:
+        return max(sum(init_peak(plan, stage, number, estimator).values()) for number, stage in enumerate(stages))
+
+    exact = peak("exact")
+    return "sketch" if exact > USABLE_SHARE * memory and peak("sketch") < exact else "exact"
+
+
+def init_recomputes_by_itself(plan: ModelPlan) -> bool:
+    """Whether the init recomputes the layers of a long row even without `recompute`."""
+    return plan.device == "cpu" and plan.degrees.pp == 1 and not plan.degrees.spread_experts
 
 
 def init_peak(plan: ModelPlan, stage: StageMemory, number: int, estimator: Estimator) -> dict[str, int]:
@@ -82,7 +91,7 @@ def init_peak(plan: ModelPlan, stage: StageMemory, number: int, estimator: Estim
     # A micro-batch has one row of max_length. On CPU it takes only as much memory as a short row, where it can.
     tokens = config.sequences_in_a_row * config.max_length
     recomputed = len(stage.layers) if config.recompute else 0
-    if plan.device == "cpu" and degrees.pp == 1 and not degrees.spread_experts:
+    if init_recomputes_by_itself(plan):
         recomputed = max(recomputed, len(stage.layers) - len(stage.layers) * CPU_BATCH_TOKENS // tokens)
     micro_batches = math.ceil(init.sample_size(config.per_device_train_batch_size, degrees.replicas) / degrees.replicas)
 

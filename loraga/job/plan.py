@@ -25,7 +25,7 @@ from loraga.errors import InputError, raise_problems
 from loraga.job.data import RunData
 from loraga.job.devices import choose_device, process_memory, with_device_defaults
 from loraga.job.earlier import EarlierResults
-from loraga.job.memory import choose_estimator, stage_memory
+from loraga.job.memory import choose_estimator
 from loraga.job.model_plan import ModelPlan, identify
 from loraga.job.starting_adapter import StartingAdapter
 from loraga.launch.sharing import HostShare
@@ -158,7 +158,7 @@ class Plan:
 
     def _estimator_that_fits(self) -> Estimator:
         memory = process_memory(self.model.device, self.model.degrees.processes)
-        estimator = choose_estimator(self.config, stage_memory(self.model), memory)
+        estimator = choose_estimator(self.model, memory)
         if estimator == "sketch":
             room = console.byte_size(memory)
             self.hints.append(f"the init takes a sketch, as the exact gradient wouldn't fit into a process's {room}.")

@@ -10,7 +10,7 @@ from loraga.base.random_model import write_random_rows
 from loraga.config.dpo import DPOConfig
 from loraga.config.loading import check_config
 from loraga.config.schema import RunConfig
-from loraga.job.memory import init_peak, stage_memory, training_peak
+from loraga.job.memory import choose_estimator, init_peak, stage_memory, training_peak
 from loraga.job.model_plan import ModelPlan
 from tests.support import stock, tiny
 from tests.support.commands import INIT, ROOT, SFT, flags, manifest, run, status
@@ -59,6 +59,16 @@ def test_a_pair_counts_as_two_rows(settings):
         return training_peak(plan, *stage_memory(plan), 0)["activations"]
 
     assert activations(DPOConfig, 2) == activations(RunConfig, 4) > activations(RunConfig, 2)
+
+
+def test_long_rows_leave_the_exact_gradient_no_room(settings):
+    def plan(max_length):
+        keys = {"max_length": max_length, "loraga_sketch_width": 8}
+        return ModelPlan.make(check_config(settings | keys, RunConfig), "cpu")
+
+    (stage,) = stage_memory(plan(64))
+    memory = 2 * sum(init_peak(plan(64), stage, 0, "exact").values())
+    assert [choose_estimator(plan(length), memory) for length in (64, 4096)] == ["exact", "sketch"]
 
 
 @pytest.mark.parametrize(("model_type", "recompute"), [("llama", True), ("qwen2_moe", False)])
