@@ -4,6 +4,7 @@
 
 `lengths` and `window` run the whole of `loraga sft` with its default init and rate, for three steps of one row. The
 model is a random Llama with two layers of width 64, so that attention dominates. In `window`, each token sees 512.
+The growth of the resident memory over the first row stands beside the growth that the dry run expects.
 The targets are a peak at 12,288 tokens under 400 MB above that at 1,024, and one under 2 GB at 32,768.
 `estimates` compares the dry run with the allocator's peaks, which it should meet within 25%.
 """
@@ -13,6 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from loraga.base.random_model import write_random_model, write_random_rows
+from loraga.config.loading import check_config
+from loraga.config.schema import RunConfig
+from loraga.job.memory import stage_memory, training_peak
+from loraga.job.model_plan import ModelPlan
 from loraga.storage import read_json
 from tools import benchmark_memory
 from tools.bench import common
@@ -25,8 +30,8 @@ def _time_rows(args: argparse.Namespace, folder: Path, **config: Any) -> None:
     model = write_random_model(
         folder / "model", 64, 256, layers=2, num_attention_heads=4, max_position_embeddings=max(args.tokens), **config
     )
-    print("\n| Tokens in the row | Peak memory | Above the first | Step | Time for each token |\n" + "| --- " * 5 + "|")
-    peaks = []
+    print("\n| Tokens in the row | Peak memory | Growth | Dry run | Step | For each token |\n" + "| --- " * 6 + "|")
+    peaks, estimated = [], []
     for tokens in args.tokens:
         output = folder / str(tokens)
         keys = {
@@ -43,7 +48,11 @@ def _time_rows(args: argparse.Namespace, folder: Path, **config: Any) -> None:
         )
         peaks.append(cost.peak_bytes / 1e6)
         seconds = read_json(output / timed.MEASURED)["quickest_step_seconds"]
-        memory = f"{peaks[-1]:,.0f} MB | {peaks[-1] - peaks[0]:,.0f} MB"
+        plan = ModelPlan.make(check_config(keys, RunConfig), "cpu")
+        estimated.append(sum(training_peak(plan, stage_memory(plan)[0], 0).values()) / 1e6)
+        memory = " | ".join(
+            f"{size:,.0f} MB" for size in (peaks[-1], peaks[-1] - peaks[0], estimated[-1] - estimated[0])
+        )
         print(f"| {tokens:,} | {memory} | {seconds:.2f} s | {1e6 * seconds / tokens:.0f} µs |", flush=True)
 
 
