@@ -106,7 +106,7 @@ class ScriptObjective(Objective):
         if self._is_ours:
             return -self._model.score(output, labels)[0].sum()
         with full_precision():
-            logits, labels = output.astype("float32"), labels.astype("int64").unsqueeze(-1)
+            logits, labels = output.astype("float32"), labels.astype("int64")[..., None]
             may_be_split = self._layout.tp_degree > 1 and not self._is_token_classifier
             if may_be_split and logits.shape[-1] != self._model.config.vocab_size:
                 return fleet.meta_parallel.ParallelCrossEntropy(ignore_index=IGNORE)(logits, labels).sum()

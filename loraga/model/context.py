@@ -24,8 +24,8 @@ Mix = Callable[[Any], paddle.Tensor]  # It takes the inputs of one kind of mixer
 class Picked(NamedTuple):
     """The tokens with which the last layer goes on."""
 
-    count: int
-    tokens: paddle.Tensor  # After `count` of them comes padding, up to a multiple of the shards that split tokens.
+    real: int
+    tokens: paddle.Tensor  # After the `real` ones comes padding, up to a multiple of the shards that split tokens.
     sources: paddle.Tensor  # For each token of the pass, this is its place in `tokens`, or else 0.
 
 

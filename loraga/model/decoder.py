@@ -9,7 +9,7 @@ There are two containers because fleet's `PipelineLayer` can't be built in one p
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import paddle
@@ -39,7 +39,7 @@ from loraga.spec.entries import Entry
 from loraga.spec.names import HEAD
 from loraga.spec.tensors import stage_layers
 
-Array = np.ndarray | paddle.Tensor
+Array: TypeAlias = np.ndarray | paddle.Tensor
 
 
 class Decoder(PretrainedModel):

@@ -15,12 +15,16 @@ from loraga.compat.imports import import_frameworks
 
 import_frameworks(mute=True)
 
+import numpy as np  # noqa: E402
 import paddle  # noqa: E402
 from paddlenlp.trainer import Trainer, TrainerCallback  # noqa: E402
 
 from loraga import console  # noqa: E402
+from loraga.base.checkpoint import Checkpoint  # noqa: E402
 from loraga.compat import fleet_cpu  # noqa: E402
 from loraga.estimate import spectra, steps  # noqa: E402
+from loraga.rollout.engine import LocalEngine  # noqa: E402
+from loraga.rollout.interface import EngineModel, Request, Sampling  # noqa: E402
 from tests.accelerator.simulator import meter  # noqa: E402
 from tests.support import api_script, mishaps, shortcuts, stock, tiny, user_script  # noqa: E402
 from tests.support.commands import flags  # noqa: E402
@@ -98,6 +102,21 @@ def described(variables=(), **settings):
 
     with patch.dict(os.environ, variables), mishaps.planned_for(settings["output_dir"]):
         assert Described().main(flags(settings)) == 0
+
+
+def generated(model, output):
+    """The kernels of an engine in bfloat16, and the most entries that it uploads at once for each token."""
+    paddle.set_device("sim")
+    engine = LocalEngine(EngineModel(Checkpoint(Path(model)), "bfloat16"))
+    with patch.object(paddle, "to_tensor", wraps=paddle.to_tensor) as uploads:
+        sizes = []
+
+        def note_uploads(token):
+            sizes.append(max(np.size(call.args[0]) for call in uploads.call_args_list))
+            uploads.reset_mock()
+
+        engine.sample([Request(tuple(range(2, 90)) * 4, 0)], Sampling(3, 0.0, frozenset()), on_token=note_uploads)
+    write_counts(output, {"kernels": sorted(engine.model.builder.options.kernels), "uploads": sizes})
 
 
 def script(**arguments):

@@ -8,6 +8,8 @@ from loraga.families import open_architecture
 from loraga.model.fused import KERNELS
 from loraga.model.fused_check import check_kernels
 from loraga.model.kernels import gated
+from loraga.rollout.decoding import Decoding
+from loraga.rollout.interface import Request, Sampling
 from tests.accelerator.simulator import fused_kernels
 from tests.support import families, ours, prefixed, tiny
 from tests.support.commands import worst_error
@@ -66,6 +68,20 @@ def test_rows_that_share_a_prefix_take_one_call_of_the_kernel(stand_ins, tmp_pat
     assert len(calls) == len(decoder.builder.architecture.layers)
     assert found.tokens < sum(len(row["input_ids"]) - 1 for row in rows)
     prefixed.assert_as_if_alone(found, ours.load(folder), rows)
+
+
+@pytest.mark.parametrize("name", ["mistral", "gpt-oss", "mistral3", "phi4-mini", "deepseek"])
+def test_generation_with_the_fused_kernels_gives_the_plain_tokens(stand_ins, tmp_path, monkeypatch, name):
+    """The prompts share their start, and some outgrow a window."""
+    folder, calls, kernel = families.write(tmp_path, name), [], paddle._C_ops.flashmask_attention
+    requests = [Request(tuple(range(5, 5 + length)), seed=length) for length in (2, 4, 17)]
+    decoders = ours.load(folder, kernels=usable(folder)), ours.load(folder)
+    monkeypatch.setattr(paddle._C_ops, kernel.__name__, lambda *args: calls.append(name) or kernel(*args))
+    with paddle.no_grad():
+        found, expected = (Decoding(x, requests, Sampling(3, 1.0, frozenset())).run(list, int) for x in decoders)
+    assert len(calls) == (0 if name == "deepseek" else len(decoders[0].builder.architecture.layers))
+    for one, other in zip(found, expected, strict=True):
+        assert one.tokens == other.tokens and one.log_probs == pytest.approx(other.log_probs, abs=1e-4)
 
 
 def test_only_the_layers_whose_heads_are_too_wide_for_the_kernel_are_plain(stand_ins, tmp_path, monkeypatch):

@@ -145,6 +145,7 @@ def in_one_process(bench):
         ("refused", bench.job("diverged", fp16=True, scale_loss=2.0, learning_rate=1e6, max_steps=9, module=SFT)),
         (GRPO, bench.job("grpo", **tiny.ROLLOUTS, **BF16_O2, dataset_name_or_path=prompts(bench), max_steps=2)),
         ("script", script | {"output": str(bench.folder / "script"), "device": "sim", "bf16": True}),
+        ("generated", {"model": bench.models["llama"], "output": str(bench.folder / "generated")}),
         (DPO, bench.job("dpo", **on_pairs(bench))),
         (DISTILL, bench.job("distill", **from_a_teacher(bench))),
     ]
@@ -251,6 +252,12 @@ def test_grpo(bench, in_one_process):
     assert max(metrics(output, "gen_kl_error").values()) < 1e-3
 
 
+def test_the_engine_has_the_fused_kernels_and_uploads_no_mask(bench, in_one_process):
+    found = bench.counts("generated")
+    assert found["kernels"] == ["attention", "norm", "rotary", "swiglu"]
+    assert max(found["uploads"][1:]) < 100 < found["uploads"][0]  # The prompt has 352 tokens.
+
+
 def test_the_engine_of_a_quantized_policy_follows_it(bench, in_one_process):
     output = bench.folder / "nf4 grpo"
     assert max(metrics(output, "gen_kl_error").values()) < 1e-3 < 0.2 * max(metrics(output, "kl").values())
@@ -337,6 +344,7 @@ def test_what_a_step_asks_of_the_device(bench):
         stock.load(Path(bench.models[model])).save_pretrained(str(native), safe_serialization=True)
         places = {"model": str(native), "data": str(data), "output": str(bench.folder / f"stock {name}")}
         jobs.append(("count_stock", places | sizes | {"device": "sim", "tensor_parallel_degree": 2}))
+    jobs.append(("count", bench.job("counted plain", "wide", **keys, **sizes, use_flash_attention=False)))
     bench.launch(2, [*jobs, ("count", bench.job("counted nf4", "wide", **keys, **sizes, **NF4))])
     for name in runs:
         ours, theirs = (bench.counts(prefix + name)["step"] for prefix in ("", "stock "))
@@ -345,6 +353,7 @@ def test_what_a_step_asks_of_the_device(bench):
     few, many, deep = map(bench.counts, runs)
     assert few["step"]["operators"] == many["step"]["operators"] < deep["step"]["operators"]
     assert 0 < few["step"]["transfers"] == many["step"]["transfers"] == deep["step"]["transfers"] <= MOST_TRANSFERS
+    assert bench.counts("counted plain")["step"]["transfers"] <= MOST_TRANSFERS
     assert 0 < few["step"]["collectives"] == many["step"]["collectives"]
     assert many["step"]["widest float32 product"] <= THIN and many["estimate"]["widest float32 product"] <= THIN
     packed = bench.counts("counted nf4")["step"]
