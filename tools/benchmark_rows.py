@@ -50,9 +50,8 @@ def _time_rows(args: argparse.Namespace, folder: Path, **config: Any) -> None:
         seconds = read_json(output / timed.MEASURED)["quickest_step_seconds"]
         plan = ModelPlan.make(check_config(keys, RunConfig), "cpu")
         estimated.append(sum(training_peak(plan, stage_memory(plan)[0], 0).values()) / 1e6)
-        memory = " | ".join(
-            f"{size:,.0f} MB" for size in (peaks[-1], peaks[-1] - peaks[0], estimated[-1] - estimated[0])
-        )
+        sizes = peaks[-1], peaks[-1] - peaks[0], estimated[-1] - estimated[0]
+        memory = " | ".join(f"{size:,.0f} MB" for size in sizes)
         print(f"| {tokens:,} | {memory} | {seconds:.2f} s | {1e6 * seconds / tokens:.0f} µs |", flush=True)
 
 
