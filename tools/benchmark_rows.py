@@ -16,7 +16,7 @@ from typing import Any
 from loraga.base.random_model import write_random_model, write_random_rows
 from loraga.config.loading import check_config
 from loraga.config.schema import RunConfig
-from loraga.job.memory import stage_memory, training_peak
+from loraga.job.memory import resident, stage_memory, training_peak
 from loraga.job.model_plan import ModelPlan
 from loraga.storage import read_json
 from tools import benchmark_memory
@@ -49,7 +49,7 @@ def _time_rows(args: argparse.Namespace, folder: Path, **config: Any) -> None:
         peaks.append(cost.peak_bytes / 1e6)
         seconds = read_json(output / timed.MEASURED)["quickest_step_seconds"]
         plan = ModelPlan.make(check_config(keys, RunConfig), "cpu")
-        estimated.append(sum(training_peak(plan, stage_memory(plan)[0], 0).values()) / 1e6)
+        estimated.append(resident(plan, training_peak(plan, stage_memory(plan)[0], 0)) / 1e6)
         sizes = peaks[-1], peaks[-1] - peaks[0], estimated[-1] - estimated[0]
         memory = " | ".join(f"{size:,.0f} MB" for size in sizes)
         print(f"| {tokens:,} | {memory} | {seconds:.2f} s | {1e6 * seconds / tokens:.0f} µs |", flush=True)

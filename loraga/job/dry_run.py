@@ -12,6 +12,7 @@ from loraga.job.memory import (
     choose_estimator,
     init_peak,
     init_recomputes_by_itself,
+    resident,
     stage_memory,
     training_peak,
 )
@@ -62,6 +63,9 @@ def describe_plan(config: RunConfig) -> str:
 
     rows = config.per_device_train_batch_size * config.sequences_in_a_row
     lines.append(f"Activations are estimated for rows of {config.max_length} tokens, {rows} at a time in training.")
+    if device == "cpu":
+        most = max(resident(plan, parts) for by_stage in peaks.values() for parts in by_stage)
+        lines.append(f"With the gaps that freed activations leave in the heap, a process takes {byte_size(most)}.")
     if isinstance(config, RolloutConfig):
         lines.append(
             "The rollout engine, with its own whole model and its cache, and any critic or teacher come on top."
@@ -81,9 +85,9 @@ def _misfits(
 ) -> Iterator[str]:
     """For each phase that needs too much, the keys that shrink the large parts of its fullest stage."""
     for phase, by_stage in peaks.items():
-        parts = max(by_stage, key=lambda parts: sum(parts.values()), default={})
+        parts = max(by_stage, key=lambda parts: resident(plan, parts), default={})
         total = sum(parts.values())
-        if total <= USABLE_SHARE * memory:
+        if resident(plan, parts) <= USABLE_SHARE * memory:
             continue
         yield f"It won't fit {room}: on stage {by_stage.index(parts)}, {phase} needs over nine tenths of that."
         for name in sorted(parts, key=lambda name: -parts[name]):

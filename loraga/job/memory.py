@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from loraga.config.method import Estimator
@@ -16,6 +16,8 @@ from loraga.spec.tensors import stage_layers, stage_table, tensor_table
 from loraga.tensor_file import FLOAT_DTYPES
 
 USABLE_SHARE = 0.9  # The rest of the memory is left for the framework, and for the gaps between the allocator's blocks.
+# On CPU, the heap keeps the blocks that are freed. With long rows, the gaps measured 40 to 60% of the activations.
+_HEAP_GAPS = 0.5
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,12 @@ def stage_memory(plan: ModelPlan) -> list[StageMemory]:
     return stages
 
 
+def resident(plan: ModelPlan, parts: Mapping[str, int]) -> int:
+    """The memory that a process takes at a peak with these parts, without the framework's own."""
+    gaps = _HEAP_GAPS * parts.get("activations", 0) if plan.device == "cpu" else 0
+    return sum(parts.values()) + round(gaps)
+
+
 def choose_estimator(plan: ModelPlan, memory: int) -> Estimator:
     """The sketch, if the exact init and its activations wouldn't fit into a process's `memory`, and it needs less."""
     if plan.config.loraga_gradient_offload:
@@ -73,7 +81,7 @@ def choose_estimator(plan: ModelPlan, memory: int) -> Estimator:
     stages = stage_memory(plan)
 
     def peak(estimator: Estimator) -> int:
-        return max(sum(init_peak(plan, stage, number, estimator).values()) for number, stage in enumerate(stages))
+        return max(resident(plan, init_peak(plan, stage, number, estimator)) for number, stage in enumerate(stages))
 
     exact = peak("exact")
     return "sketch" if exact > USABLE_SHARE * memory and peak("sketch") < exact else "exact"

@@ -10,6 +10,7 @@ from loraga.base.random_model import write_random_rows
 from loraga.config.dpo import DPOConfig
 from loraga.config.loading import check_config
 from loraga.config.schema import RunConfig
+from loraga.job import dry_run as dry_run_module
 from loraga.job.memory import choose_estimator, init_peak, stage_memory, training_peak
 from loraga.job.model_plan import ModelPlan
 from tests.support import stock, tiny
@@ -69,6 +70,17 @@ def test_long_rows_leave_the_exact_gradient_no_room(settings):
     (stage,) = stage_memory(plan(64))
     memory = 2 * sum(init_peak(plan(64), stage, 0, "exact").values())
     assert [choose_estimator(plan(length), memory) for length in (64, 4096)] == ["exact", "sketch"]
+
+
+def test_on_cpu_the_heaps_gaps_count_against_a_long_row(settings, monkeypatch):
+    keys = {"max_length": 8192, "per_device_train_batch_size": 1, "device": "cpu"}
+    config = check_config(settings | keys, RunConfig)
+    plan = ModelPlan.make(config, "cpu")
+    tensors = sum(training_peak(plan, *stage_memory(plan), 0).values())
+    monkeypatch.setattr(dry_run_module, "process_memory", lambda *unused: 1.3 * tensors)
+    assert "To shrink the activations: set recompute: true, or lower max_length" in dry_run_module.describe_plan(config)
+    monkeypatch.setattr(dry_run_module, "process_memory", lambda *unused: 2 * tensors)
+    assert "It fits" in dry_run_module.describe_plan(config)
 
 
 @pytest.mark.parametrize(("model_type", "recompute"), [("llama", True), ("qwen2_moe", False)])
