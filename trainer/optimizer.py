@@ -303,9 +303,7 @@ class _UnscaleAndClip(paddle.nn.clip.ClipGradBase):
             if is_first_copy and (parameter.is_distributed or layout.tp_rank == 0):
                 squares[self._groups.get(parameter.name, 0)].append(paddle._C_ops.squared_l2_norm(gradient).reshape([]))
         totals = paddle.stack([paddle.stack(part).astype("float64").sum() for part in squares])
-        if layout.world_size > 1:
-            dist.all_reduce(totals)
-        norms = [math.sqrt(total) / self.loss_scale for total in totals.tolist()]
+        norms = [math.sqrt(total) / self.loss_scale for total in layout.sum_over_world(totals)]
         if not math.isfinite(sum(norms)):
             raise DivergenceError("the gradient is NaN or infinite")
         self.norm = norms[0]

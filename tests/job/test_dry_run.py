@@ -10,7 +10,8 @@ from loraga.base.random_model import write_random_rows
 from loraga.config.dpo import DPOConfig
 from loraga.config.loading import check_config
 from loraga.config.schema import RunConfig
-from loraga.job.memory import init_peak, stage_memory, training_peak
+from loraga.job import dry_run as dry_run_module
+from loraga.job.memory import choose_estimator, init_peak, stage_memory, training_peak
 from loraga.job.model_plan import ModelPlan
 from tests.support import stock, tiny
 from tests.support.commands import INIT, ROOT, SFT, flags, manifest, run, status
@@ -59,6 +60,27 @@ def test_a_pair_counts_as_two_rows(settings):
         return training_peak(plan, *stage_memory(plan), 0)["activations"]
 
     assert activations(DPOConfig, 2) == activations(RunConfig, 4) > activations(RunConfig, 2)
+
+
+def test_long_rows_leave_the_exact_gradient_no_room(settings):
+    def plan(max_length):
+        keys = {"max_length": max_length, "loraga_sketch_width": 8}
+        return ModelPlan.make(check_config(settings | keys, RunConfig), "cpu")
+
+    (stage,) = stage_memory(plan(64))
+    memory = 2 * sum(init_peak(plan(64), stage, 0, "exact").values())
+    assert [choose_estimator(plan(length), memory) for length in (64, 4096)] == ["exact", "sketch"]
+
+
+def test_on_cpu_the_heaps_gaps_count_against_a_long_row(settings, monkeypatch):
+    keys = {"max_length": 8192, "per_device_train_batch_size": 1, "device": "cpu"}
+    config = check_config(settings | keys, RunConfig)
+    plan = ModelPlan.make(config, "cpu")
+    tensors = sum(training_peak(plan, *stage_memory(plan), 0).values())
+    monkeypatch.setattr(dry_run_module, "process_memory", lambda *unused: 1.3 * tensors)
+    assert "To shrink the activations: set recompute: true, or lower max_length" in dry_run_module.describe_plan(config)
+    monkeypatch.setattr(dry_run_module, "process_memory", lambda *unused: 2 * tensors)
+    assert "It fits" in dry_run_module.describe_plan(config)
 
 
 @pytest.mark.parametrize(("model_type", "recompute"), [("llama", True), ("qwen2_moe", False)])
