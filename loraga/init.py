@@ -7,17 +7,16 @@ from loraga.compat.imports import import_frameworks
 from loraga.config.schema import RunConfig
 from loraga.job.command import Command
 from loraga.job.plan import Plan
-from loraga.launch.sharing import HostShare
 
 
 class _InitCommand(Command):
     module = "loraga.init"
 
-    def plan(self, config: RunConfig, share: HostShare | None) -> Plan | None:
+    def plan(self, config: RunConfig) -> Plan | None:
         if config.init_adapter_path:
             console.say("A run that goes on from init_adapter_path needs no init. Go on with `loraga sft`.")
             return None
-        plan = Plan(config, share)
+        plan = Plan(config)
         stored = plan.request.find_stored(plan.output_dir / "init", overwrite=config.overwrite_output_dir)
         estimates = plan.request.sample is not None and (stored is None or config.overwrite_output_dir)
         if estimates or config.learning_rate == "auto":

@@ -10,6 +10,7 @@ from loraga.config.dpo import DPOConfig
 from loraga.config.loading import read_arguments
 from loraga.config.rl import PPOConfig, RolloutConfig
 from loraga.config.schema import RunConfig
+from loraga.data.dataset import Dataset
 from loraga.data.tokens.encoder import pieces_of
 from loraga.errors import InputError
 from loraga.families import open_architecture
@@ -20,6 +21,7 @@ from loraga.launch.exits import config_command
 
 _OPEN, _CLOSE = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}", "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"
 _CHECKED = 1000  # rows that are drawn for the lengths and the warnings
+_READ = 10_000  # No more rows of a source than this are read, unless more are to be shown.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,12 +34,17 @@ def _preview(argv: list[str]) -> None:
     if type(count) is not int or count < 1:
         raise InputError("--rows must be a whole number above 0")
     config, _ = StartingAdapter.open(check_any_config(values))
-    data = RunData(config, needs_answers=not isinstance(config, RolloutConfig))
+    limit = max(count, _READ)
+    data = RunData(config, needs_answers=not isinstance(config, RolloutConfig), limit=limit)
     data.open(open_architecture(locate(config.model_name_or_path, weights=False, revision=config.revision)))
     console.warn(*data.notes())
     console.hint(*data.train.column_hints)
-    if data.has_held_out and config.do_eval is not False:
-        console.say(f"{len(data.held_out)} rows are held out: {data.held_out.name}.")
+    evaluates = data.has_held_out and config.do_eval is not False
+    if data.train.is_partial or (evaluates and data.held_out.is_partial):
+        split = " eval_split is not applied here, since it draws from all rows." if config.eval_split else ""
+        console.hint(f"this preview reads only the first {limit} rows of a source. A run checks them all.{split}")
+    if evaluates:
+        console.say(f"{_count(data.held_out)} rows are held out: {data.held_out.name}.")
     for heading, source in data.each_source():
         if heading:
             console.say(f"\n=== {heading}")
@@ -45,6 +52,10 @@ def _preview(argv: list[str]) -> None:
             _show_prompts(source, config, count)
         else:
             _show_rows(source, config, count)
+
+
+def _count(data: Dataset) -> str:
+    return f"over {len(data)}" if data.is_partial else str(len(data))
 
 
 def _show_rows(data: RunData, config: RunConfig, count: int) -> None:
@@ -62,9 +73,9 @@ def _show_rows(data: RunData, config: RunConfig, count: int) -> None:
     sample, notes = data.train.sample(_CHECKED, config.seed)
     sizes = [row.size + len(row.parts) for row in sample.rows]
     console.say(
-        f"\n{data.train.name} has {len(data.train)} {noun} to train on. Of {len(sizes)} that were drawn, the median "
-        f"has {median(sizes):g} tokens and the longest {max(sizes)}, and {sample.label_count / sum(sizes):.0%} of the "
-        "tokens are learned."
+        f"\n{data.train.name} has {_count(data.train)} {noun} to train on. Of {len(sizes)} that were drawn, the "
+        f"median has {median(sizes):g} tokens and the longest {max(sizes)}, and {sample.label_count / sum(sizes):.0%} "
+        "of the tokens are learned."
     )
     console.warn(*notes)
 

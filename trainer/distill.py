@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from loraga.config.distill import DistillConfig
 from loraga.config.schema import RunConfig
-from loraga.launch.sharing import HostShare
 from trainer.distillation.plan import DistillPlan
 from trainer.output_folder import OutputFolder
 from trainer.rl.command import RolloutCommand
@@ -20,9 +19,9 @@ class DistillCommand(RolloutCommand):
     module = "trainer.distill"
     schema = DistillConfig
 
-    def plan(self, config: RunConfig, share: HostShare | None) -> DistillPlan:
+    def plan(self, config: RunConfig) -> DistillPlan:
         assert isinstance(config, DistillConfig)
-        return DistillPlan(config, share)
+        return DistillPlan(config)
 
     def make_trainer(self, run: "Run", output: OutputFolder, cleanup: ExitStack) -> "AdapterTrainer":
         from trainer.distillation.loop import DistillTrainer

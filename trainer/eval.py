@@ -12,7 +12,6 @@ from loraga.job.any_config import check_any_config
 from loraga.job.command import Command
 from loraga.job.plan import Plan
 from loraga.job.starting_adapter import StartingAdapter
-from loraga.launch.sharing import HostShare
 from trainer.distill import DistillCommand
 from trainer.dpo.command import DPOCommand
 from trainer.rl.command import RLCommand
@@ -40,8 +39,8 @@ class _EvalCommand(Command):
             config = StartingAdapter.open(config)[0].with_keys(init_adapter_path=None)
         return config
 
-    def plan(self, config: RunConfig, share: HostShare | None) -> Plan | None:
-        return _training_command(config).plan(config, share)
+    def plan(self, config: RunConfig) -> Plan | None:
+        return _training_command(config).plan(config)
 
     def run(self, plan: Plan) -> None:
         _training_command(plan.config).run(plan)

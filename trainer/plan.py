@@ -16,7 +16,6 @@ from loraga.errors import InputError
 from loraga.job.data import HELD_OUT
 from loraga.job.earlier import numbered_checkpoints
 from loraga.job.plan import Plan
-from loraga.launch.sharing import HostShare
 from trainer.metrics import METRICS, is_training_log
 from trainer.steps import Steps
 
@@ -37,8 +36,8 @@ class TrainingPlan(Plan):
     steps: Steps
     eval_rows: StoredRows | None
 
-    def __init__(self, config: RunConfig, share: HostShare | None = None) -> None:
-        super().__init__(config, share)
+    def __init__(self, config: RunConfig) -> None:
+        super().__init__(config)
         self._check_evaluation()
         self._check_best_metric()
         self._check_split()
@@ -164,8 +163,8 @@ class TrainingPlan(Plan):
 
 
 class SFTPlan(TrainingPlan):
-    def __init__(self, config: RunConfig, share: HostShare | None = None) -> None:
-        super().__init__(config, share)
+    def __init__(self, config: RunConfig) -> None:
+        super().__init__(config)
         self._check_stored_init()
         held_out = self.data.held_out if self.evaluates else None  # A fault in it shows before the long work.
         self.steps = Steps(self._tokenized(self.train_data), config, self.model.degrees.replicas)

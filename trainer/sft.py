@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from loraga.config.schema import RunConfig
-from loraga.launch.sharing import HostShare
 from trainer.command import TrainingCommand
 from trainer.output_folder import OutputFolder
 from trainer.plan import SFTPlan
@@ -18,8 +17,8 @@ if TYPE_CHECKING:
 class SFTCommand(TrainingCommand):
     module = "trainer.sft"
 
-    def plan(self, config: RunConfig, share: HostShare | None) -> SFTPlan:
-        return SFTPlan(config, share)
+    def plan(self, config: RunConfig) -> SFTPlan:
+        return SFTPlan(config)
 
     def make_trainer(self, run: "Run", output: OutputFolder, cleanup: ExitStack) -> "AdapterTrainer":
         from trainer.supervised import SFTTrainer

@@ -4,9 +4,10 @@ import ctypes
 import mmap
 import os
 import platform
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+from loraga.workers import usable_cores
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _HUGE_HEAP_BYTES = 2 << 30  # This is address space. Only what is used of it takes memory.
@@ -29,11 +30,7 @@ def choose_mkl_kernels() -> None:
 
 def share_cores(processes: int) -> None:
     """Paddle uses one thread unless told otherwise."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # Without a container's limit, the file is missing or says "max".
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, int(quota) // int(period))
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // processes)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // processes)))
 
 
 @cache

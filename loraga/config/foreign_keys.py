@@ -55,7 +55,9 @@ _NOT_NEEDED = {
     "loss_type decides that: simpo and orpo have no reference.": "reference_free",
     "No code is run from a model's folder.": "trust_remote_code",
     "Every run draws loss.png.": "plot_loss",
-    "Each run tokenizes its data afresh, once on each host.": "overwrite_cache preprocessing_num_workers",
+    "Large data is tokenized on all cores, and cached until anything that decides its tokens changes.": (
+        "overwrite_cache preprocessing_num_workers"
+    ),
     "The model's own template is used. For another, give its file in chat_template.": "template template_backend",
     "The format of the rows is detected.": "train_dataset_type eval_dataset_type dataset_type",
     "All rows of the files are used, in one shuffled order. To give each entry a share, set dataset_weights.": (

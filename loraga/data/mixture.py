@@ -66,6 +66,7 @@ class Mixture(Dataset):
         self.column_hints = [hint for part in parts for hint in part.column_hints]
         self.source_digest = _digest([part.source_digest for part in parts])
         self.has_text = any(part.has_text for part in parts)
+        self.is_partial = any(part.is_partial for part in parts)
 
     def __len__(self) -> int:
         return self._starts[-1]

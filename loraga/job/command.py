@@ -14,9 +14,8 @@ from loraga.job.dry_run import describe_plan
 from loraga.job.plan import Plan
 from loraga.launch.degrees import Degrees, is_rank, launched_processes
 from loraga.launch.exits import config_command
-from loraga.launch.launcher import end_with_starter, is_supervised, launch, starter_of_ranks
+from loraga.launch.launcher import end_with_starter, is_supervised, launch
 from loraga.launch.peers import Peers
-from loraga.launch.sharing import HostShare
 
 
 class Command(ABC):
@@ -32,7 +31,7 @@ class Command(ABC):
     _peers: Peers | None = None
 
     @abstractmethod
-    def plan(self, config: RunConfig, share: HostShare | None) -> Plan | None:
+    def plan(self, config: RunConfig) -> Plan | None:
         """Check what can be checked without Paddle. None means that there is nothing left to do."""
 
     @abstractmethod
@@ -66,28 +65,21 @@ class Command(ABC):
             console.say(describe_plan(config))
             return
 
-        # The processes of a host read the data once between them. Only the ranks are told the device that was chosen.
-        settings = repr(config.model_copy(update={"device": None}))
-        share = HostShare(starter_of_ranks(), settings) if degrees.processes > 1 else None
-        try:
-            plan = self.plan(config, share)
-            if plan and degrees.processes > 1:
-                plan.convert_model()  # Once ranks meet, no progress bar shows and Paddle waits only 900 seconds.
-            if self._peers:
-                facts = plan.facts() if plan else {}
-                self._peers.require_same({"the command": self.module} | facts)
-            if plan is None:
-                return
-            if degrees.processes == 1 or launched_processes():
-                self.run(plan)
-            else:
-                device = plan.model.device
-                del plan  # The ranks need the memory.
-                gc.collect()
-                launch(self.module, argv, degrees.processes, device, config.peer_timeout)
-        finally:
-            if share:
-                share.clear()
+        plan = self.plan(config)
+        if plan and degrees.processes > 1:
+            plan.convert_model()  # Once ranks meet, no progress bar shows and Paddle waits only 900 seconds.
+        if self._peers:
+            facts = plan.facts() if plan else {}
+            self._peers.require_same({"the command": self.module} | facts)
+        if plan is None:
+            return
+        if degrees.processes == 1 or launched_processes():
+            self.run(plan)
+        else:
+            device = plan.model.device
+            del plan  # The ranks need the memory.
+            gc.collect()
+            launch(self.module, argv, degrees.processes, device, config.peer_timeout)
 
     def _tell_peers(self, status: int, message: str) -> None:
         if self._peers:

@@ -17,7 +17,6 @@ from loraga.config.schema import RunConfig
 from loraga.data.dataset import Dataset
 from loraga.data.examples.columns import Fields
 from loraga.data.files.readers import GivenRows, Source
-from loraga.data.files.row_file import Once, every_time
 from loraga.data.files.sources import Sources, find_each_source, find_files, find_sources, missing_shards
 from loraga.data.mixing import shares_of, source_names
 from loraga.data.mixture import MixedSource, Mixture, names_in
@@ -59,7 +58,7 @@ def open_data(
     return data
 
 
-def open_encoder(config: RunConfig, once: Once = every_time, earlier: EarlierResults | None = None) -> Encoder:
+def open_encoder(config: RunConfig, earlier: EarlierResults | None = None) -> Encoder:
     """The model's tokenizer, with the config's templates and lengths."""
     key = "tokenizer_name_or_path" if config.tokenizer_name_or_path else "model_name_or_path"
     name = getattr(config, key)
@@ -70,8 +69,7 @@ def open_encoder(config: RunConfig, once: Once = every_time, earlier: EarlierRes
     if trained is None:
         source = choose_template(config.chat_template, config.model_name_or_path, tokenizer.folder)
     earlier = earlier or EarlierResults(config)
-    # The ranks of a host share their tokens, so they must agree on the date even if they start around midnight.
-    date = once("date", {}, lambda append: earlier.template_date()).summary if prints_date(source) else None
+    date = earlier.template_date() if prints_date(source) else None
     template = ChatTemplate(source, tokenizer.special_tokens, date) if source else None
     lengths = config.src_length, config.max_length
     return Encoder(tokenizer, template, config.prompt_template, *lengths, config.split_special_tokens)
@@ -102,10 +100,10 @@ class RunData:
         *,
         needs_answers: bool = True,
         for_reward: tuple[str, ...] = (),
-        once: Once = every_time,
+        limit: int | None = None,
     ) -> None:
-        """`rows` take the place of `dataset_name_or_path`."""
-        self._config, self._rows, self._once = config, rows, once
+        """`rows` take the place of `dataset_name_or_path`. With a `limit`, only so many rows of a source are read."""
+        self._config, self._rows, self._limit = config, rows, limit
         columns = config.src_field, config.tgt_field, needs_answers, config.text_field
         self._fields = Fields(*columns, for_reward=for_reward, encoding=config.dataset_encoding)
         if isinstance(config, DPOConfig):
@@ -131,14 +129,16 @@ class RunData:
     def open(self, architecture: Architecture, earlier: EarlierResults | None = None) -> None:
         """Read the training data for this model."""
         self._architecture = architecture
-        self.encoder = open_encoder(self._config, self._once, earlier)
+        self.encoder = open_encoder(self._config, earlier)
         if self._is_mixed:
             self.train: Dataset = self._read_mix(self._files_of_entries)
             self._check_named_columns()
         else:
             self.train = self._read([self._rows] if self._rows else self._train_files)
         self.split_off: Dataset | None = None
-        if self._config.eval_split:
+        if self._config.eval_split and self.train.is_partial:  # Which rows are held out depends on all of them.
+            self.has_held_out = False
+        elif self._config.eval_split:
             self.train, self.split_off = self.train.hold_out(self._config.eval_split, self._config.seed)
 
     @cached_property
@@ -235,4 +235,6 @@ class RunData:
         vocab_size = grown_vocab_size(self._architecture, self.encoder.tokenizer)
         context = self._architecture.context_length
         fields = fields or self._fields
-        return Dataset(sources, fields, self.encoder, vocab_size, context_length=context, once=self._once)
+        return Dataset(
+            sources, fields, self.encoder, vocab_size, context_length=context, may_cache=True, limit=self._limit
+        )

@@ -1,6 +1,7 @@
 """What earlier runs left in `output_dir`, and the settings that a run takes over from the one that it continues."""
 
 import datetime
+import os
 import re
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,7 @@ from loraga.config.method import AUTO_RATE_GAMMA, DEFAULT_GAMMA, Estimator
 from loraga.config.rl import GRPOConfig
 from loraga.config.schema import RunConfig
 from loraga.launch.degrees import Degrees
+from loraga.launch.launcher import LAUNCH_DATE
 
 REPLACEMENT_MARK = ".replacement"  # This file tells our folders from any that the user has named alike.
 
@@ -89,7 +91,7 @@ class EarlierResults:
         if record is None and (interrupted := self.interrupted_overwrites()):
             record = AdapterRecord.read(interrupted[0] / RECORD)
         stored = record.prompting.date if record and record.prompting else None
-        return stored or datetime.date.today().isoformat()
+        return stored or os.environ.get(LAUNCH_DATE) or datetime.date.today().isoformat()
 
     def kept_keys(self, device: str) -> dict[str, Any]:
         """The keys that the config leaves unset, and whose default is another than in the result that it continues.

@@ -19,7 +19,6 @@ from loraga.config.rates import RunSize
 from loraga.config.schema import RunConfig
 from loraga.config.unused import unused_keys
 from loraga.data.batches.rows import Sample
-from loraga.data.files.row_file import every_time
 from loraga.data.tokens.encoder import pieces_of
 from loraga.errors import InputError, raise_problems
 from loraga.job.data import RunData
@@ -28,7 +27,6 @@ from loraga.job.earlier import EarlierResults
 from loraga.job.memory import choose_estimator, stage_memory
 from loraga.job.model_plan import ModelPlan, identify
 from loraga.job.starting_adapter import StartingAdapter
-from loraga.launch.sharing import HostShare
 from loraga.rollout.interface import EngineModel
 
 # Hosts may differ in these. Where one names a file, its content is compared instead.
@@ -54,9 +52,7 @@ class Plan:
     needs_answers = True
     for_reward: tuple[str, ...] = ()  # A reward takes a row's values of these names.
 
-    def __init__(self, config: RunConfig, share: HostShare | None = None) -> None:
-        """With a `share`, the processes of a host read and tokenize the data once between them."""
-        self.share = share
+    def __init__(self, config: RunConfig) -> None:
         self.notes: list[str] = []  # `announce` prints these as warnings, and then the hints.
         self.hints: list[str] = []
         self.output_dir = _checked_output_dir(config)
@@ -81,8 +77,8 @@ class Plan:
         return with_device_defaults(config.with_keys(**kept), device)
 
     def _open_data(self) -> None:
-        config, once = self.config, self.share or every_time
-        self.data = RunData(config, needs_answers=self.needs_answers, for_reward=self.for_reward, once=once)
+        config = self.config
+        self.data = RunData(config, needs_answers=self.needs_answers, for_reward=self.for_reward)
         self.data.open(self.model.architecture, self.earlier)
         self.encoder, self.train_data = self.data.encoder, self.data.train
         self.notes += self.data.notes()

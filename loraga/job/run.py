@@ -50,8 +50,6 @@ def started(plan: Plan) -> Iterator["Run"]:
         with layout.all_or_raise():
             if layout.is_first:
                 stack.enter_context(_claimed(plan.output_dir))
-        if plan.share:
-            plan.share.clear()  # Every rank has opened its data by now.
         layout.require_shared(plan.output_dir)
         yield Run(plan, args, layout)
         layout.gather(None)  # Rank 0 hosts the store, so it leaves last.

@@ -6,6 +6,7 @@ folder.
 """
 
 import contextlib
+import datetime
 import json
 import os
 import secrets
@@ -29,6 +30,7 @@ from loraga.launch.degrees import launched_processes
 from loraga.launch.watchdog import is_alive, is_frozen
 
 _RELAY, _SUPERVISOR = "LORAGA_RELAY", "LORAGA_SUPERVISOR"
+LAUNCH_DATE = "LORAGA_LAUNCH_DATE"  # Ranks that start around midnight must still give a chat template the same date.
 _LOOPBACK = "127.0.0.1"
 _TICK = 0.1  # seconds
 
@@ -51,13 +53,13 @@ def launch(module: str, argv: Sequence[str], processes: int, device: str, peer_t
         )
         (relay / "secret").write_text(secrets.token_hex())
         command = [sys.executable, "-u", str(relay / "rank.py"), *argv, "--device", device]
-        ranks = []
+        ranks, date = [], datetime.date.today().isoformat()
         for number in range(processes):
             with (relay / f"log.{number}").open("wb") as log:
                 output = None if number == 0 else log
                 rank = psutil.Popen(
                     command,
-                    env=_environment(number, processes, device, store.address, relay),
+                    env=_environment(number, processes, device, store.address, relay, date),
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
@@ -72,12 +74,15 @@ def launch(module: str, argv: Sequence[str], processes: int, device: str, peer_t
         raise JobFailedError(status, message)
 
 
-def _environment(number: int, processes: int, device: str, store_address: str, relay: Path) -> dict[str, str]:
+def _environment(
+    number: int, processes: int, device: str, store_address: str, relay: Path, date: str
+) -> dict[str, str]:
     """This process's environment, with what Paddle's launcher would add to it for rank `number`."""
     endpoints = [f"{_LOOPBACK}:{6170 + index}" for index in range(processes)]  # They only name the ranks.
     added = {
         _RELAY: relay,
         _SUPERVISOR: os.getpid(),
+        LAUNCH_DATE: date,
         SECRET_VARIABLE: relay / "secret",
         SERVED_STORE_VARIABLE: 1,
         "PADDLE_MASTER": store_address,

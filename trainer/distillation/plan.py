@@ -17,7 +17,6 @@ from loraga.data.tokens.stored import Prompt
 from loraga.errors import InputError, errors_at
 from loraga.job.model_plan import identify
 from loraga.job.teacher import TEACHER, Teacher
-from loraga.launch.sharing import HostShare
 from loraga.rollout.vllm import VLLMEngine
 from trainer.rl.plan import RolloutPlan, connect, short_digest
 
@@ -29,9 +28,9 @@ class DistillPlan(RolloutPlan):
     config: DistillConfig
     headline = "kl"
 
-    def __init__(self, config: DistillConfig, share: HostShare | None = None) -> None:
+    def __init__(self, config: DistillConfig) -> None:
         self.teacher = Teacher.find(config)
-        super().__init__(config, share)
+        super().__init__(config)
         self.swapped_ends = _swapped_ends(self.encoder, self.teacher_encoder)
         first = [self.prompts[index] for index in range(min(_CHECKED_PROMPTS, len(self.prompts)))]
         pairs = [(prompt.tokens, self.teachers_prompt(self.train_data, prompt)) for prompt in first]

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from loraga.config.dpo import LOSS_KEYS, DPOConfig
 from loraga.config.rates import RunSize
 from loraga.config.schema import RunConfig
-from loraga.launch.sharing import HostShare
 from trainer.command import TrainingCommand
 from trainer.output_folder import OutputFolder
 from trainer.plan import SFTPlan
@@ -42,8 +41,8 @@ class DPOCommand(TrainingCommand):
     module = "trainer.dpo.command"
     schema = DPOConfig
 
-    def plan(self, config: RunConfig, share: HostShare | None) -> DPOPlan:
-        return DPOPlan(config, share)
+    def plan(self, config: RunConfig) -> DPOPlan:
+        return DPOPlan(config)
 
     def make_trainer(self, run: "Run", output: OutputFolder, cleanup: ExitStack) -> "AdapterTrainer":
         from trainer.dpo.loop import DPOTrainer

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from loraga.config.rl import RLConfig, RolloutConfig
 from loraga.config.schema import RunConfig
 from loraga.launch.degrees import Degrees
-from loraga.launch.sharing import HostShare
 from trainer.command import TrainingCommand
 from trainer.output_folder import OutputFolder
 from trainer.rl.plan import RLPlan
@@ -23,9 +22,9 @@ class RolloutCommand(TrainingCommand):
 
 
 class RLCommand(RolloutCommand):
-    def plan(self, config: RunConfig, share: HostShare | None) -> RLPlan:
+    def plan(self, config: RunConfig) -> RLPlan:
         assert isinstance(config, RLConfig)
-        return RLPlan(config, share)
+        return RLPlan(config)
 
     def make_trainer(self, run: "Run", output: OutputFolder, cleanup: ExitStack) -> "AdapterTrainer":
         from trainer.rl.loop import RLTrainer

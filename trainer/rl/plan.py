@@ -15,7 +15,6 @@ from loraga.data.dataset import Dataset
 from loraga.data.mixture import draw_indices
 from loraga.data.tokens.stored import Prompt, Prompts
 from loraga.errors import InputError, LoRAGAError, raise_problems
-from loraga.launch.sharing import HostShare
 from loraga.rollout.interface import Sampling
 from loraga.rollout.vllm import ServerError, VLLMEngine
 from loraga.spec.names import match_targets
@@ -36,8 +35,8 @@ class RolloutPlan(TrainingPlan):
     adjustable_keys = [*TrainingPlan.adjustable_keys, *_SAMPLING_KEYS, "rollout_ahead", "importance_cap"]
     reward_weights: Sequence[float] = ()
 
-    def __init__(self, config: RolloutConfig, share: HostShare | None = None, updates_per_rollout: int = 1) -> None:
-        super().__init__(config, share)
+    def __init__(self, config: RolloutConfig, updates_per_rollout: int = 1) -> None:
+        super().__init__(config)
         config = self.config  # The plan has added the keys that a resumed run keeps.
         replicas = self.model.degrees.replicas
         self.steps = Steps(self.prompts.rows, config, replicas, config.num_generations, updates_per_rollout)
@@ -127,11 +126,11 @@ class RLPlan(RolloutPlan):
         *("gae_gamma", "gae_lambda", "clip_range_value", "critic_learning_rate"),
     ]
 
-    def __init__(self, config: RLConfig, share: HostShare | None = None) -> None:
+    def __init__(self, config: RLConfig) -> None:
         self.reward = Rewards(config.rewards, config.reward_weights)
         self.reward_code, self.for_reward = self.reward.code_digest, self.reward.columns
         self.reward_weights = self.reward.weights
-        super().__init__(config, share, config.updates_per_rollout)
+        super().__init__(config, config.updates_per_rollout)
         self.critic_targets: dict[str, Shape] = {}
         if isinstance(config, PPOConfig):
             modules = linear_modules(self.model.architecture, self.model.fusion)

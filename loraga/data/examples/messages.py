@@ -3,7 +3,7 @@
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from loraga.data.examples.tools import Call, parse_calls
@@ -36,7 +36,7 @@ class Conversation:
     options: dict[str, Any] = field(default_factory=dict)  # These are further variables for the chat template.
 
     def with_messages(self, messages: list[Message]) -> "Conversation":
-        return replace(self, messages=messages)
+        return Conversation(messages, self.tools, self.options)
 
     @property
     def learned(self) -> list[int]:
@@ -167,7 +167,7 @@ def _message(raw: dict[str, Any], column: str) -> Message:
         if calls and pieces and pieces[-1][0]:
             pieces.append(["", True])
         message |= _marks_of(pieces) if is_learned else {"weight": 0}
-    return message | data_of(entry, "a message")
+    return message | data_of(entry, "a message") if entry else message
 
 
 def _is_piece(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -10,6 +11,8 @@ from loraga.data.files.json_rows import Number
 from loraga.errors import InputError
 
 _TRUTHS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+_PART = 2**16
+_WHOLE_WORDS = re.compile(rf".{{1,{_PART}}}\S*", re.DOTALL)
 
 
 def map_texts(value: Any, change: Callable[[str], Any]) -> Any:
@@ -19,6 +22,14 @@ def map_texts(value: Any, change: Callable[[str], Any]) -> Any:
     if isinstance(value, dict):
         return {key: map_texts(item, change) for key, item in value.items()}
     return [map_texts(item, change) for item in value] if isinstance(value, list) else value
+
+
+def folded(text: str, gap: str) -> str:
+    """`text` without case, and with `gap` for the white space between its words."""
+    if len(text) <= _PART:
+        return gap.join(text.casefold().split())
+    # A list of all words would take ten times the memory of the text.
+    return gap.join(filter(None, (gap.join(part[0].casefold().split()) for part in _WHOLE_WORDS.finditer(text))))
 
 
 def text_of(value: Any, column: str) -> str:

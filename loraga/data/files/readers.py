@@ -30,7 +30,7 @@ class GivenRows:
 
 Source = Path | GivenRows
 Record = dict[str, Any]
-UNLOADED = object()  # This stands for the value of a column that was not loaded.
+UNLOADED = ...  # This stands for the value of a column that was not loaded. It is the same in every process.
 
 _SHORT_FLOATS = {pyarrow.float16(): np.float16, pyarrow.float32(): np.float32}
 _FOREIGN = {

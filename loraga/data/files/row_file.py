@@ -1,14 +1,16 @@
 """Keeps rows on disk, in an Arrow IPC file, so that a large data set takes next to no memory."""
 
 import json
+import os
 import sys
 import tempfile
+import weakref
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow
@@ -25,8 +27,9 @@ _BATCH_BYTES = 2**16  # To read one row is to read its whole batch.
 class RowFile:
     """The file stays open, so it may be deleted. It isn't mapped, or every page that was read would stay resident."""
 
-    def __init__(self, path: Path) -> None:
-        reader = pyarrow.ipc.open_file(pyarrow.OSFile(str(path)))
+    def __init__(self, file: IO[bytes]) -> None:
+        weakref.finalize(self, file.close)  # Any lock on the file lasts as long as these rows.
+        reader = pyarrow.ipc.open_file(pyarrow.OSFile(f"/dev/fd/{file.fileno()}"))
         _, metadata = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1)
         self.summary, self._starts = json.loads(metadata["summary"])
         self._batch = lru_cache(maxsize=1)(reader.get_batch)
@@ -69,6 +72,11 @@ class RowFile:
         number = bisect_right(self._starts, index) - 1
         return self._batch(number)[column][index - self._starts[number]].as_py()
 
+    def values(self, column: str) -> Iterator[Any]:
+        """A whole column in order, which is much quicker than asking for each value."""
+        for number in range(len(self._starts) - 1):
+            yield from self._batch(number)[column].to_pylist()
+
     def numbers(self, column: str) -> np.ndarray:
         """A whole numeric column. Each part is copied, so that its batch doesn't stay in memory."""
         return np.concatenate([np.from_dlpack(self._batch(n)[column]).copy() for n in range(len(self._starts) - 1)])
@@ -101,13 +109,8 @@ def _array(kind: str, values: list[Any]) -> pyarrow.Array:
     return pyarrow.Array.from_buffers(pyarrow.type_for_alias(kind), len(values), buffers)
 
 
-# It takes a name for the rows too. If another process has already written rows of that name, it opens those.
-Once = Callable[[str, Columns, Fill], RowFile]
-
-
-def every_time(name: str, columns: Columns, fill: Fill) -> RowFile:
-    """The `Once` of a process that shares nothing. The file has no name, so even a killed process leaves none."""
+def temporary_rows(columns: Columns, fill: Fill) -> RowFile:
+    """Rows for this process alone. The file has no name, so even a killed process leaves none."""
     with tempfile.TemporaryFile() as file:
-        path = Path("/dev/fd", str(file.fileno()))
-        RowFile.write(path, columns, fill)
-        return RowFile(path)
+        RowFile.write(Path("/dev/fd", str(file.fileno())), columns, fill)
+        return RowFile(os.fdopen(os.dup(file.fileno()), "rb"))

@@ -148,6 +148,7 @@ class _BoundedTemplate:
             self._template = environment.from_string(tree, globals=names | {"raise_exception": _raise})
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
             raise InputError(f"chat_template is not a valid Jinja template: {error}") from error
+        self._template.globals = dict(self._template.globals)  # Each rendering copies them, and a ChainMap is slow.
 
     def render(self, variables: dict[str, Any]) -> str:
         self._deadline, self._checks = time.thread_time() + _SECONDS, 0

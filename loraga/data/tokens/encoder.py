@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from itertools import groupby
 from os.path import commonprefix
@@ -61,6 +61,11 @@ class Encoder:
             record["new_special_tokens"] = self.tokenizer.new_special_tokens
         return record
 
+    def describe(self) -> str:
+        """All that decides the tokens of an example. A field that is added to this class is covered too."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return repr(values | {"tokenizer": self.tokenizer.digest} | self.record())
+
     def encode(self, example: Example) -> tuple[list[Row], list[str]]:
         """The rows that have a label, and what happened to the example on the way."""
         if "rejected" in example or "rejected_messages" in example:
@@ -75,7 +80,7 @@ class Encoder:
             sequences = self._pieces(self._plain.document(example["text"]))
         else:
             sequences = self._conversation(conversation_of(example))
-        rows = [Row.from_aligned(written.ids, written.labels) for written in sequences]
+        rows = [written.as_row() for written in sequences]
         notes = [note for written in sequences for note in written.notes]
         if not any(row.size for row in rows):
             is_cut = any(len(written.ids) >= self.max_length and written.notes for written in sequences)
@@ -251,7 +256,10 @@ class Encoder:
 
     def _with_prompt_cut(self, written: Written, conversation: Conversation, turns: list[int]) -> Written:
         """Shorten the texts before the first of the learned `turns`, and write it again. The template's frame stays."""
-        size, is_long = _prompt_size(written), len(written.ids) > self.max_length
+        is_long = len(written.ids) > self.max_length
+        if self.src_length is None and not is_long:
+            return written
+        size = _prompt_size(written)
         if self.src_length is None:  # The answer may take up to half of the row from the prompt.
             limit = max(self.max_length - (len(written.ids) - size), self.max_length // 2)
             cause = f"max_length {self.max_length}"

@@ -14,6 +14,7 @@ from loraga.data.files.row_file import RowFile
 
 # "chosen_size" is where a pair's second row begins, and 0 for any other row.
 TOKEN_COLUMNS = {"tokens": "binary", "size": "int32", "prompt": "binary", "chosen_size": "int32"}
+Stored = tuple[bytes, int, bytes, int, bytes]  # These are the values of those columns, and what scores a prompt.
 
 
 class Prompt(NamedTuple):
@@ -30,17 +31,22 @@ class Prompt(NamedTuple):
         return Row(np.array(self.tokens, np.int32), np.full(len(self.tokens), IGNORE, np.int32))
 
 
-def store_tokens(items: Iterable[Row] | Iterable[Prompt], append: Callable[..., None]) -> str:
+def stored_form(item: Row | Prompt) -> Stored:
+    if isinstance(item, Prompt):
+        row, texts = item.as_row(), json.dumps(item[1:]).encode()
+        scored = json.dumps([item.answer, item.for_reward] if item.for_reward else item.answer).encode()
+    else:
+        row, texts, scored = item, b"", b""
+    tokens = np.concatenate(row, dtype="<i4").tobytes()
+    return tokens, row.size, texts, row.parts[0].size if isinstance(row, Pair) else 0, scored
+
+
+def store_tokens(items: Iterable[Stored], append: Callable[..., None]) -> str:
     """Append each as the values of `TOKEN_COLUMNS`. Returns a digest of the tokens and of what scores each prompt."""
     digest = hashlib.sha256()
-    for item in items:
-        row = item.as_row() if isinstance(item, Prompt) else item
-        tokens, texts = np.stack(row).astype("<i4").tobytes(), b""
-        digest.update(len(tokens).to_bytes(8, "little") + tokens)
-        if isinstance(item, Prompt):
-            digest.update(json.dumps([item.answer, item.for_reward] if item.for_reward else item.answer).encode())
-            texts = json.dumps(item[1:]).encode()
-        append(tokens, row.size, texts, row.parts[0].size if isinstance(row, Pair) else 0)
+    for tokens, size, texts, chosen_size, scored in items:
+        digest.update(len(tokens).to_bytes(8, "little") + tokens + scored)
+        append(tokens, size, texts, chosen_size)
     return digest.hexdigest()
 
 

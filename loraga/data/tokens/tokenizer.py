@@ -1,7 +1,8 @@
 """A model folder's tokenizer, built as Transformers would build it, without importing Transformers."""
 
+import hashlib
 import json
-import re
+from collections import deque
 from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,8 @@ from tokenizers import AddedToken, processors
 from tokenizers import Tokenizer as Backend
 
 from loraga.data.tokens import vocabularies
-from loraga.data.tokens.vocabularies import Settings
+from loraga.data.tokens.cutting import WINDOW, Words, keeps_words_apart, last_word, windows
+from loraga.data.tokens.vocabularies import Settings, any_of
 from loraga.errors import InputError
 from loraga.storage import read_json
 
@@ -31,11 +33,6 @@ VOCABULARIES: dict[str, tuple[Callable[[Path, Settings], Backend], bool]] = {
     "tekken.json": (vocabularies.from_tekken, True),
     "tiktoken.model": (vocabularies.from_tiktoken, False),
 }
-
-
-def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of `texts` that fits."""
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 def text_keeper(spellings: Collection[str]) -> Callable[[str], str]:
@@ -62,6 +59,15 @@ class Tokenizer:
         backend.add_special_tokens([text for text in self.new_special_tokens if text not in known])
         return backend
 
+    @cached_property
+    def digest(self) -> str | None:
+        """It covers the tokenizer as it was loaded. A folder without a usable one has none."""
+        try:
+            described = [self._backend.to_str(), self.settings, self._named_ends]
+        except InputError:  # Rows that need the tokenizer raise this again.
+            return None
+        return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+
     @property
     def new_ids(self) -> list[int]:
         return [self._backend.token_to_id(text) for text in self.new_special_tokens]
@@ -82,9 +88,20 @@ class Tokenizer:
             token["normalized"] = False
         return Backend.from_str(json.dumps(state))
 
+    @cached_property
+    def _words(self) -> Words | None:
+        return Words(self._backend) if keeps_words_apart(self._backend) else None
+
     def encode(self, text: str, *, special_tokens: bool = False) -> list[int]:
         backend = self._backend_for_marks if _TEXT_MARK in text else self._backend
-        return backend.encode(text, add_special_tokens=special_tokens).ids
+        if special_tokens:
+            return backend.encode(text).ids
+        if len(text) > WINDOW:
+            shared: dict[int, int] = {}  # An object for each of millions of ids would take four times the list's size.
+            return [shared.setdefault(token, token) for ids, _ in windows(backend, text) for token in ids]
+        if backend is self._backend and self._words is not None:
+            return self._words.encode(text)
+        return backend.encode(text, add_special_tokens=False).ids
 
     def encode_start(self, text: str) -> list[int]:
         """`text` at the start of a row, with the tokenizer's start token exactly once and no end token."""
@@ -103,7 +120,8 @@ class Tokenizer:
         On its own, `text` could gain a leading space. If it would merge with the end of `before`, it is
         tokenized after something that it doesn't merge with.
         """
-        for context in (before[-_CONTEXT:], "\n", "0") if before and text else ():
+        near = before[-_CONTEXT:] if self._words is None else last_word(before[-_CONTEXT:])
+        for context in (near, "\n", "0") if before and text else ():
             start, joined = self.encode(context), self.encode(context + text)
             if joined[: len(start)] == start:
                 return joined[len(start) :]
@@ -112,8 +130,8 @@ class Tokenizer:
     def last_tokens(self, text: str, count: int) -> str:
         """The end of `text` that holds its last `count` tokens."""
         backend = self._backend_for_marks if _TEXT_MARK in text else self._backend
-        offsets = backend.encode(text, add_special_tokens=False).offsets
-        return text[offsets[-count][0] :] if len(offsets) > count else text
+        starts = deque((start for _, own in windows(backend, text) for start in own), maxlen=count + 1)
+        return text[starts[1] :] if len(starts) > count else text
 
     def decode(self, ids: Sequence[int], leaving_out: Container[int | None] = ()) -> str:
         """Special tokens are spelt out."""

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 from loraga.data.examples.messages import REASONING_KEYS, Conversation, Message, reasoning_of
 from loraga.data.tokens.chat import ChatTemplate, RefusedError
-from loraga.data.tokens.tokenizer import Tokenizer, any_of
+from loraga.data.tokens.tokenizer import Tokenizer
+from loraga.data.tokens.vocabularies import any_of
 from loraga.errors import InputError
 
 # These texts have only digits, so they can be found again whatever a template does to them.
@@ -41,8 +42,9 @@ class Tags(NamedTuple):
 
     def reasoning_in(self, text: str) -> re.Match[str] | None:
         """The start of `text` up to the end of its reasoning. Group 1 is the reasoning without its tags."""
-        pattern = rf"\s*(?:{re.escape(self.opens)})?(.*){re.escape(self.closes)}\s*"
-        return re.match(pattern, text, re.DOTALL) if self.closes in text else None
+        if self.closes not in text:
+            return None
+        return re.match(rf"\s*(?:{re.escape(self.opens)})?(.*){re.escape(self.closes)}\s*", text, re.DOTALL)
 
 
 # A row may use the first pair under any template. The second is Gemma 4's.

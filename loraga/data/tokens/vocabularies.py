@@ -1,7 +1,9 @@
 """Builds a tokenizer from the files that folders without a tokenizer.json have."""
 
 import json
+import re
 from base64 import b64decode
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,11 @@ Settings = dict[str, Any]  # The content of tokenizer_config.json.
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece writes a space as this.
 # These patterns cut a text into the words within which tokens merge. The models' files don't hold them.
-_QWEN_WORDS = (
+QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_KIMI_WORDS = (
+KIMI_WORDS = (
     r"\p{Han}+"
     + "".join(
         rf"|[^\r\n\p{{L}}\p{{N}}]?{letters}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
@@ -24,6 +26,11 @@ _KIMI_WORDS = (
     )
     + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of `texts` that fits."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 def from_sentencepiece(path: Path, settings: Settings) -> Backend:
@@ -54,7 +61,7 @@ def from_merges(path: Path, settings: Settings) -> Backend:
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(has_prefix), decoders.ByteLevel()
     if "qwen" in str(settings.get("tokenizer_class")).lower():
         backend.normalizer = normalizers.NFC()
-        split_words(backend, _QWEN_WORDS, has_prefix)
+        split_words(backend, QWEN_WORDS, has_prefix)
     return backend
 
 
@@ -64,7 +71,7 @@ def from_tiktoken(path: Path, settings: Settings) -> Backend:
         raise ValueError("only Kimi's way to cut a text into words is known, and the file doesn't hold its own")
     lines = [line.split() for line in path.read_text().splitlines() if line]
     special = {entry["content"]: int(number) for number, entry in settings["added_tokens_decoder"].items()}
-    return _from_ranks({b64decode(token): int(number) for token, number in lines}, special, _KIMI_WORDS)
+    return _from_ranks({b64decode(token): int(number) for token, number in lines}, special, KIMI_WORDS)
 
 
 def from_tekken(path: Path, settings: Settings) -> Backend:

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise, product
 
-from loraga.data.batches.rows import IGNORE
+import numpy as np
+
+from loraga.data.batches.rows import IGNORE, Row
 from loraga.data.examples.messages import REASONING_KEYS, Conversation, Message, prefill_of, reasoning_of
-from loraga.data.examples.values import map_texts
+from loraga.data.examples.values import folded, map_texts
 from loraga.data.tokens.chat import ChatTemplate
 from loraga.data.tokens.tokenizer import Tokenizer, text_keeper
 from loraga.data.tokens.turns import ChatStyle, Tags, Turn, Turns, hidden_ranges
@@ -32,6 +34,12 @@ class Written:
     def add(self, ids: list[int], *, learned: bool) -> None:
         self.ids += ids
         self.labels += ids if learned else [IGNORE] * len(ids)
+
+    def as_row(self) -> Row:
+        """The same as `Row.from_aligned` gives. Most rows end with a label, and those take a quicker way."""
+        if len(self.ids) < 2 or self.labels[-1] == IGNORE:
+            return Row.from_aligned(self.ids, self.labels)
+        return Row(np.fromiter(self.ids, np.int32)[:-1], np.fromiter(self.labels, np.int32)[1:])
 
     def add_answer(self, tokenizer: Tokenizer, before: str, answer: str, hidden: Sequence[tuple[int, int]]) -> None:
         """Add a text that is learned but for its `hidden` ranges. No token reaches across the edge of one."""
@@ -244,14 +252,22 @@ class _Rendered:
     """A text from a template, which may have changed case and white space, or written a part as JSON."""
 
     def __init__(self, text: str) -> None:
-        self._text = "".join(text.casefold().split())
-        self._position = 0  # Parts mostly come in order, so each search starts at the last find.
+        self._text = text
+        self._position = self._folded_position = 0  # Parts mostly come in order, so a search starts at the last find.
+
+    @cached_property
+    def _folded(self) -> str:
+        return folded(self._text, "")
 
     def holds(self, part: str) -> bool:
-        forms = ["".join(form.casefold().split()) for form in (part, json.dumps(part, ensure_ascii=False)[1:-1])]
-        for start, form in product((self._position, 0), forms):
-            found = self._text.find(form, start)
+        found = self._text.find(part, self._position)
+        if found >= 0:
+            self._position = found
+            return True
+        forms = [folded(form, "") for form in (part, json.dumps(part, ensure_ascii=False)[1:-1])]
+        for start, form in product((self._folded_position, 0), forms):
+            found = self._folded.find(form, start)
             if found >= 0:
-                self._position = found
+                self._folded_position = found
                 return True
         return False

@@ -1,0 +1,142 @@
+"""Two ways to get the tokens of a whole text from its parts: words save time, and windows save memory."""
+
+import json
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tokenizers import Tokenizer as Backend
+from tokenizers import models, normalizers
+
+from loraga.data.tokens.vocabularies import KIMI_WORDS, QWEN_WORDS, any_of
+
+WINDOW = 2**16  # The library takes about 160 bytes for each character that it is given at once.
+_OVERLAP = 2**12
+_WORD_GAP = re.compile(r" (?<=\S )")  # This is a space after anything but white space.
+_NUMBER_EDGE = r"(?<=[0-9])(?=[\n -/:-~])|(?<=[!-/:-~])(?=[0-9])"  # Only ASCII is on its two sides.
+_MOST_WORDS, _LONGEST_WORD = 2**17, 64
+
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+# These are the alternatives in the patterns of Qwen, Kimi, Llama 3, GLM, Mistral and GPT-OSS. None of them matches
+# across a `_WORD_GAP` or a `_NUMBER_EDGE`, or looks across one.
+_WITHIN_WORDS = set(
+    "|".join(
+        [
+            QWEN_WORDS,
+            KIMI_WORDS,
+            r"[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*| ?[^\s\p{L}\p{N}]+[\r\n/]*",
+            *(rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+{ending}" for ending in ("", _ENDING)),
+            *(rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*{ending}" for ending in ("", _ENDING)),
+        ]
+    ).split("|")
+)
+
+
+class _Remembered(dict[str, list[int]]):
+    """The tokens of short texts. Unlike `lru_cache`, it doesn't fill up with long texts that never return."""
+
+    def __init__(self, encode: Callable[[str], list[int]]) -> None:
+        self._encode = encode
+
+    def __missing__(self, text: str) -> list[int]:
+        ids = self._encode(text)
+        if len(self) == _MOST_WORDS:
+            self.clear()
+        if len(text) <= _LONGEST_WORD:
+            self[text] = ids
+        return ids
+
+
+class Words:
+    """Looks up each word's tokens, which is several times quicker than asking the library for those of a text.
+
+    A new word, such as "16*3=48", is put together from its parts. The tokenizer must be one that `keeps_words_apart`.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        added = any_of(token.content for token in backend.get_added_tokens_decoder().values())
+        self._edges = re.compile(f"({added.pattern})|{_NUMBER_EDGE}")
+        self._parts = _Remembered(lambda part: backend.encode(part, add_special_tokens=False).ids)
+        self._after_space = _Remembered(lambda word: self._from_parts(" " + word))
+
+    def encode(self, text: str) -> list[int]:
+        first, *others = _WORD_GAP.split(text)
+        ids, after_space = self._from_parts(first), self._after_space
+        for word in others:
+            ids += after_space[word]
+        return ids
+
+    def _from_parts(self, word: str) -> list[int]:
+        ids: list[int] = []
+        for part in filter(None, self._edges.split(word)):
+            ids += self._parts[part]
+        return ids
+
+
+def last_word(text: str) -> str:
+    """`text` from its last `_WORD_GAP` on, if that is its last space, or else all of it."""
+    start = text.rfind(" ")
+    return text[start:] if start > 0 and _WORD_GAP.match(text, start) else text
+
+
+def keeps_words_apart(backend: Backend) -> bool:
+    """Whether the tokenizer's own rules show that no token changes if a text is cut as `Words` cuts it."""
+    if not isinstance(backend.model, models.BPE) or backend.model.dropout or backend.pre_tokenizer is None:
+        return False
+    if not isinstance(backend.normalizer, normalizers.NFC | None):
+        return False
+    for token in backend.get_added_tokens_decoder().values():
+        if token.lstrip or token.rstrip or token.single_word or token.normalized or _WORD_GAP.search(token.content):
+            return False
+    state = json.loads(backend.pre_tokenizer.__getstate__())
+    steps = [step for step in state.get("pretokenizers", [state]) if step["type"] != "Digits"]
+    if not steps or steps[-1]["type"] != "ByteLevel" or steps[-1]["add_prefix_space"]:
+        return False
+    *splits, to_bytes = steps
+    return all(map(_splits_at_gaps, splits)) and bool(splits or to_bytes["use_regex"])
+
+
+def _splits_at_gaps(step: dict[str, Any]) -> bool:
+    if step["type"] != "Split" or step["behavior"] != "Isolated" or step["invert"]:
+        return False
+    alternatives = set(step["pattern"].get("Regex", "").split("|"))
+    # What no alternative matches stays in one piece, so there must be some for white space and for digits.
+    has_digits = bool(alternatives & {r"\p{N}", r"\p{N}{1,3}"})
+    return r"\s+" in alternatives and has_digits and alternatives <= _WITHIN_WORDS
+
+
+def windows(backend: Backend, text: str) -> Iterator[tuple[list[int], list[int]]]:
+    """The ids of the whole text's tokens and the characters at which they start, some thousands at a time.
+
+    A window's tokens may be wrong near its ends. So the next window overlaps it, and takes over only where both give
+    the same tokens at the same places. If they don't, the window grows, at worst to the end of the text.
+    """
+
+    def tokenized(start: int, size: int) -> tuple[list[int], list[int]]:
+        encoded = backend.encode(text[start : start + size], add_special_tokens=False)
+        return encoded.ids, [start + offset for offset, _ in encoded.offsets]
+
+    def part(tokens: tuple[list[int], list[int]], start: int, end: int) -> tuple[list[int], list[int]]:
+        ids, starts = tokens
+        wanted = slice(bisect_left(starts, start), bisect_left(starts, end))
+        return ids[wanted], starts[wanted]
+
+    start, size, done = 0, WINDOW, 0
+    current = tokenized(start, size)
+    while start + size < len(text):
+        end, starts = start + size, current[1]
+        # The next window starts at a token, so that it cuts a run of one character as this one does.
+        next_start = next(iter(starts[bisect_left(starts, end - _OVERLAP) :]), end)
+        following = tokenized(next_start, WINDOW)
+        low, high = end - 3 * _OVERLAP // 4, end - _OVERLAP // 4
+        shared = part(current, low, high)
+        # How a run of white space is cut depends on where it ends, however far away that is.
+        if shared[0] and shared == part(following, low, high) and not text[high:end].isspace():
+            yield part(current, done, low)
+            start, size, done, current = next_start, WINDOW, low, following
+        else:
+            size *= 2
+            current = tokenized(start, size)
+    yield part(current, done, len(text) + 1)
