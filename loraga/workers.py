@@ -1,5 +1,6 @@
 """Spreads work that Python does item by item over the cores, and keeps the order of results and of errors."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -91,6 +92,7 @@ def _map_in_workers(work: Callable[[Any], Any], sized_items: Iterator[tuple[Any,
 def _start_worker(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
+    gc.freeze()  # A collection would otherwise write to each inherited object, and so copy the parent's memory.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C too, and ends the workers.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()

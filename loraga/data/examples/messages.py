@@ -139,7 +139,7 @@ def _message(raw: dict[str, Any], column: str) -> Message:
         if isinstance(content, dict | list):
             entry["is_json"] = True
         content = json.dumps(data_of(content, "a tool's result"), ensure_ascii=False)
-    calls = parse_calls(calls)
+    calls = [] if calls is None else parse_calls(calls)
     pieces: list[Piece] = []
     if role != "tool" and isinstance(content, str) and _STORED_PARTS.match(content):
         with suppress(InputError):  # Arrow can't hold both text and lists in one column, so people store their JSON.

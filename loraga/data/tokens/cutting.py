@@ -34,14 +34,14 @@ _WITHIN_WORDS = set(
 )
 
 
-class _Remembered(dict[str, list[int]]):
+class _Remembered(dict[str, tuple[int, ...]]):
     """The tokens of short texts. Unlike `lru_cache`, it doesn't fill up with long texts that never return."""
 
     def __init__(self, encode: Callable[[str], list[int]]) -> None:
         self._encode = encode
 
-    def __missing__(self, text: str) -> list[int]:
-        ids = self._encode(text)
+    def __missing__(self, text: str) -> tuple[int, ...]:
+        ids = tuple(self._encode(text))
         if len(self) == _MOST_WORDS:
             self.clear()
         if len(text) <= _LONGEST_WORD:
