@@ -11,15 +11,17 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
+from loraga import console
 from loraga.errors import LoRAGAError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_SECONDS_ALONE = 0.5  # Work that takes less processor time than this isn't worth further processes.
+_SECONDS_ALONE = 0.2  # Work that takes less processor time than this isn't worth further processes.
 _MOST_WORKERS = 16  # The process that hands out the items can't keep more of them busy.
 _CHUNK_BYTES = 2**18
 
@@ -41,7 +43,10 @@ def map_on_cores(work: Callable[[Item], Result], sized_items: Iterable[tuple[Ite
     """
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
     count = min(usable_cores(), _MOST_WORKERS) if can_fork else 1
-    remaining, deadline = iter(sized_items), time.thread_time() + _SECONDS_ALONE
+    remaining = iter(sized_items)
+    for item, _ in islice(remaining, 1):  # The first item's time doesn't count, since it may load a tokenizer.
+        yield work(item)
+    deadline = time.thread_time() + _SECONDS_ALONE
     for item, _ in remaining:
         yield work(item)
         if count > 1 and time.thread_time() >= deadline:
@@ -50,7 +55,12 @@ def map_on_cores(work: Callable[[Item], Result], sized_items: Iterable[tuple[Ite
 
 
 def _map_in_workers(work: Callable[[Any], Any], sized_items: Iterator[tuple[Any, int]], count: int) -> Iterator[Any]:
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_worker, (work,))
+    try:
+        pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_worker, (work,))
+    except (OSError, NotImplementedError) as error:  # Some containers have no /dev/shm for the pool's locks.
+        console.warn(f"the data is prepared on one core, as no further process can be started ({error}).")
+        yield from (work(item) for item, _ in sized_items)
+        return
     pending: deque[tuple[list[Any], Future]] = deque()
     failures: list[Exception] = []
 

@@ -89,3 +89,11 @@ def settings(llama, data, tmp_path, request):
 def drawn_plots(monkeypatch):
     """Without this, a run's loss.png or reward.png holds only the curves' numbers."""
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", shortcuts.save_figure)
+
+
+@pytest.fixture
+def eager_workers(monkeypatch):
+    """Even a few rows go to two workers, in many chunks."""
+    monkeypatch.setattr("loraga.workers.usable_cores", lambda: 2)
+    monkeypatch.setattr("loraga.workers._SECONDS_ALONE", 0)
+    monkeypatch.setattr("loraga.workers._CHUNK_BYTES", 1000)

@@ -234,6 +234,7 @@ def test_ranks_share_the_tokens_and_generate_what_one_process_does(trained, tmp_
     """The command starts its own ranks. Every process that tokenizes a text leaves its id behind."""
     (tmp_path / "sitecustomize.py").write_text(
         "import os, pathlib\nfrom loraga.data.tokens.tokenizer import Tokenizer\nencode = Tokenizer.encode_after\n"
+        "from loraga.data.files import row_cache\nrow_cache.LEAST_BYTES = 0\n"
         f"def noting(*args):\n    pathlib.Path({str(tmp_path)!r}, f'by-{{os.getpid()}}').touch()\n"
         "    return encode(*args)\nTokenizer.encode_after = noting\n"
     )
@@ -241,7 +242,11 @@ def test_ranks_share_the_tokens_and_generate_what_one_process_does(trained, tmp_
     keys |= {"do_train": False, "do_predict": True, degree: 2}
     keys |= {"eval_split": None, "eval_dataset_name_or_path": trained["output_dir"] / "held_out.jsonl"}
     (temporary := tmp_path / "temporary").mkdir()
-    environment = {"PYTHONPATH": f"{tmp_path}:{ROOT}", "TMPDIR": str(temporary)}
+    environment = {
+        "PYTHONPATH": f"{tmp_path}:{ROOT}",
+        "TMPDIR": str(temporary),
+        "LORAGA_CACHE": str(tmp_path / "cache"),
+    }
     process = spawn([sys.executable, "-m", SFT, *flags(keys)], env=environment)
     code, log = finish(process)
     assert code == 0, log

@@ -4,6 +4,7 @@ import json
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from tokenizers import Tokenizer as Backend
@@ -11,7 +12,7 @@ from tokenizers import models, normalizers
 
 from loraga.data.tokens.vocabularies import KIMI_WORDS, QWEN_WORDS, any_of
 
-WINDOW = 2**16  # The library takes about 160 bytes for each character that it is given at once.
+_WINDOW = 2**16  # The library takes about 160 bytes for each character that it is given at once.
 _OVERLAP = 2**12
 _WORD_GAP = re.compile(r" (?<=\S )")  # This is a space after anything but white space.
 _NUMBER_EDGE = r"(?<=[0-9])(?=[\n -/:-~])|(?<=[!-/:-~])(?=[0-9])"  # Only ASCII is on its two sides.
@@ -58,14 +59,21 @@ class Words:
     def __init__(self, backend: Backend) -> None:
         added = any_of(token.content for token in backend.get_added_tokens_decoder().values())
         self._edges = re.compile(f"({added.pattern})|{_NUMBER_EDGE}")
-        self._parts = _Remembered(lambda part: backend.encode(part, add_special_tokens=False).ids)
+        self._parts = _Remembered(partial(encode_in_windows, backend))
+        self._first = _Remembered(self._from_parts)
         self._after_space = _Remembered(lambda word: self._from_parts(" " + word))
 
     def encode(self, text: str) -> list[int]:
-        first, *others = _WORD_GAP.split(text)
-        ids, after_space = self._from_parts(first), self._after_space
-        for word in others:
-            ids += after_space[word]
+        ids: list[int] = []
+        start, after_space = 0, self._after_space
+        while start < len(text):  # A list of all the words of a long text would take ten times its memory.
+            gap = _WORD_GAP.search(text, start + _WINDOW)
+            end = gap.start() if gap else len(text)
+            first, *others = _WORD_GAP.split(text[start:end])
+            ids += self._first[first]
+            for word in others:
+                ids += after_space[word]
+            start = end
         return ids
 
     def _from_parts(self, word: str) -> list[int]:
@@ -83,19 +91,25 @@ def last_word(text: str) -> str:
 
 def keeps_words_apart(backend: Backend) -> bool:
     """Whether the tokenizer's own rules show that no token changes if a text is cut as `Words` cuts it."""
-    if not isinstance(backend.model, models.BPE) or backend.model.dropout or backend.pre_tokenizer is None:
+    if not isinstance(backend.model, models.BPE) or backend.model.dropout:
         return False
     if not isinstance(backend.normalizer, normalizers.NFC | None):
         return False
     for token in backend.get_added_tokens_decoder().values():
         if token.lstrip or token.rstrip or token.single_word or token.normalized or _WORD_GAP.search(token.content):
             return False
-    state = json.loads(backend.pre_tokenizer.__getstate__())
-    steps = [step for step in state.get("pretokenizers", [state]) if step["type"] != "Digits"]
+    steps = [step for step in _splitting_steps(backend) if step["type"] != "Digits"]
     if not steps or steps[-1]["type"] != "ByteLevel" or steps[-1]["add_prefix_space"]:
         return False
     *splits, to_bytes = steps
     return all(map(_splits_at_gaps, splits)) and bool(splits or to_bytes["use_regex"])
+
+
+def _splitting_steps(backend: Backend) -> list[dict[str, Any]]:
+    if backend.pre_tokenizer is None:
+        return []
+    state = json.loads(backend.pre_tokenizer.__getstate__())
+    return state.get("pretokenizers", [state])
 
 
 def _splits_at_gaps(step: dict[str, Any]) -> bool:
@@ -105,6 +119,13 @@ def _splits_at_gaps(step: dict[str, Any]) -> bool:
     # What no alternative matches stays in one piece, so there must be some for white space and for digits.
     has_digits = bool(alternatives & {r"\p{N}", r"\p{N}{1,3}"})
     return r"\s+" in alternatives and has_digits and alternatives <= _WITHIN_WORDS
+
+
+def encode_in_windows(backend: Backend, text: str) -> list[int]:
+    if len(text) <= _WINDOW:
+        return backend.encode(text, add_special_tokens=False).ids
+    shared: dict[int, int] = {}  # An object for each of millions of ids would take four times the list's memory.
+    return [shared.setdefault(token, token) for ids, _ in windows(backend, text) for token in ids]
 
 
 def windows(backend: Backend, text: str) -> Iterator[tuple[list[int], list[int]]]:
@@ -123,19 +144,23 @@ def windows(backend: Backend, text: str) -> Iterator[tuple[list[int], list[int]]
         wanted = slice(bisect_left(starts, start), bisect_left(starts, end))
         return ids[wanted], starts[wanted]
 
-    start, size, done = 0, WINDOW, 0
+    def is_open_run(tail: str) -> bool:
+        """How white space is cut depends on where it ends. So do digits, if a pattern groups them from the right."""
+        return tail.isspace() or (tail.isdigit() and "(?=" in json.dumps(_splitting_steps(backend)))
+
+    # In BPE, tokens are the right ones if each two neighbours are. Other models decide over a word of any length.
+    start, size, done = 0, _WINDOW if isinstance(backend.model, models.BPE) else len(text), 0
     current = tokenized(start, size)
     while start + size < len(text):
         end, starts = start + size, current[1]
         # The next window starts at a token, so that it cuts a run of one character as this one does.
         next_start = next(iter(starts[bisect_left(starts, end - _OVERLAP) :]), end)
-        following = tokenized(next_start, WINDOW)
+        following = tokenized(next_start, _WINDOW)
         low, high = end - 3 * _OVERLAP // 4, end - _OVERLAP // 4
         shared = part(current, low, high)
-        # How a run of white space is cut depends on where it ends, however far away that is.
-        if shared[0] and shared == part(following, low, high) and not text[high:end].isspace():
+        if shared[0] and shared == part(following, low, high) and not is_open_run(text[high:end]):
             yield part(current, done, low)
-            start, size, done, current = next_start, WINDOW, low, following
+            start, size, done, current = next_start, _WINDOW, low, following
         else:
             size *= 2
             current = tokenized(start, size)

@@ -12,7 +12,7 @@ from tokenizers import AddedToken, processors
 from tokenizers import Tokenizer as Backend
 
 from loraga.data.tokens import vocabularies
-from loraga.data.tokens.cutting import WINDOW, Words, keeps_words_apart, last_word, windows
+from loraga.data.tokens.cutting import Words, encode_in_windows, keeps_words_apart, last_word, windows
 from loraga.data.tokens.vocabularies import Settings, any_of
 from loraga.errors import InputError
 from loraga.storage import read_json
@@ -96,12 +96,9 @@ class Tokenizer:
         backend = self._backend_for_marks if _TEXT_MARK in text else self._backend
         if special_tokens:
             return backend.encode(text).ids
-        if len(text) > WINDOW:
-            shared: dict[int, int] = {}  # An object for each of millions of ids would take four times the list's size.
-            return [shared.setdefault(token, token) for ids, _ in windows(backend, text) for token in ids]
         if backend is self._backend and self._words is not None:
             return self._words.encode(text)
-        return backend.encode(text, add_special_tokens=False).ids
+        return encode_in_windows(backend, text)
 
     def encode_start(self, text: str) -> list[int]:
         """`text` at the start of a row, with the tokenizer's start token exactly once and no end token."""

@@ -46,7 +46,8 @@ class Written:
         position = 0
         for start, end in (*hidden, (len(answer), len(answer))):
             self.add(tokenizer.encode_after(before + answer[:position], answer[position:start]), learned=True)
-            self.add(tokenizer.encode_after(before + answer[:start], answer[start:end]), learned=False)
+            if start < end:
+                self.add(tokenizer.encode_after(before + answer[:start], answer[start:end]), learned=False)
             position = end
 
 

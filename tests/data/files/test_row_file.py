@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from loraga import LoRAGAError
-from loraga.data.files.row_file import RowFile, every_time
+from loraga.data.files.row_file import RowFile, temporary_rows
 
 COLUMNS = {"text": "binary", "number": "uint64"}
 
@@ -21,7 +21,7 @@ def test_rows_of_any_size_read_back_in_any_order():
             append(*row)
         return {"note": "é"}
 
-    file = every_time("rows", COLUMNS, fill)
+    file = temporary_rows(COLUMNS, fill)
     assert (len(file), file.summary, file.numbers("number").tolist()) == (300, {"note": "é"}, numbers)
     assert all(file.value("text", index) == texts[index] for index in random.permutation(300))
     with pytest.raises(IndexError):
@@ -32,7 +32,7 @@ def test_rows_that_were_written_and_read_do_not_stay_in_memory():
     """Arrow's buffers and mapped pages are hidden from `tracemalloc`, so this looks at the whole process."""
 
     def written_and_read(count):
-        file = every_time("rows", COLUMNS, lambda append: [append(bytes(10_000), n) for n in range(count)][0])
+        file = temporary_rows(COLUMNS, lambda append: [append(bytes(10_000), n) for n in range(count)][0])
         assert sum(len(file.value("text", index)) for index in range(count)) == count * 10_000
         return file, file.numbers("number")
 
