@@ -4,7 +4,8 @@ import copy
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -157,7 +158,7 @@ class Dataset:
     def sample(self, size: int, seed: int) -> tuple[Sample, list[str]]:
         """`size` rows with labels, drawn from all of the data."""
 
-        def drawn_rows(tally: _Tally) -> Iterator[Stored]:
+        def drawn_rows(tally: _Tally) -> Generator[Stored, None, None]:
             for index in draw_order(len(self), seed):
                 place, example = self.example(index)
                 rows, notes = self._encode(place, example)
@@ -210,13 +211,14 @@ class Dataset:
         return Prompts(rows), notes
 
     def _stored(
-        self, name: str, produce: Callable[[_Tally], Iterable[Stored]], noun: str = "rows"
+        self, name: str, produce: Callable[[_Tally], Generator[Stored, None, None]], noun: str = "rows"
     ) -> tuple[StoredRows, list[str]]:
         """The rows or prompts that `produce` gives, and the notes on them. `name` covers what `produce` takes."""
 
         def fill(append: Callable[..., None]) -> dict[str, Any]:
             tally, notes = _Tally(), []
-            digest = store_tokens(produce(tally), append)
+            with closing(produce(tally)) as items:  # If the disk is full, this ends the workers at once.
+                digest = store_tokens(items, append)
             for note, count in tally.counts.items():
                 fact, stop, advice = note.partition(". ")
                 place = tally.places[note].removeprefix(f"{self._sources[0]}, " if len(self._sources) == 1 else "")
@@ -235,7 +237,7 @@ class Dataset:
 
     def _from_all(
         self, convert: Callable[[int, str, Example], _Outcome], hide_progress: bool, tally: _Tally
-    ) -> Iterator[Stored]:
+    ) -> Generator[Stored, None, None]:
         """What `convert` makes of each example, given its index and its place too."""
 
         def work(numbered: tuple[int, bytes]) -> tuple[str, list[Stored], list[str], bool]:

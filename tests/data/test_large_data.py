@@ -1,10 +1,13 @@
 """The workers and the cache give what one process gives without them, and a preview reads only the first rows."""
 
+import errno
 import json
+import multiprocessing
 import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import pytest
 
@@ -158,6 +161,21 @@ def test_an_unusable_cache_is_named_once_and_the_rows_still_come(folder, capsys,
     for text in (b"one", b"two"):
         assert cached_rows("rows", COLUMNS, writing(text)).value("text", 0) == text
     assert capsys.readouterr().err.count(cause) == 1
+
+
+def test_a_cache_that_fills_up_leaves_no_draft_and_no_worker(model, path, folder, eager_workers, monkeypatch, capsys):
+    data, store = rows.open_data(model, path), dataset.store_tokens
+
+    def fail_once(items, append):
+        monkeypatch.setattr(dataset, "store_tokens", store)
+        assert len(list(islice(items, 9))) == 9 and multiprocessing.active_children()
+        kept.append(items)  # A traceback keeps it alive too.
+        raise OSError(errno.ENOSPC, "No space left")
+
+    kept = []
+    monkeypatch.setattr(dataset, "store_tokens", fail_once)
+    assert len(data.train.tokenize()[0]) == 26 and "No space left" in capsys.readouterr().err
+    assert not multiprocessing.active_children() and not list(folder.glob("*.partial"))
 
 
 def test_old_entries_and_those_beyond_the_limit_go_unless_they_are_in_use(folder, monkeypatch):

@@ -57,7 +57,7 @@ def cached_rows(description: str, columns: Columns, fill: Fill) -> RowFile:
             f"the data can't be cached in {folder} ({cause.strerror or cause}), so each process prepares it anew. "
             "Set LORAGA_CACHE to another folder."
         )
-        return temporary_rows(columns, fill)
+    return temporary_rows(columns, fill)
 
 
 def digests_if_large(sources: Sequence[Source]) -> list[str] | None:
@@ -103,8 +103,10 @@ def _write_once(folder: Path, key: str, columns: Columns, fill: Fill) -> RowFile
             fcntl.flock(file, fcntl.LOCK_SH)
             RowFile.write(draft, columns, fill)
             draft.rename(folder / f"{key}.{_checksum(file)}.arrow")
-        finally:
+        except BaseException:
+            file.close()
             draft.unlink(missing_ok=True)
+            raise
         return RowFile(file)
 
 

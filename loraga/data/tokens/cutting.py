@@ -3,8 +3,8 @@
 import json
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any
 
 from tokenizers import Tokenizer as Backend
@@ -17,6 +17,9 @@ _OVERLAP = 2**12
 _WORD_GAP = re.compile(r" (?<=\S )")  # This is a space after anything but white space.
 _NUMBER_EDGE = r"(?<=[0-9])(?=[\n -/:-~])|(?<=[!-/:-~])(?=[0-9])"  # Only ASCII is on its two sides.
 _MOST_WORDS, _LONGEST_WORD = 2**17, 64
+_shared_int = cache(
+    int
+)  # Equal ids become one object, since an object takes four times as much as its place in a list.
 
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
@@ -38,7 +41,7 @@ _WITHIN_WORDS = set(
 class _Remembered(dict[str, tuple[int, ...]]):
     """The tokens of short texts. Unlike `lru_cache`, it doesn't fill up with long texts that never return."""
 
-    def __init__(self, encode: Callable[[str], list[int]]) -> None:
+    def __init__(self, encode: Callable[[str], Iterable[int]]) -> None:
         self._encode = encode
 
     def __missing__(self, text: str) -> tuple[int, ...]:
@@ -59,7 +62,7 @@ class Words:
     def __init__(self, backend: Backend) -> None:
         added = any_of(token.content for token in backend.get_added_tokens_decoder().values())
         self._edges = re.compile(f"({added.pattern})|{_NUMBER_EDGE}")
-        self._parts = _Remembered(partial(encode_in_windows, backend))
+        self._parts = _Remembered(lambda part: map(_shared_int, encode_in_windows(backend, part)))
         self._first = _Remembered(self._from_parts)
         self._after_space = _Remembered(lambda word: self._from_parts(" " + word))
 
@@ -124,8 +127,7 @@ def _splits_at_gaps(step: dict[str, Any]) -> bool:
 def encode_in_windows(backend: Backend, text: str) -> list[int]:
     if len(text) <= _WINDOW:
         return backend.encode(text, add_special_tokens=False).ids
-    shared: dict[int, int] = {}  # An object for each of millions of ids would take four times the list's memory.
-    return [shared.setdefault(token, token) for ids, _ in windows(backend, text) for token in ids]
+    return [_shared_int(token) for ids, _ in windows(backend, text) for token in ids]
 
 
 def windows(backend: Backend, text: str) -> Iterator[tuple[list[int], list[int]]]:

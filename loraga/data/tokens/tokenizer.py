@@ -37,6 +37,8 @@ VOCABULARIES: dict[str, tuple[Callable[[Path, Settings], Backend], bool]] = {
 
 def text_keeper(spellings: Collection[str]) -> Callable[[str], str]:
     """A function that marks these tokens' spellings in a text, so that they will be tokenized as ordinary text."""
+    if not spellings:
+        return lambda text: text
     pattern = any_of(text for text in spellings if len(text) > 1)
     return lambda text: pattern.sub(lambda found: found[0][0] + _TEXT_MARK + found[0][1:], text)
 
