@@ -13,6 +13,11 @@ from loraga.data.tokens.tokenizer import Tokenizer
 from loraga.data.tokens.vocabularies import KIMI_WORDS, QWEN_WORDS
 
 PIECES = [*"aabA019  \n\n\t\r.=/'é½中\u0301\u00a0\u3000\x1c", "'s", " a", "<t>", "<t2>", "<t2>>"]
+MISTRAL_WORDS = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 GPT2 = pre_tokenizers.ByteLevel(add_prefix_space=False)
 
@@ -27,6 +32,8 @@ KINDS = {
     "smollm": (pre_tokenizers.Sequence([pre_tokenizers.Digits(True), GPT2]), None, {}, True),
     "qwen": (split_by(QWEN_WORDS), normalizers.NFC(), {}, True),
     "kimi": (split_by(KIMI_WORDS), None, {}, True),
+    "mistral": (split_by(MISTRAL_WORDS), None, {}, True),
+    "qwen3.5": (split_by(QWEN_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+")), normalizers.NFC(), {}, True),
     "tokens that take the next space": (GPT2, None, {"rstrip": True}, False),
     "a space before the text": (pre_tokenizers.ByteLevel(add_prefix_space=True), None, {}, False),
     "digits from the right": (split_by(r"\d{1,3}(?=(?:\d{3})*\b)|\s+"), None, {}, False),
