@@ -1,8 +1,10 @@
 """Lays factors of one shape end to end, so that averaging, clipping and the update each take one operation for all."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import accumulate, pairwise
 
 import paddle
 
@@ -15,7 +17,7 @@ _MARKS = ("is_distributed", "no_sync", "sequence_parallel")  # These are fleet's
 
 
 class Banks:
-    """Each bank is a parameter that only the optimizer knows. The model's own parameters become views of it."""
+    """Each bank is a parameter that only the optimizer knows. Use it only within `filled`."""
 
     def __init__(self) -> None:
         self._banks: list[tuple[paddle.Tensor, list[paddle.Tensor]]] = []
@@ -30,30 +32,36 @@ class Banks:
             alike[-1].append((placement, parameter))
         return [self._bank(group) if len(group) > 1 else group[0] for alike in groups.values() for group in alike]
 
-    @paddle.no_grad()
     def _bank(self, group: Parameters) -> tuple[Placement, paddle.Tensor]:
-        (first_placement, first), members = group[0], [parameter for _, parameter in group]
-        values = _end_to_end(members)
-        bank = paddle.create_parameter(values.shape, values.dtype, default_initializer=paddle.nn.initializer.Constant())
-        values._share_underline_tensor_to(bank)
+        (placement, first), names = group[0], tuple(name for at, _ in group for name in at.names)
+        zeros = paddle.nn.initializer.Constant(0)
+        bank = paddle.create_parameter([len(names), *first.shape[-2:]], first.dtype, default_initializer=zeros)
         bank.optimize_attr = dict(first.optimize_attr)
         for mark in _MARKS:
             setattr(bank, mark, getattr(first, mark))
-        start = 0
-        for placement, member in group:
-            bank._slice(start, start + len(placement.names))._share_buffer_to(member)
-            start += len(placement.names)
-        self._banks.append((bank, members))
-        return replace(first_placement, members=tuple(name for at, _ in group for name in at.names)), bank
+        self._banks.append((bank, [parameter for _, parameter in group]))
+        return replace(placement, members=names), bank
 
-    @paddle.no_grad()
-    def collect_gradients(self) -> None:
-        """Move the gradients from the model's parameters to their banks."""
-        for bank, members in self._banks:
-            gradients = [paddle.zeros_like(p) if p._grad_ivar() is None else p._grad_ivar() for p in members]
-            bank._copy_gradient_from(_end_to_end(gradients))
-            for member in members:
-                member.clear_gradient(False)
+    @contextmanager
+    def filled(self) -> Iterator[None]:
+        """The banks take their members' values and gradients. Afterwards the members are views of the new values.
+
+        They can't simply stay views: where a device lacks a kernel, Paddle gives its result other memory.
+        """
+        with paddle.no_grad():
+            for bank, members in self._banks:
+                gradients = [paddle.zeros_like(p) if p._grad_ivar() is None else p._grad_ivar() for p in members]
+                _end_to_end(members)._share_buffer_to(bank)
+                bank._copy_gradient_from(_end_to_end(gradients))
+                for member in members:
+                    member.clear_gradient(False)
+        try:
+            yield
+        finally:
+            for bank, members in self._banks:
+                bounds = pairwise(accumulate((math.prod(member.shape[:-2]) for member in members), initial=0))
+                for member, own in zip(members, bounds, strict=True):
+                    bank._slice(*own)._share_buffer_to(member)
 
 
 def _kind(placement: Placement, parameter: paddle.Tensor) -> object:

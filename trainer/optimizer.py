@@ -58,9 +58,11 @@ class Optimizer:
         self.tuning = tuning
         is_stage_2 = layout.sharding_degree > 1 and config.sharding == "stage2"
         self._factors, self._critic, self._banks = factor_parameters(run.model), critic, Banks()
+        self._rows = row_parameters(run.model)
+        # These are the parameters that the passes use. The optimizer sees banks in the place of the factors.
+        self._own, self._own_critic = [*self._factors, *self._rows, *critic], critic
         if not is_stage_2:  # There, fleet itself lays the parameters end to end, and hooks each one's gradient.
             self._factors, self._critic = self._banks.join(self._factors), self._banks.join(critic)
-        self._rows = row_parameters(run.model)
         self._row_steps = _row_steps(run)
         self._entry_sizes = [entry_size(run.model.base, is_head=at.name == HEAD_ROWS) for at, _ in self._rows]
         self._trained = [*self._factors, *self._rows, *self._critic]
@@ -117,10 +119,10 @@ class Optimizer:
         metrics: dict[str, float | None] = {"learning_rate": self._inner.get_lr(), "grad_norm": None}
         if self._is_float16:
             metrics["loss_scale"] = self._loss_scale
-        self._complete_gradients()
         self._clip.loss_scale = self._loss_scale
         try:
-            with self._at_row_rates():
+            with self._banks.filled(), self._at_row_rates():
+                self._complete_gradients()
                 self._average_and_update()
         except DivergenceError:  # `_UnscaleAndClip` has found a gradient that isn't finite, before any update.
             if not self._is_float16:
@@ -160,7 +162,6 @@ class Optimizer:
         """Make each gradient ready for the replicas' average."""
         if self._layout.stages > 1:
             self._run.decoder.allreduce_shared_weight_gradients()
-        self._banks.collect_gradients()
         for placement, parameter in self._trained:
             gradient = parameter._grad_ivar()
             if placement.expert_local:  # It already holds every replica's part, and is left out of the average.
@@ -197,7 +198,7 @@ class Optimizer:
                 if placement.members and values.ndim == 1:  # The members of a stack share their powers.
                     values = np.tile(values, (len(placement.members), 1))
                 pieces.append((placement, values))
-        return pieces + [(placement, p.numpy()) for placement, p in self._critic if layout.has_first_copy(placement)]
+        return pieces + [(at, parameter.numpy()) for at, parameter in self._own_critic if layout.has_first_copy(at)]
 
     def whitening_pieces(self) -> list[tuple[Placement, np.ndarray]] | None:
         """This process's part of the whitening, if there is one. With it, a checkpoint resumes without init/."""
@@ -212,7 +213,7 @@ class Optimizer:
         """Take the parameters and the state of a checkpoint."""
         stored, training = checkpoint.optimizer_state, checkpoint.training
         set_adapter(self._run.model, checkpoint.adapter)
-        for placement, parameter in self._critic:
+        for placement, parameter in self._own_critic:
             set_parameter(parameter, placement.take_from(stored.__getitem__))
         for placement, tensor in self._accumulators():
             values = placement.take_from(stored.__getitem__)
@@ -223,15 +224,15 @@ class Optimizer:
             self._steps_at_loss_scale = training.steps_at_loss_scale
 
     def copy_parameters(self) -> list[np.ndarray]:
-        return [parameter.numpy() for _, parameter in self._trained]
+        return [parameter.numpy() for _, parameter in self._own]
 
     def start_again(self, parameters: list[np.ndarray], learning_rate: float) -> None:
         """Return to the state before the first step, with what `copy_parameters` gave and another peak rate."""
-        self._banks.collect_gradients()
-        self._clear_gradients()
+        with self._banks.filled():
+            self._clear_gradients()
         if isinstance(self._inner, WhitenedOptimizer):
             self._inner.expect_first_step()
-        for (_, parameter), value in zip(self._trained, parameters, strict=True):
+        for (_, parameter), value in zip(self._own, parameters, strict=True):
             set_parameter(parameter, value)
         starts = {"beta1_pow_acc": self._inner._beta1, "beta2_pow_acc": self._inner._beta2}
         for placement, tensor in self._accumulators():
@@ -260,7 +261,7 @@ class Optimizer:
 
 
 class _BankedWhitenedOptimizer(WhitenedOptimizer):
-    """It steps these `factors`, which share their memory with the model's own."""
+    """It steps these `factors`, which are banks of the model's own."""
 
     def __init__(self, factors: Parameters, *args: Any, **options: Any) -> None:
         self._banked = factors

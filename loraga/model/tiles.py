@@ -109,10 +109,9 @@ class Tiles:
         product = product or partial(paddle.matmul, transpose_x=True)
         for which, pair in self._batches(sums.shape[1] * sums.shape[2], left, right):
             term = product(*pair).astype(sums.dtype)
-            if isinstance(which, int):  # Unlike an index, `_slice` shares the memory on every device.
-                sums._slice(which, which + 1).add_(term.unsqueeze(0))
-            else:
-                paddle.index_add_(sums, which, 0, term)
+            if isinstance(which, int):
+                which, term = paddle.full([1], which, "int64"), term.unsqueeze(0)
+            paddle.index_add_(sums, which, 0, term)
 
     def plus(self, y: paddle.Tensor, vectors: paddle.Tensor) -> paddle.Tensor:
         """Each row of `y` plus its expert's row of `vectors`."""
