@@ -19,7 +19,7 @@ from loraga.adapter.live import factor_parameters
 from loraga.compat.layers import full_precision
 from loraga.config.method import STEP_ENTRIES, WHITENED_BETAS
 from loraga.errors import InputError, abbreviate
-from loraga.factors.whitening import Whitening, equalizer, unsplit
+from loraga.factors.whitening import Whitening, entry_sums, equalizer, unsplit
 from loraga.parallel.layout import Layout
 from loraga.parallel.placement import Placement
 from loraga.tensor_file import Shape
@@ -40,8 +40,8 @@ class _Direction(NamedTuple):
     """A kind's whitened momentum Z [factors, n, r], where n is the layer's input or output."""
 
     vectors: paddle.Tensor
-    # For each factor, the whole Zᵀ·Z in one row, and after it the sum of the running mean of Z's squares.
-    summary: paddle.Tensor
+    gram: paddle.Tensor  # This is the whole Zᵀ·Z.
+    length: paddle.Tensor  # Each factor's equalized Z is to have columns of this length, as [factors, 1, 1].
 
 
 class WhitenedOptimizer(AdamW):
@@ -117,32 +117,18 @@ class WhitenedOptimizer(AdamW):
         return result
 
     def _step_factors(self, groups: dict[_Kind, list[Pair]]) -> None:
-        """The small eigenproblems of all kinds are solved together, in one visit to the host."""
         kinds = {kind: [parameter for parameter, _ in pairs] for kind, pairs in groups.items()}
         parameters = [parameter for own in kinds.values() for parameter in own]
         self._create_accumulators(paddle.base.framework.default_main_program().global_block(), parameters)
         directions = [self._direction(kind, pairs) for kind, pairs in groups.items()]
-        summaries = paddle.concat([direction.summary for direction in directions]).numpy().astype(np.float64)
-        powers = [self._get_accumulator_master("beta2_pow_acc", parameter) for parameter in parameters]
-        counts = [len(self._placements[parameter.name].names) for parameter in parameters]
-        lengths = np.repeat([kind.shape[kind.is_b] for kind in kinds], [len(own.vectors) for own in directions])
-        filled = 1 - np.repeat(paddle.concat(powers).numpy(), counts)  # Paddle keeps these powers on the host.
-
-        # Equalizing forgets the gradient's size. `sizes` restore its size relative to recent ones, so that the steps
-        # of an expert die away once no token reaches it.
-        lora_rank = directions[0].vectors.shape[2]
-        grams = summaries[:, :-1].reshape(-1, lora_rank, lora_rank)
-        now, usual = (total / (lengths * lora_rank) for total in (np.trace(grams, axis1=1, axis2=2), summaries[:, -1]))
-        sizes = np.sqrt(now) / (np.sqrt(usual / filled) + self._epsilon)
-        turns = paddle.to_tensor(equalizer(grams) * (sizes * np.sqrt(lengths))[:, None, None], "float32")
-
-        rate, own_turns = self.get_lr(), paddle.split(turns, [len(direction.vectors) for direction in directions])
+        # The small matrices of all kinds have one shape, so they are taken together.
+        turns = equalizer(paddle.concat([own.gram for own in directions]))
+        turns = turns * paddle.concat([own.length for own in directions])
+        rate, own_turns = self.get_lr(), paddle.split(turns, [len(own.vectors) for own in directions])
         for (kind, own), direction, turn in zip(kinds.items(), directions, own_turns, strict=True):
             steps = self._whitening(kind, own).times(direction.vectors @ turn)
-            for parameter, step in zip(own, _unstacked(steps, own, kind.is_b), strict=True):
+            for parameter, step in zip(own, _unstacked(_turned(steps, kind.is_b), own), strict=True):
                 self._move(parameter, step, rate)
-        for power in powers:
-            power.scale_(self._beta2)
 
     def _direction(self, kind: _Kind, pairs: list[Pair]) -> _Direction:
         """It also updates the moments of these factors."""
@@ -152,16 +138,35 @@ class WhitenedOptimizer(AdamW):
             [self._get_accumulator_master(name, parameter) for parameter in parameters]
             for name in ("moment1", "moment2")
         )
-        gradient = _stacked([gradient for _, gradient in pairs], is_b)
-        momentum = _averaged(_stacked(first, is_b), gradient, self._beta1)
-        whitened = whitening.transposed_times(_averaged(momentum, gradient, self._beta1))  # Nesterov's look ahead
-        history = _averaged(_stacked(second, is_b), whitened * whitened, self._beta2)
+        gradient = _stacked([gradient for _, gradient in pairs]).scale(1 - self._beta1)
+        momentum = _stacked(first).scale(self._beta1).add_(gradient)
+        ahead = momentum.scale(self._beta1).add_(gradient)  # This is Nesterov's look ahead.
+        whitened = whitening.transposed_times(_turned(ahead, is_b))
+        squares = _turned(whitened * whitened, is_b)
+        history = _stacked(second).scale(self._beta2).add_(squares.scale(1 - self._beta2))
         for stack, moments in ((momentum, first), (history, second)):
-            for new, moment in zip(_unstacked(stack, moments, is_b), moments, strict=True):
+            for new, moment in zip(_unstacked(stack, moments), moments, strict=True):
                 paddle.assign(new, moment)
-        gram = paddle.matmul(whitened, whitened, transpose_x=True).flatten(1)
-        summary = paddle.concat([gram, history.flatten(1).sum(1, keepdim=True)], axis=1)
-        return _Direction(whitened, whitening.total(summary))
+        own = [x.flatten(1) for x in (paddle.matmul(whitened, whitened, True), *map(entry_sums, (squares, history)))]
+        gram, now, usual = paddle.split(whitening.total(paddle.concat(own, axis=1)), [-1, 1, 1], axis=1)
+
+        # Equalizing forgets the gradient's size. This restores its size relative to recent ones, so that the steps
+        # of an expert die away once no token reaches it.
+        rows, lora_rank = kind.shape[is_b], whitened.shape[2]
+        now, usual = now / (rows * lora_rank), usual / (rows * lora_rank) / self._filled_share(parameters)
+        length = now.sqrt() / (usual.sqrt() + self._epsilon) * math.sqrt(rows)
+        return _Direction(whitened, gram.reshape([-1, lora_rank, lora_rank]), length.unsqueeze(-1))
+
+    def _filled_share(self, parameters: list[paddle.Tensor]) -> float | paddle.Tensor:
+        """Adam's 1 − β₂ᵗ for each factor, after which t goes up by one. Paddle keeps these powers on the host."""
+        powers = [self._get_accumulator_master("beta2_pow_acc", parameter) for parameter in parameters]
+        shares = [1 - float(power) for power in powers]
+        for power in powers:
+            power.scale_(self._beta2)
+        if len(set(shares)) == 1:
+            return shares[0]
+        counts = [math.prod(parameter.shape[:-2]) for parameter in parameters]  # Some have had no gradient at times.
+        return paddle.to_tensor(np.repeat(shares, counts)[:, None], "float32")
 
     def _move(self, parameter: paddle.Tensor, step: paddle.Tensor, rate: float) -> None:
         rate *= parameter.optimize_attr["learning_rate"]  # LoRA+ sets this.
@@ -196,18 +201,17 @@ class WhitenedOptimizer(AdamW):
         return self._whitenings[kind][1]
 
 
-def _averaged(old: paddle.Tensor, new: paddle.Tensor, beta: float) -> paddle.Tensor:
-    return old.scale(beta).add_(new.scale(1 - beta))  # On CPU, `paddle.lerp` takes several times as long.
+def _turned(stack: paddle.Tensor, is_b: bool) -> paddle.Tensor:
+    """B is stored as [r, out], and is whitened as [out, r]."""
+    return stack.mT.contiguous() if is_b else stack
 
 
-def _stacked(tensors: list[paddle.Tensor], transposed: bool) -> paddle.Tensor:
+def _stacked(tensors: list[paddle.Tensor]) -> paddle.Tensor:
     """One float32 stack of `tensors`, each of which is a matrix or a stack itself."""
     stacks = [tensor.reshape([-1, *tensor.shape[-2:]]) for tensor in tensors]
-    stack = (paddle.concat(stacks) if len(stacks) > 1 else stacks[0]).astype("float32")
-    return stack.mT.contiguous() if transposed else stack
+    return (paddle.concat(stacks) if len(stacks) > 1 else stacks[0]).astype("float32")
 
 
-def _unstacked(stack: paddle.Tensor, like: list[paddle.Tensor], transposed: bool) -> list[paddle.Tensor]:
-    stack = stack.mT.contiguous() if transposed else stack
+def _unstacked(stack: paddle.Tensor, like: list[paddle.Tensor]) -> list[paddle.Tensor]:
     bounds = pairwise(accumulate((math.prod(tensor.shape[:-2]) for tensor in like), initial=0))
     return [stack._slice(*own).reshape(tensor.shape) for own, tensor in zip(bounds, like, strict=True)]

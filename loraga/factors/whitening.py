@@ -139,18 +139,34 @@ class WhitenedGradient:
 
 def equalized(vectors: paddle.Tensor) -> paddle.Tensor:
     """The polar factor Z·(Zᵀ·Z)^-½ of `vectors` [..., n, r], with entries of RMS 1. Zero stays zero."""
-    gram = paddle.matmul(vectors, vectors, transpose_x=True).numpy()
-    return vectors @ paddle.to_tensor(equalizer(gram) * math.sqrt(vectors.shape[-2]), "float32")
+    return vectors @ equalizer(paddle.matmul(vectors, vectors, transpose_x=True)) * math.sqrt(vectors.shape[-2])
 
 
-def equalizer(gram: np.ndarray) -> np.ndarray:
-    """Given Zᵀ·Z [..., r, r], the matrix that turns Z into its polar factor, whose columns have a mean square of 1."""
+def equalizer(gram: paddle.Tensor) -> paddle.Tensor:
+    """Given Zᵀ·Z [..., r, r], the matrix that turns Z into its polar factor, whose columns have a mean square of 1.
 
-    def inverse_root(values: np.ndarray) -> np.ndarray:
-        floored = values + _POLAR_FLOOR * values.mean(-1, keepdims=True) + 1e-60
-        return (floored * ((values / floored).mean(-1, keepdims=True) + 1e-6)) ** -0.5
+    It is the inverse root of M = Zᵀ·Z / trace + floor·I, by the coupled Newton-Schulz iteration, which stays on the
+    device. The roots of M's eigenvalues lie in [`least`, 1], and each step is scaled to lift `least` the most.
+    """
+    size = gram.shape[-1]
+    floor, identity = _POLAR_FLOOR / size, paddle.eye(size).tile([*gram.shape[:-2], 1, 1])
+    trace = entry_sums(gram * identity).clip(min=1e-36)
+    root, inverse_root = (gram / trace + identity * floor) / (1 + floor), identity
+    least = math.sqrt(floor / (1 + floor))
+    while least < 1 - 1e-7:
+        lift = math.sqrt(3 / (1 + least + least**2))
+        step = (inverse_root @ root).scale_(-(lift**3) / 2).add_(identity * (3 * lift / 2))
+        root, inverse_root = root @ step, step @ inverse_root
+        least = lift * least * (3 - (lift * least) ** 2) / 2
+    # The floor leaves weak directions short. This is the mean square of the columns that it would give.
+    reached = 1 - entry_sums(inverse_root * inverse_root) * (floor / (1 + floor) / size)
+    return inverse_root * (trace.rsqrt() * (reached.clip(min=1e-6) * (1 + floor)).rsqrt())
 
-    return _of_eigenvalues(gram.astype(np.float64), inverse_root)
+
+def entry_sums(matrices: paddle.Tensor) -> paddle.Tensor:
+    """Each matrix's sum, as [..., 1, 1]. On CPU, a product with ones is several times as quick as `sum`."""
+    size = math.prod(matrices.shape[-2:])
+    return paddle.mv(matrices.reshape([-1, size]), paddle.ones([size])).reshape([*matrices.shape[:-2], 1, 1])
 
 
 def _of_eigenvalues(matrices: np.ndarray, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:

@@ -30,7 +30,7 @@ class _Tiling(NamedTuple):
     logits: int  # One tile holds about this many.
 
 
-_ON_CPU = _Tiling(32, 1, 1, 2**20)  # A tile should stay in the cache.
+_ON_CPU = _Tiling(32, 256, 1, 2**20)  # A tile should stay in the cache.
 _ON_ACCELERATOR = _Tiling(32, 2**14, 8, 2**26)  # Tensor cores need widths that are multiples of 8.
 _REPLACED = -1e9  # This is added to the logit of a base's row that an adapter replaces.
 

@@ -363,6 +363,7 @@ def test_what_a_step_asks_of_the_device(bench):
         places = {"model": str(native), "data": str(data), "output": str(bench.folder / f"stock {name}")}
         jobs.append(("count_stock", places | sizes | {"device": "sim", "tensor_parallel_degree": 2}))
     jobs.append(("count", bench.job("counted plain", "wide", **keys, **sizes, use_flash_attention=False)))
+    jobs.append(("count", bench.job("counted whitened", "wide", **keys, **sizes, **WHITENED)))
     bench.launch(2, [*jobs, ("count", bench.job("counted nf4", "wide", **keys, **sizes, **NF4))])
     for name in runs:
         ours, theirs = (bench.counts(prefix + name)["step"] for prefix in ("", "stock "))
@@ -371,7 +372,7 @@ def test_what_a_step_asks_of_the_device(bench):
     few, many, deep = map(bench.counts, runs)
     assert few["step"]["operators"] == many["step"]["operators"] < deep["step"]["operators"]
     assert 0 < few["step"]["transfers"] == many["step"]["transfers"] == deep["step"]["transfers"] <= MOST_TRANSFERS
-    assert bench.counts("counted plain")["step"]["transfers"] <= MOST_TRANSFERS
+    assert all(bench.counts(f"counted {name}")["step"]["transfers"] <= MOST_TRANSFERS for name in ("plain", "whitened"))
     assert 0 < few["step"]["collectives"] == many["step"]["collectives"]
     assert many["step"]["widest float32 product"] <= THIN and many["estimate"]["widest float32 product"] <= THIN
     packed = bench.counts("counted nf4")["step"]

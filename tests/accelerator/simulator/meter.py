@@ -31,7 +31,7 @@ def counting():
     trace = profiler.Profiler(targets=[profiler.ProfilerTarget.CPU], on_trace_ready=lambda trace: None)
     with trace, ExitStack() as stack:
         for owner, name in [(paddle, "to_tensor"), *((paddle.Tensor, name) for name in _TO_HOST)]:
-            stack.enter_context(patch.object(owner, name, _as_transfer(getattr(owner, name))))
+            stack.enter_context(patch.object(owner, name, _as_transfer(getattr(owner, name), owner is paddle)))
         yield result
     result |= {
         "operators": _counts["stand-ins"] + sum(map(_kernels_in, trace.profiler_result.get_data().values())),
@@ -62,8 +62,10 @@ def _counted_once(kind):
         plugin().take_widest_float32_product()
 
 
-def _as_transfer(function):
+def _as_transfer(function, is_upload):
     def transfer(*args, **options):
+        if not is_upload and args[0].place.is_cpu_place():  # It is on the host already.
+            return function(*args, **options)
         with _counted_once("transfers"):
             return function(*args, **options)
 
