@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from loraga.data.tokens.tokenizer import Tokenizer
 from loraga.storage import write_json, write_lines
 from tools.bench import common
 from tools.bench.common import TORCH
+from tools.bench.steps import peer_dtypes
 from tools.study import questions
 from tools.study.runs import STORED, TASKS, Results, Run, write_held_out
 from trainer.plan import SFTPlan
@@ -57,7 +58,7 @@ def _train_ours(keys: dict[str, Any], output: Path) -> common.Cost:
     return common.measure(common.command("trainer.sft", keys | {"output_dir": str(output)}), threads=1)
 
 
-def _train_peft(plan: SFTPlan, folder: Path, *, padded: bool) -> common.Cost:
+def _train_peft(plan: SFTPlan, folder: Path, *, padded: bool, dtype: str = "float32") -> common.Cost:
     config, steps = plan.config, plan.steps
     job = {
         "steps": [[common.as_torch_row(steps.rows[i]) for i in steps.indices(step)] for step in range(steps.total)],
@@ -65,6 +66,7 @@ def _train_peft(plan: SFTPlan, folder: Path, *, padded: bool) -> common.Cost:
         "beta1": config.adam_beta1,
         "warmup_steps": int(config.warmup_ratio * steps.total),
         "padded": padded,
+        "dtype": dtype,
     }
     write_json(folder / "job.json", job)
     return common.measure([*TORCH, "train", locate(MODEL), folder / "job.json", folder / "peft"], threads=1)
@@ -85,8 +87,8 @@ def _compare_training(data: Path, task: str, folder: Path, our_rows: list[int], 
     for rows in our_rows:
         split = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": 4 // rows}
         report("loraga", rows, _train_ours(keys | split, folder / f"ours-{rows}"))
-    for rows in (1, 4):
-        report("PEFT", rows, _train_peft(plan, folder, padded=rows > 1))
+    for dtype, rows in product(peer_dtypes(), (1, 4)):
+        report(f"PEFT, {dtype}", rows, _train_peft(plan, folder, padded=rows > 1, dtype=dtype))
 
 
 def sft(data: Path, folder: Path) -> None:
