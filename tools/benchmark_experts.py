@@ -3,7 +3,7 @@
     python -m tools.benchmark_experts count peft
 
 The models are random. A step takes one row of 512 tokens, all labelled. `peft` needs the environment that
-`make test-peers` creates, and about 16 GB.
+`make test-peers` creates, and about 8 GB.
 """
 
 import argparse
@@ -16,7 +16,8 @@ from tools.bench import common, steps
 ROW_TOKENS = 512
 SMALL = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "num_experts_per_tok": 2}
 QWEN3_30B = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "num_experts_per_tok": 8}
-IMPLEMENTATIONS = ("grouped_mm", "eager")  # Transformers' third, batched_mm, copies a matrix for each token: 77 GB.
+# With PEFT, a step of "eager" takes minutes, and "batched_mm" would copy a matrix for each token, which is 77 GB.
+QUICKEST_EXPERTS = {"experts_implementation": "grouped_mm"}
 
 
 def _model(folder: Path, width: int, ffn: int, experts: int, layers: int, **config: Any) -> Path:
@@ -56,10 +57,8 @@ def peft(args: argparse.Namespace, folder: Path) -> None:
         "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
     }
     for dtype in steps.peer_dtypes():
-        for name in IMPLEMENTATIONS:
-            options = {"dtype": dtype, "lora": targets, "loading": {"experts_implementation": name}}
-            theirs = steps.peft(model, rows, folder, args.threads, **options)
-            print(f"| PEFT, {name}, {dtype} | {theirs} | {theirs.seconds / ours.seconds:.2f} |", flush=True)
+        theirs = steps.peft(model, rows, folder, args.threads, dtype=dtype, lora=targets, loading=QUICKEST_EXPERTS)
+        print(f"| PEFT, {dtype} | {theirs} | {theirs.seconds / ours.seconds:.2f} |", flush=True)
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ cores. Each time is that of a whole command, which ends after its third step. Ev
 """
 
 import argparse
+import csv
 import json
 import os
 import re
@@ -49,7 +50,9 @@ def _model(name: str, folder: Path) -> Path:
 
 
 def _texts(args: argparse.Namespace) -> list[tuple[str, str]]:
-    return [(row[args.src_field], row[args.tgt_field]) for row in map(json.loads, args.data.read_text().splitlines())]
+    with args.data.open(newline="", encoding="utf-8") as file:
+        rows = csv.DictReader(file) if args.data.suffix == ".csv" else map(json.loads, file)
+        return [(row[args.src_field], row[args.tgt_field]) for row in rows]
 
 
 def _line(form: str, prompt: str, answer: str) -> str:
@@ -138,7 +141,7 @@ def long_row(args: argparse.Namespace, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--data", type=Path, required=True, help="JSON Lines of prompts and answers")
+    parser.add_argument("--data", type=Path, required=True, help="JSON Lines or CSV of prompts and answers")
     parser.add_argument("--src_field", default="question")
     parser.add_argument("--tgt_field", default="answer")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="its tokenizer is used")

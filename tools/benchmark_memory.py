@@ -26,6 +26,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "Llama": {},
     "Gemma 2": {"model_type": "gemma2", "sliding_window": 2048, "attn_logit_softcapping": 50.0},
     "Qwen3 MoE": {"model_type": "qwen3_moe", **_EXPERTS},
+    "Qwen3 MoE, 128 experts": {"model_type": "qwen3_moe", **_EXPERTS, "num_experts": 128},
     "Qwen3.5": {
         "model_type": "qwen3_5_text",
         **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 128},
@@ -60,6 +61,8 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "spread": ("Qwen3 MoE", {"data_parallel_degree": 2, "use_expert_parallel": True, "loraga_init_samples": 4}),
     # With so few tokens, the SVD and the optimizer count for more than the activations.
     "thin": ("Llama", {"max_length": 16, "lora_rank": 16, "optim": "whitened", "loraga_estimator": "sketch"}),
+    "many": ("Qwen3 MoE, 128 experts", {}),
+    "many-thin": ("Qwen3 MoE, 128 experts", {"max_length": 16, "optim": "whitened", "loraga_estimator": "sketch"}),
     "delta": ("Qwen3.5", {}),
     "delta-recompute": ("Qwen3.5", _RECOMPUTE),
     "stages": ("Gemma 4", _STAGES | {"loraga_init_samples": 4}),

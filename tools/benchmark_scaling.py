@@ -1,6 +1,6 @@
 """How the init scales: with the rows, pipeline stages and experts, and in the bytes that ranks send.
 
-python -m tools.benchmark_scaling --data gsm8k/train.jsonl rows large_file stages traffic experts
+python -m tools.benchmark_scaling --data gsm8k/train.jsonl rows stages traffic experts
 """
 
 import argparse
@@ -14,7 +14,6 @@ from statistics import median
 
 from loraga.base.random_model import write_random_model, write_random_rows
 from loraga.console import byte_size
-from loraga.storage import write_lines
 from tools.bench import common
 
 
@@ -25,16 +24,6 @@ def rows(args: argparse.Namespace, folder: Path) -> None:
         cost = common.measure(common.command("loraga.init", values), args.threads)
         tokens = common.manifest(folder)["sample"]["tokens"]
         print(f"| {count} | {tokens} | {cost.seconds:.1f} s | {byte_size(cost.peak_bytes)} |", flush=True)
-
-
-def large_file(args: argparse.Namespace, folder: Path) -> None:
-    """`loraga.preview` opens a file as every command does, and then ends without importing Paddle."""
-    path, text = folder / "large.jsonl", "one more word " * 5
-    write_lines(path, (json.dumps({"src": f"Question {n}: {text}", "tgt": f"{text}{n}"}) for n in range(1_000_000)))
-    keys = {"model_name_or_path": args.model, "dataset_name_or_path": str(path)}
-    cost = common.measure(common.command("loraga.preview", keys), args.threads)
-    print("| A million rows | Time | Peak memory |\n| --- | --- | --- |")
-    print(f"| {byte_size(path.stat().st_size)} | {cost.seconds:.0f} s | {byte_size(cost.peak_bytes)} |", flush=True)
 
 
 def stages(args: argparse.Namespace, folder: Path) -> None:
@@ -123,7 +112,7 @@ def experts(args: argparse.Namespace, folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (rows, large_file, stages, traffic, experts)}
+    parts = {part.__name__: part for part in (rows, stages, traffic, experts)}
     parser = common.parser(__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--repeats", type=int, default=3, help="for stages")

@@ -67,18 +67,23 @@ def state_bytes(blocks: Sequence[Block], sketch_width: int | None, *, whitened: 
 
 
 def svd_bytes(
-    blocks: Sequence[Block], directions: int, sketch_width: int | None, in_batches: bool, offloaded: bool
+    blocks: Sequence[Block], stacked: int, directions: int, sketch_width: int | None, in_batches: bool, offloaded: bool
 ) -> int:
-    """About the most that the SVDs add to the state. With `in_batches`, several modules are solved together."""
+    """About the most that the SVDs of these modules add to the state, when so many are `stacked` into one.
+
+    With `in_batches`, several stacks are solved together.
+    """
     if not blocks:
         return 0
     rows, columns, held_rows, held_columns = max(blocks, key=lambda block: block.rows + block.columns)
-    count = min(len(blocks), BATCH_MODULES, max(1, BATCH_ENTRIES // (held_rows * held_columns))) if in_batches else 1
+    count = stacked
+    if in_batches:
+        count = min(len(blocks), BATCH_MODULES * stacked, max(1, BATCH_ENTRIES // (held_rows * held_columns)))
     # A solver holds a few matrices of the subspace's width along each side.
     each, once = 4 * 4 * (rows + columns) * min(2 * directions + 16, rows, columns), 0
     if offloaded:
         each += 4 * held_rows * held_columns
     if sketch_width:  # G is rebuilt as a product of two matrices, by way of several more in float64.
         product = 4 * (rows + columns) * sum(side_widths(rows, columns, sketch_width))
-        each, once = each + product, 6 * product
+        each, once = each + product, 6 * product * stacked
     return count * each + once

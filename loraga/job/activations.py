@@ -1,7 +1,7 @@
 """An estimate of the memory that a process's forward and backward passes take. It needs no Paddle.
 
 It counts the tensors that each part of `loraga.model` keeps for its backward pass, and those that live only while that
-part runs. Every row has `max_length` tokens, each with a label, and the routers spread the tokens evenly.
+part runs. Every row has `max_length` tokens, each with a label, and the routers spread the tokens about evenly.
 `python -m tools.benchmark_memory` compares the result with measured peaks.
 """
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from loraga.job.model_plan import ModelPlan
 from loraga.model import bands as banding
+from loraga.model.tile_sizes import costs_on, tile_size
 from loraga.spec.architecture import Layer
 from loraga.spec.feed_forward import MLP, ClampedSwiGLU, Experts
 from loraga.spec.mixers import Attention, DeltaNet, LatentAttention
@@ -196,14 +197,26 @@ class Activations:
         return Footprint(copies * size, 2 * size)
 
     def _experts(self, spec: Experts) -> Footprint:
-        hidden, top_k = self._model.hidden_size, spec.routing.top_k
+        hidden = self._model.hidden_size
         float_input = hidden if self._plan.amp_dtype or spec.routing.learned_scales else 0
         router = Footprint(self._float * (float_input * (1 + spec.routing.learned_scales) + spec.count))
-        routed = self._product * hidden * top_k  # These are the experts' inputs, and as many again their outputs.
-        parts = [router, Footprint(2 * routed + self._mlp(spec.expert, top_k).kept, 3 * routed)]
+        share, copies = self._expert_tiles(spec)
+        routed = self._product * hidden * share  # These are the experts' inputs, and as many again their outputs.
+        parts = [router, Footprint(2 * routed + self._mlp(spec.expert, share).kept, 3 * routed + copies)]
         if spec.shared:
             parts += [self._mlp(spec.shared), Footprint(self._product * hidden * spec.shared_gate)]
         return in_turn(parts)
+
+    def _expert_tiles(self, spec: Experts) -> tuple[float, float]:
+        """The rows of the tiles for each token, and the bytes of the matrices that are copied for them at a time."""
+        plan, entries = self._plan, self._model.hidden_size * spec.expert.size // self._shards
+        held = spec.count // (plan.degrees.dp if plan.degrees.spread_experts else 1)
+        mean = self._tokens * spec.routing.top_k / held
+        counts = np.ceil(mean * np.linspace(0.5, 1.5, held))  # Equal counts would need no padding.
+        size, costs = tile_size(counts, entries, plan.device), costs_on(plan.device)
+        tiles = np.ceil(counts / size).sum()
+        copied = min(tiles * entries, costs.copied) if entries < costs.large else 0
+        return tiles * size / self._tokens, copied * self._product / self._tokens
 
     # The ends of a stage
 

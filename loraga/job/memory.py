@@ -5,9 +5,16 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from loraga.config.method import Estimator
+from loraga.config.method import STEP_ENTRIES, Estimator
 from loraga.config.schema import RunConfig
-from loraga.estimate.sizes import CPU_BATCH_TOKENS, Block, state_bytes, svd_bytes, whitening_bytes
+from loraga.estimate.sizes import (
+    CPU_BATCH_TOKENS,
+    Block,
+    experts_solved_at_once,
+    state_bytes,
+    svd_bytes,
+    whitening_bytes,
+)
 from loraga.job.activations import Activations, Footprint
 from loraga.job.model_plan import ModelPlan
 from loraga.spec.names import expert_index, layer_index
@@ -120,9 +127,23 @@ def init_peak(plan: ModelPlan, stage: StageMemory, number: int, estimator: Estim
     if is_offloaded:
         state -= 4 * sum(block.held_rows * block.held_columns for block in blocks)
     together = degrees.tp * degrees.replicas > 1
-    svd = svd_bytes(blocks, init.directions_needed(config.lora_rank), sketch_width, together, is_offloaded)
+    directions = init.directions_needed(config.lora_rank)
+    svd = max(
+        svd_bytes(own, stacked, directions, sketch_width, together, is_offloaded)
+        for own, stacked in _solved_alike(plan, stage)
+    )
     parts = {"weights": stage.weights, "adapter": _factor_bytes(config, blocks), "gradient state": state}
     return parts | ({"activations": activations} if activations >= svd else {"SVD": svd})
+
+
+def _solved_alike(plan: ModelPlan, stage: StageMemory) -> list[tuple[list[Block], int]]:
+    """The dense targets, and the experts'. With each goes how many of them are solved as one stack."""
+    dense = [block for name, block in stage.modules.items() if expert_index(name) is None]
+    routed = [block for name, block in stage.modules.items() if expert_index(name) is not None]
+    if not routed:
+        return [(dense, 1)]
+    most = experts_solved_at_once(routed[0].rows * routed[0].columns, plan.device)
+    return [(dense, 1), (routed, min(most, len({expert_index(name) for name in stage.modules} - {None})))]
 
 
 def training_peak(plan: ModelPlan, stage: StageMemory, number: int) -> dict[str, int]:
@@ -152,12 +173,12 @@ def training_peak(plan: ModelPlan, stage: StageMemory, number: int) -> dict[str,
     activations = passes.peak(stage.layers, in_flight, len(stage.layers) if config.recompute else 0, extra)
 
     optimizer, update = 2 * factors, 0
-    if config.optim == "whitened":  # It steps all factors of one shape together, with about ten copies of them.
+    if config.optim == "whitened":  # It holds a direction for each factor, and ten copies of those that it is at.
         optimizer += stage.whitening
         stacks: Counter[tuple[int, int]] = Counter()
         for block, alike in Counter(stage.modules.values()).items():
             stacks.update({(axis, size): alike * held for axis, (size, held) in enumerate(block.sides)})
-        update = 10 * 4 * config.lora_rank * max(stacks.values(), default=0)
+        update = factors + 10 * 4 * min(config.lora_rank * max(stacks.values(), default=0), STEP_ENTRIES)
     parts = {"weights": stage.weights, "adapter": factors * (2 if has_start else 1), "gradients": factors}
     parts["optimizer"] = optimizer // degrees.sharding
     return parts | ({"activations": activations} if activations >= update else {"update": update})

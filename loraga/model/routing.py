@@ -12,7 +12,8 @@ import paddle.nn.functional as F
 from paddle.distributed.communication.group import Group
 
 from loraga.compat.layers import needing_gradient
-from loraga.model.tiles import Tiles, tile_size
+from loraga.model.tile_sizes import tile_size
+from loraga.model.tiles import Tiles
 from loraga.parallel.exchange import exchange_counts, exchange_rows
 from loraga.spec.feed_forward import Routing
 
@@ -95,7 +96,7 @@ def _run_here(
 
     A spare row after those gets any place. There is always a tile, so that the experts are always in the graph.
     """
-    size = tile_size(host_counts, experts.entries)
+    size = tile_size(host_counts, experts.entries, paddle.get_device())
     of_tiles = np.repeat(np.arange(len(counts)), -(-host_counts // size)) if host_counts.any() else [len(counts) - 1]
     tile_counts = (counts + (size - 1)) // size
     ends, tile_ends = counts.cumsum(), tile_counts.cumsum()

@@ -9,40 +9,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import paddle
 
 from loraga.compat.layers import is_mixed_precision
+from loraga.model.tile_sizes import costs_on
 
 Which: TypeAlias = int | paddle.Tensor  # This is the number of one matrix in a stack, or a number for each tile.
 Product = Callable[[paddle.Tensor, paddle.Tensor], paddle.Tensor]
-
-_SIZES = np.array(sorted({round(2 ** (power / 2)) for power in range(21)}))
-_MOST_PADDING = 0.5  # This is a share of the real rows.
-
-
-class _Costs(NamedTuple):
-    large: int  # A matrix of so many entries takes longer to copy than an operation takes to launch.
-    copied: int  # At most so many entries are copied at a time.
-    rows_per_copy: int  # Copying a matrix takes as long as multiplying so many rows by it.
-
-
-_CPU, _DEVICE = _Costs(2**17, 2**21, 8), _Costs(2**23, 2**28, 128)
-
-
-def _costs() -> _Costs:
-    return _CPU if paddle.get_device() == "cpu" else _DEVICE
-
-
-def tile_size(counts: np.ndarray, entries: float) -> int:
-    """The quickest size for experts with these counts of rows, whose matrices have so many `entries`."""
-    costs = _costs()
-    tiles = (-(-counts // _SIZES[:, None])).sum(1)
-    time = tiles * (_SIZES + (costs.rows_per_copy if entries < costs.large else 1))
-    is_tight = tiles * _SIZES <= (1 + _MOST_PADDING) * counts.sum()
-    return int(_SIZES[np.where(is_tight, time, np.inf).argmin()])
 
 
 def pick(stack: paddle.Tensor, which: Which) -> paddle.Tensor:
@@ -120,7 +96,7 @@ class Tiles:
 
     def _batches(self, entries: int, *matrices: paddle.Tensor) -> Iterator[tuple[Which, list[paddle.Tensor]]]:
         """The rows of `matrices` for each product: those of one large expert, or many tiles as [tiles, size, n]."""
-        costs = _costs()
+        costs = costs_on(paddle.get_device())
         if entries >= costs.large or self.index is None:
             for expert, rows in self.runs():
                 yield expert, [_part(matrix, rows) for matrix in matrices]

@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import pytest
 
-from loraga.model import tiles as tiling
+from loraga.model import tile_sizes
 from loraga.model.experts import ExpertsLinear
 from loraga.model.linear import MAIN, Split
 from loraga.model.routing import Routes, Runner, mix
@@ -21,7 +21,7 @@ def leaf(*shape):
 @pytest.mark.parametrize("real", [TOKENS, 31, 0])
 @pytest.mark.parametrize("costs", [(2**17, 2**21, 8), (2**17, 200, 2), (1, 1, 8)], ids=["one", "batches", "large"])
 def test_outputs_and_gradients_are_those_of_each_expert_alone(monkeypatch, costs, real, slots):
-    monkeypatch.setattr(tiling, "_CPU", tiling._Costs(*costs))
+    monkeypatch.setattr(tile_sizes, "ON_CPU", tile_sizes.Costs(*costs))
     random = np.random.default_rng(0)
     choices = np.stack([random.choice(EXPERTS, 2, replace=False, p=SKEWED) for _ in range(TOKENS)])
     x, shares, stack, bias = leaf(TOKENS, WIDTH), leaf(TOKENS, 2), leaf(EXPERTS, WIDTH, 5), leaf(EXPERTS, 5)
@@ -44,10 +44,9 @@ def test_outputs_and_gradients_are_those_of_each_expert_alone(monkeypatch, costs
         np.testing.assert_allclose(one.numpy(), other.numpy(), atol=1e-4)
 
 
-@pytest.mark.parametrize("costs", [tiling._CPU, tiling._DEVICE], ids=["cpu", "device"])
-def test_uneven_routing_does_not_multiply_the_rows(monkeypatch, costs):
-    monkeypatch.setattr(tiling, "_CPU", costs)
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_uneven_routing_does_not_multiply_the_rows(device):
     for counts in ([4096, *[1] * 127], [1] * 128, [33] * 128, [8192, *[0] * 127], 2 ** np.arange(12)):
-        size = tiling.tile_size(np.array(counts), 2**12)
+        size = tile_sizes.tile_size(np.array(counts), 2**12, device)
         assert sum(-(-count // size) * size for count in counts) <= 1.5 * sum(counts)
-    assert tiling.tile_size(np.full(128, 256), 2**12) == 256
+    assert tile_sizes.tile_size(np.full(128, 256), 2**12, device) == 256
