@@ -30,6 +30,7 @@ from loraga.parallel.batches import MicroBatch
 from loraga.report.summary import keys_of_rate
 from trainer.banks import Parameters
 from trainer.divergence import DivergenceError
+from trainer.drift import Drift
 from trainer.metrics import is_lower_better
 from trainer.optimizer import Optimizer
 from trainer.output_folder import OutputFolder
@@ -55,6 +56,7 @@ class AdapterTrainer(ABC):
         self.step = output.resume.step if output.resume else 0  # The model's present weights have had so many updates.
         self.after_step: list[Callable[[], None]] = []  # A benchmark can watch the run through these.
         self._has_held_out = eval_digest is not None
+        self._drift = Drift(run, run.plan.drift_rows)
         self._sigterm = DeferredSigterm()
         self._saved_step = self.step  # The weights of this step are on disk, so they need no checkpoint.
         self._checked_step: int | None = None  # The weights of this step have been found fit to be the result.
@@ -268,7 +270,12 @@ class AdapterTrainer(ABC):
     # Evaluations
 
     def _evaluate(self, may_stop: Callable[[], None] = do_nothing) -> None:
-        self.results.add_evaluation(self.step, self.measure(may_stop))
+        metrics = self.measure(may_stop)
+        if self.config.eval_drift:
+            init = applied_init(self.run.model)
+            has_moved = self.step > 0 or (init and init.spec.method == "lora_one")  # No other init changes the model.
+            metrics["eval_drift"] = self._drift.measure(may_stop) if has_moved else 0.0
+        self.results.add_evaluation(self.step, metrics)
 
     def _evaluate_once(self) -> None:
         if self._has_held_out and self.results.evaluation(self.step) is None:

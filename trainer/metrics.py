@@ -12,7 +12,7 @@ METRICS = "metrics.jsonl"
 
 
 def is_lower_better(metric: str) -> bool:
-    return metric.endswith(("loss", "kl", "nll"))
+    return metric.endswith(("loss", "kl", "nll", "drift"))
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:

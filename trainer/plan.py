@@ -48,6 +48,10 @@ class TrainingPlan(Plan):
         # These rows get generated answers: at each evaluation, and at the end.
         self.eval_questions = self._questions(self.data.held_out) if config.eval_with_do_generation else None
         self.test_questions = self._questions(self.data.test) if config.do_predict else None
+        self.drift_rows: StoredRows | None = None
+        if config.drift_dataset_name_or_path and config.eval_drift:
+            self.drift_rows, notes = self.data.other_text().tokenize(hide_progress=config.disable_tqdm)
+            self.notes += notes
 
     @property
     def imitates(self) -> bool:
@@ -61,6 +65,7 @@ class TrainingPlan(Plan):
             "do_train: false": not config.do_train and not config.do_predict,
             "load_best_model_at_end": config.load_best_model_at_end,
             "eval_with_do_generation": config.eval_with_do_generation,
+            "drift_dataset_name_or_path": config.drift_dataset_name_or_path,
         }
         wanted = [key for key, is_on in needs.items() if is_on]
         if wanted and not self.evaluates:
@@ -159,6 +164,7 @@ class TrainingPlan(Plan):
         for kind, questions in (("evaluation", self.eval_questions), ("test", self.test_questions)):
             facts[f"the digest of the {kind} prompts"] = questions and questions.rows.digest[:16]
         facts["the digest of the held-out data"] = self.eval_rows and self.eval_rows.digest[:16]
+        facts["the digest of the text for eval_drift"] = self.drift_rows and self.drift_rows.digest[:16]
         return facts
 
 

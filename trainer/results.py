@@ -12,7 +12,7 @@ from paddlenlp.trainer.integrations import get_reporting_integration_callbacks
 from loraga import console
 from loraga.job.data import HELD_OUT
 from loraga.job.run import Run
-from loraga.report.curves import plot_metric
+from loraga.report.curves import curve, plot_metric
 from loraga.rollout.answers import write_answers
 from loraga.storage import write_lines, writing
 from trainer.generation import generate
@@ -123,6 +123,8 @@ class Results:
                     console.say(f"    {name}  {own}")
         elif logged:
             console.say(f"  training {headline}  {logged[0]:.4f} at first, {logged[-1]:.4f} at last")
+        if (drift := curve(self.log.lines, "eval_drift").get(result_step)) is not None:
+            console.say(f"  drift on other text  {drift:.3f} nats a token, which is {_size_of(drift)}")
         if self.log.lines:
             console.say(f"  plot  {plan.output_dir / f'{headline}.png'}")
         adapter = shlex.quote(str(plan.output_dir / "adapter"))
@@ -137,6 +139,13 @@ class Results:
             return None
         before = f"{values[0]:.4f} before, " if 0 in values else ""
         return f"{before}{values[result_step]:.4f} after"
+
+
+def _size_of(drift: float) -> str:
+    """docs/evaluation.md says what these sizes have meant for a model's other skills."""
+    if drift < 0.1:
+        return "small"
+    return "moderate" if drift < 0.3 else "large: check that the model still does what else you need"
 
 
 def _say(heading: str, metrics: dict[str, float]) -> None:

@@ -183,6 +183,8 @@ class RunConfig(TrainerKeys):
     do_eval: bool | None = key(None, "evaluate; on by default when there is evaluation data")
     evaluation_strategy: Interval | None = key(None, "when to evaluate between start and end; a few times by default")
     eval_with_do_generation: bool = key(False, "each evaluation also generates answers and scores them")
+    eval_drift: bool = key(True, "each evaluation also measures how far the model has moved on other text")
+    drift_dataset_name_or_path: Files | None = key(None, "that other text; the starting model's own by default")
     do_predict: bool = key(False, "at the end, answer test.* or the held-out rows into predictions.jsonl")
     max_new_tokens: Count = key(MAX_NEW_TOKENS, "most tokens in a generated answer")
     gradient_accumulation_steps: Count = key(1, "micro-batches in a step, on each data replica")

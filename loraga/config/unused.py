@@ -56,6 +56,7 @@ def _of_training(config: RunConfig) -> list[_Rule]:
         (not config.report_to, "a run without report_to", "logging_dir run_name"),
         (getattr(config, "loss_type", None) != "simpo", "a run without loss_type: simpo", "simpo_gamma"),
         (getattr(config, "has_reference", True) is False, "a loss without a reference", "reference_policy"),
+        (not config.eval_drift, "eval_drift: false", "drift_dataset_name_or_path"),
         (not config.fp16, "a run without fp16", "scale_loss"),
         (not generates, "a run without eval_with_do_generation or do_predict", "max_new_tokens"),
         (config.tensor_parallel_degree == 1, "a run without tensor_parallel_degree", "sequence_parallel"),

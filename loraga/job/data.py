@@ -161,6 +161,11 @@ class RunData:
         fields = replace(self._fields, needs_answer=False, if_present=True, keeps_blank_rows=True)
         return self._read(self._sources.test, fields)
 
+    def other_text(self) -> Dataset:
+        """The rows on which `eval_drift` is measured. They are not the task's, so its column names don't apply."""
+        files = find_files(self._config.drift_dataset_name_or_path or [], "drift_dataset_name_or_path")
+        return self._read(files, Fields(encoding=self._config.dataset_encoding))
+
     @property
     def source_digest(self) -> str:
         """It covers the training data as its files hold it, and the keys by which it becomes tokens."""

@@ -48,6 +48,7 @@ class Decoder(PretrainedModel):
     config_class = PretrainedConfig
     builder: Builder
     token_ids: dict[str, tuple[int, ...]]  # For each adapter, the tokens that have rows in it. Every stage knows them.
+    given_context: Context | None = None  # While this is set, a pass goes on with sequences that are being decoded.
 
     @property
     def token_tables(self) -> list[TokenTable]:
@@ -71,6 +72,8 @@ class Decoder(PretrainedModel):
         return self.head(paddle.gather(hidden, index), targets, temperature)
 
     def _context(self, table: np.ndarray) -> Context:
+        if self.given_context and table[1, 0] != PADDING:
+            return self.given_context
         wanted = np.flatnonzero(table[2] != NO_ROW) if len(table) > 2 else None
         return packed_rows(table[1], self.builder.options, wanted)
 

@@ -19,8 +19,11 @@ def curve(lines: Lines, key: str) -> dict[int, float]:
 
 
 def plot_metric(runs: Mapping[str, Lines], path: Path, metric: str, image_format: str) -> None:
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
+    """A lower panel has the drift, if any run has logged it."""
+    drifts = [curve(lines, "eval_drift") for lines in runs.values()]
+    heights = (4, 1.5) if any(drifts) and metric != "drift" else (4,)
+    figure = Figure(figsize=(7, sum(heights)), layout="constrained")
+    axes, *lower = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     labels = []
 
     def draw(run: str, key: str, title: str, **style: Any) -> None:
@@ -35,7 +38,13 @@ def plot_metric(runs: Mapping[str, Lines], path: Path, metric: str, image_format
         # A sum of several rewards has a thin line for each of them.
         for key in dict.fromkeys(key for line in lines for key in line if key.startswith(f"{metric}/")):
             draw(run, key, key.partition("/")[2].lstrip("_"), color=f"C{len(runs) + len(labels)}", linewidth=1)
-    axes.set(xlabel="step", ylabel=metric)
+    for panel in lower:
+        for index, drift in enumerate(drifts):
+            panel.plot(list(drift), list(drift.values()), color=f"C{index}", marker="o", linestyle="--")
+        panel.set(ylabel="drift on\nother text", ylim=(0, None))
+        panel.grid(alpha=0.3)
+    figure.axes[-1].set(xlabel="step")
+    axes.set(ylabel=metric)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)
     axes.legend(axes.lines, labels)

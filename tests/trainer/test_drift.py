@@ -1,0 +1,71 @@
+"""`eval_drift`, against stock PaddleNLP and SciPy. `assert_same_run` compares it in every layout."""
+
+import json
+
+import numpy as np
+import pytest
+from scipy.special import rel_entr, softmax
+
+from loraga import cli, seeding
+from tests.support import stock, tiny
+from tests.support.commands import SFT, export, flags, metrics, run, status
+from trainer.drift import OWN_LENGTH, OWN_ROWS
+
+
+def mean_kl(before, after, rows):
+    p, q = (softmax(stock.logits(model, rows).astype("float64"), 1) for model in (before, after))
+    is_labelled = np.concatenate([[*row["labels"][1:], -100] for row in rows]) != -100
+    return rel_entr(p, q).sum(1)[is_labelled].mean()
+
+
+def merged(output):
+    return stock.load(export(output, "merged", output.with_name(f"{output.name}-merged")))
+
+
+def sampled_rows(model):
+    """The same draws, with a whole forward pass for each token."""
+    rows = []
+    for number in range(OWN_ROWS):
+        generator = seeding.generator(0, "drift", number)
+        ids = [int(generator.integers(model.config.vocab_size))]
+        for _ in range(OWN_LENGTH):
+            probs = softmax(stock.logits(model, [{"input_ids": ids}])[-1])
+            ids.append(int((probs / generator.standard_exponential(len(probs), np.float32)).argmax()))
+        rows.append({"input_ids": ids, "labels": [-100, *ids[1:]]})
+    return rows
+
+
+def test_by_default_it_is_the_kl_divergence_on_the_bases_own_samples(llama, settings, capsys):
+    output, base = run(SFT, settings, learning_rate=2e-2, seed=7), stock.load(llama)
+    drift = metrics(output, "eval_drift")
+    assert list(drift) == list(metrics(output, "eval_loss")) and drift[0] == 0 and drift[4] > 1e-3
+    assert drift[4] == pytest.approx(mean_kl(base, merged(output), sampled_rows(base)), rel=1e-3)
+    assert f"drift on other text  {drift[4]:.3f} nats a token, which is " in capsys.readouterr().out
+
+    assert cli.main(["eval", *flags(settings), "--seed", "7"]) == 0
+    assert json.loads((output / "evaluations.jsonl").read_text())["eval_drift"] == pytest.approx(drift[4], rel=1e-3)
+
+
+def test_on_a_file_it_counts_from_where_the_run_went_on(llama, settings, tmp_path):
+    rows, other = tiny.token_rows(11, seed=9), tmp_path / "other.jsonl"
+    other.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings |= {"drift_dataset_name_or_path": other, "learning_rate": 1e-2}
+    first = run(SFT, settings, lora_init="lora_one", loraga_stable_gamma=16)
+    second = run(SFT, settings, init_adapter_path=first, output_dir=tmp_path / "second")
+    models = stock.load(llama), merged(first), merged(second)
+    assert metrics(first, "eval_drift")[0] > 1e-4  # This init takes a step of its own.
+    for output, before, after in ((first, *models[:2]), (second, *models[1:])):
+        assert metrics(output, "eval_drift")[4] == pytest.approx(mean_kl(before, after, rows), rel=1e-3)
+
+
+def test_it_changes_nothing_else_and_can_be_turned_off(settings, tmp_path):
+    settings |= {"lora_dropout": 0.2}
+    on, off = run(SFT, settings), run(SFT, settings, eval_drift=False, output_dir=tmp_path / "off")
+    assert metrics(on, "loss") == metrics(off, "loss") and not metrics(off, "eval_drift")
+
+
+def test_a_file_that_cannot_serve_is_refused_before_training(settings, data, tmp_path, capsys):
+    assert status(SFT, settings, drift_dataset_name_or_path=tmp_path / "missing.jsonl") == 2
+    assert "drift_dataset_name_or_path" in capsys.readouterr().err
+    assert status(SFT, settings, drift_dataset_name_or_path=data / "dev.jsonl", do_eval=False) == 2
+    assert "drift_dataset_name_or_path needs evaluation" in capsys.readouterr().err

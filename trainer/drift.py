@@ -1,0 +1,73 @@
+"""How far training has moved the model on text that is not the task's. This is what a run forgets."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+
+from loraga.compat.layers import full_precision
+from loraga.data.batches.rows import IGNORE, Row
+from loraga.data.tokens.stored import StoredRows
+from loraga.job.own_text import write_own_text
+from loraga.job.run import Run
+from loraga.parallel.batches import MicroBatch
+
+OWN_ROWS, OWN_LENGTH = 16, 24
+_LOGITS_AT_ONCE = 2**22
+
+
+class Drift:
+    """The mean KL(start ‖ present) of the next token, over the whole vocabulary. Call its methods on every rank."""
+
+    def __init__(self, run: Run, rows: StoredRows | None) -> None:
+        """Without `rows`, it is measured on text that the starting model writes."""
+        self._run, self._given = run, rows
+
+    @cached_property
+    def _rows(self) -> StoredRows | list[Row]:
+        return self._given or write_own_text(self._run, OWN_ROWS, OWN_LENGTH, "drift")
+
+    def measure(self, may_stop: Callable[[], None]) -> float:
+        run, rows, total, labels = self._run, self._rows, 0.0, 0
+        size = run.plan.config.per_device_eval_batch_size if self._given else len(rows)
+        width = size * run.layout.replicas
+        for start in range(0, len(rows), width):
+            may_stop()
+            part = [rows[index] for index in range(start, min(start + width, len(rows)))]
+            total += self._summed(run.packer.batches(part, 1))
+            labels += sum(row.label_count for row in part)
+        return max(run.layout.sum_over_replicas([total])[0] / labels, 0.0)  # Rounding can take it below zero.
+
+    def _summed(self, batches: Sequence[MicroBatch]) -> float:
+        """This replica's sum. Only the last stage has final states."""
+        run = self._run
+        with run.as_start():
+            before = self._states(batches)
+        after, total = self._states(batches), 0.0
+        step = math.ceil(_LOGITS_AT_ONCE / run.plan.model.architecture.vocab_size)
+        for old, new in zip(before, after, strict=True):
+            for start in range(0, len(old), step):
+                with run.as_start():
+                    reference = self._log_probs(old[start : start + step])
+                gap = reference - self._log_probs(new[start : start + step])
+                total += float(paddle.dot(reference.exp().flatten(), gap.flatten()))
+        return total
+
+    def _states(self, batches: Sequence[MicroBatch]) -> list[paddle.Tensor]:
+        """The final states of each micro-batch's labelled tokens."""
+        states = []
+
+        def keep(hidden: paddle.Tensor, batch: MicroBatch) -> None:
+            if len(labelled := np.flatnonzero(batch.labels != IGNORE)):
+                states.append(paddle.gather(hidden, paddle.to_tensor(labelled)))
+
+        self._run.passes.forward(batches, keep)
+        return states
+
+    def _log_probs(self, hidden: paddle.Tensor) -> paddle.Tensor:
+        head = self._run.decoder.head
+        with paddle.no_grad(), full_precision():
+            return F.log_softmax(head.logits(hidden.astype(head.weight.dtype)))
