@@ -15,7 +15,7 @@ from loraga.job.own_text import write_own_text
 from loraga.job.run import Run
 from loraga.parallel.batches import MicroBatch
 
-OWN_ROWS, OWN_LENGTH = 16, 24
+OWN_ROWS, OWN_LENGTH = 12, 24
 _LOGITS_AT_ONCE = 2**22
 
 
@@ -25,6 +25,7 @@ class Drift:
     def __init__(self, run: Run, rows: StoredRows | None) -> None:
         """Without `rows`, it is measured on text that the starting model writes."""
         self._run, self._given = run, rows
+        self._start_states: list[paddle.Tensor] | None = None  # Those of the model's own text are few enough to keep.
 
     @cached_property
     def _rows(self) -> StoredRows | list[Row]:
@@ -43,17 +44,18 @@ class Drift:
 
     def _summed(self, batches: Sequence[MicroBatch]) -> float:
         """This replica's sum. Only the last stage has final states."""
-        run = self._run
-        with run.as_start():
-            before = self._states(batches)
+        run, before = self._run, self._start_states
+        if before is None:
+            with run.as_start():
+                before = self._states(batches)
+            self._start_states = None if self._given else before
         after, total = self._states(batches), 0.0
         step = math.ceil(_LOGITS_AT_ONCE / run.plan.model.architecture.vocab_size)
         for old, new in zip(before, after, strict=True):
             for start in range(0, len(old), step):
                 with run.as_start():
-                    reference = self._log_probs(old[start : start + step])
-                gap = reference - self._log_probs(new[start : start + step])
-                total += float(paddle.dot(reference.exp().flatten(), gap.flatten()))
+                    reference = self._probs(old[start : start + step])
+                total += float((reference * (reference / self._probs(new[start : start + step])).log()).sum())
         return total
 
     def _states(self, batches: Sequence[MicroBatch]) -> list[paddle.Tensor]:
@@ -67,7 +69,8 @@ class Drift:
         self._run.passes.forward(batches, keep)
         return states
 
-    def _log_probs(self, hidden: paddle.Tensor) -> paddle.Tensor:
+    def _probs(self, hidden: paddle.Tensor) -> paddle.Tensor:
+        """On CPU, Paddle's `log_softmax` takes a quarter of a second for each token of a real vocabulary."""
         head = self._run.decoder.head
         with paddle.no_grad(), full_precision():
-            return F.log_softmax(head.logits(hidden.astype(head.weight.dtype)))
+            return F.softmax(head.logits(hidden.astype(head.weight.dtype))).clip(min=1e-30)

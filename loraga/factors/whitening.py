@@ -149,7 +149,9 @@ def equalizer(gram: paddle.Tensor) -> paddle.Tensor:
     device. The roots of M's eigenvalues lie in [`least`, 1], and each step is scaled to lift `least` the most.
     """
     size = gram.shape[-1]
-    floor, identity = _POLAR_FLOOR / size, paddle.eye(size).tile([*gram.shape[:-2], 1, 1])
+    if not gram.place.is_cpu_place():  # A GPU may be set to round float32 products to TF32, in which it would blow up.
+        gram = gram.astype("float64")
+    floor, identity = _POLAR_FLOOR / size, paddle.eye(size, dtype=gram.dtype).tile([*gram.shape[:-2], 1, 1])
     trace = entry_sums(gram * identity).clip(min=1e-36)
     root, inverse_root = (gram / trace + identity * floor) / (1 + floor), identity
     least = math.sqrt(floor / (1 + floor))
@@ -160,13 +162,14 @@ def equalizer(gram: paddle.Tensor) -> paddle.Tensor:
         least = lift * least * (3 - (lift * least) ** 2) / 2
     # The floor leaves weak directions short. This is the mean square of the columns that it would give.
     reached = 1 - entry_sums(inverse_root * inverse_root) * (floor / (1 + floor) / size)
-    return inverse_root * (trace.rsqrt() * (reached.clip(min=1e-6) * (1 + floor)).rsqrt())
+    return (inverse_root * (trace.rsqrt() * (reached.clip(min=1e-6) * (1 + floor)).rsqrt())).astype("float32")
 
 
 def entry_sums(matrices: paddle.Tensor) -> paddle.Tensor:
     """Each matrix's sum, as [..., 1, 1]. On CPU, a product with ones is several times as quick as `sum`."""
     size = math.prod(matrices.shape[-2:])
-    return paddle.mv(matrices.reshape([-1, size]), paddle.ones([size])).reshape([*matrices.shape[:-2], 1, 1])
+    sums = paddle.mv(matrices.reshape([-1, size]), paddle.ones([size], matrices.dtype))
+    return sums.reshape([*matrices.shape[:-2], 1, 1])
 
 
 def _of_eigenvalues(matrices: np.ndarray, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
