@@ -27,11 +27,12 @@ def test_a_flipped_bit_is_named_wherever_it_is(settings, tmp_path, capsys):
     settings |= {"lora_init": "whitened", "learning_rate": 1e-3, "max_steps": 1}
     output = run(SFT, settings)
     paths = sorted(output.glob("*/*.safetensors"))
-    assert len(paths) == 5
+    assert len(paths) == 6
     for path in paths:
         flip_a_bit(path)
         assert status(SFT, settings, max_steps=2) == 2
-        assert f"{path} is damaged" in (message := capsys.readouterr().err) and "checksum" in message
+        message, links = capsys.readouterr().err, [other for other in paths if other.samefile(path)]
+        assert any(f"{link} is damaged" in message for link in links) and "checksum" in message
         if path.name.startswith("peft_model"):
             assert export_status(path.parent, "peft", tmp_path / "peft") == 2
         flip_a_bit(path)

@@ -142,7 +142,10 @@ class Optimizer:
 
     def _clear_gradients(self) -> None:
         """Freeing them takes no kernel, but sharding needs them to stay where they are."""
-        self._wrapped.clear_grad(self._layout.sharding_degree > 1)
+        if self._layout.sharding_degree > 1:
+            self._wrapped.clear_grad()
+        else:
+            self._wrapped.clear_grad(False)
 
     @contextmanager
     def _at_row_rates(self) -> Iterator[None]:

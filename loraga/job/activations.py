@@ -216,7 +216,8 @@ class Activations:
         size, costs = tile_size(counts, entries, plan.device), costs_on(plan.device)
         tiles = np.ceil(counts / size).sum()
         copied = min(tiles * entries, costs.copied) if entries < costs.large else 0
-        return tiles * size / self._tokens, copied * self._product / self._tokens
+        width = 3 * 4 if plan.quantized else self._product / self._tokens  # Unpacking takes three float32 copies.
+        return tiles * size / self._tokens, copied * width
 
     # The ends of a stage
 

@@ -107,6 +107,13 @@ def assert_near(output, reference):
     found, exact = ([x["singular_values"][0] for x in manifest(own)["modules"].values()] for own in (output, reference))
     ratios = [one / other for one, other in zip(found, exact, strict=True) if other]  # An idle expert has zeros.
     np.testing.assert_allclose(np.median(ratios), 1, atol=1e-2)
+    assert metrics(output, "eval_drift") == pytest.approx(metrics(reference, "eval_drift"), rel=0.2)
+
+
+def drifting(bench):
+    """In 16 bits, the model writes partly other text."""
+    data = bench.settings["dataset_name_or_path"]
+    return {"eval_dataset_name_or_path": data, "evaluation_strategy": "no", "eval_drift": True}
 
 
 def assert_skips_its_overflows(output):
@@ -192,7 +199,7 @@ def test_mixed_precision_in_one_process(bench, in_one_process, name, keys):
 @pytest.fixture(scope="module")
 def recent_families(bench):
     jobs = [(SFT, bench.job(name, name, **BF16_O2)) for name in families.RECENT]
-    jobs += [(SFT, bench.job(f"{name} O1", name, **BF16_O1)) for name in OWN_CACHES]
+    jobs += [(SFT, bench.job(f"{name} O1", name, **BF16_O1, **drifting(bench))) for name in OWN_CACHES]
     rollouts = tiny.ROLLOUTS | {"dataset_name_or_path": prompts(bench), "max_steps": 1, "lora_init": "standard"}
     rollouts["seed"] = 1  # With about one seed in eight, DeepSeek's engine is 30 times further off in bfloat16.
     bench.launch(1, jobs + [(GRPO, bench.job(f"{name} grpo", name, **BF16_O2, **rollouts)) for name in OWN_CACHES])
@@ -202,7 +209,7 @@ def recent_families(bench):
 def test_a_recent_family_in_bfloat16(bench, recent_families, name):
     assert_near(bench.folder / name, bench.reference(name))
     if name in OWN_CACHES:
-        assert_near(bench.folder / f"{name} O1", bench.reference(name))
+        assert_near(bench.folder / f"{name} O1", bench.reference(name, **drifting(bench)))
         assert max(metrics(bench.folder / f"{name} grpo", "gen_kl_error").values()) < 1e-3
 
 
@@ -288,9 +295,9 @@ def test_load_model_keeps_its_own_precision_whatever_the_trainer_has(bench):
 def test_two_stages_of_two_shards_with_recompute_and_sequence_parallelism(bench):
     layout = {"pipeline_parallel_degree": 2, "tensor_parallel_degree": 2, "sequence_parallel": True, "recompute": True}
     jobs = {"PP bf16": BF16_O2 | WHITENED, "PP fp16": OVERFLOWING, "PP nf4": BF16_O2 | NF4}
-    jobs["PP carried"] = BF16_O2 | {"model": "gemma4"}
+    jobs["PP carried"] = BF16_O2 | {"model": "gemma4"} | drifting(bench)
     bench.launch(4, [(SFT, bench.job(name, **layout, **keys)) for name, keys in jobs.items()], launch_with_paddle)
-    assert_near(bench.folder / "PP carried", bench.reference("gemma4"))
+    assert_near(bench.folder / "PP carried", bench.reference("gemma4", **drifting(bench)))
     assert_near(bench.folder / "PP bf16", bench.reference(**WHITENED))
     assert_near(bench.folder / "PP nf4", bench.reference(**NF4))
     assert_near(bench.folder / "PP fp16", bench.reference())

@@ -183,7 +183,7 @@ def test_a_full_disk_names_the_file(settings, tmp_path):
 def test_a_run_that_launches_itself_is_quiet(settings, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")  # which Paddle has a warning for
     monkeypatch.delenv("GLOG_minloglevel", raising=False)  # An earlier run in this process has set it.
-    command = [sys.executable, "-m", SFT, *flags(settings | TWO_STAGES | {"device": "cpu"})]
+    command = [sys.executable, "-m", SFT, *flags(settings | TWO_STAGES | {"device": "cpu", "eval_drift": True})]
     code, output = finish(spawn(command, fresh=True))
     assert code == 0 and "PP 2" in output and "held-out loss" in output
-    assert len(output.splitlines()) <= 15 and "warn" not in output.lower(), output
+    assert len(output.splitlines()) <= 16 and "warn" not in output.lower(), output

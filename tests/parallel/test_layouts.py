@@ -151,6 +151,8 @@ CASES |= {f"sequence-{name}": (f"family-{name}", SHORT, SEQUENCE) for name in SP
 CASES |= {f"spread-family-{name}": (*CASES[f"family-{name}"][:2], SPREAD) for name in families.mixtures(EVERY_FAMILY)}
 CASES["deep-shared-kv"] = ("family-deep-gemma4", SHORT, {})
 AFTER_SFT = ["dpo", "distill", "tokens", "dpo-onward"]
+# These measure their drift, as each layout's first case does.
+DRIFTING = ["dpo-onward", "six-heads", "deep-shared-kv", "sequence-qwen3.5", "sequence-deepseek", "spread-sequence"]
 MIXES = ["mixed", "mixed-ppo"]
 METHODS = ["plain", "kept", "sketch", "lora-one", "standard", "top-only", "recompute"]
 COMMON = [*METHODS, "qwen2", "gemma"]  # Families differ in how they are split, which data replicas don't do.
@@ -292,6 +294,7 @@ class Runs:
         # That rounding is about 1e-9 here and differs between processors. At ε = 1e-8 it can be a tenth of a step.
         common = {"adam_epsilon": 1e-5, "save_steps": 3}
         common |= {"max_steps": 6} if is_long(layout, case) else {"max_steps": 3, "evaluation_strategy": "no"}
+        common["eval_drift"] = is_long(layout, case) or CASES[case][:2] in [CASES[name][:2] for name in DRIFTING]
         if command(case) == DPO:
             common["dataset_name_or_path"] = str(self.folder / "pairs")
         if case == "dpo-onward":

@@ -1,6 +1,7 @@
 """NF4 against bitsandbytes' CPU backend, and MXFP4 and FP8 against Transformers."""
 
 import numpy as np
+import paddle
 import pytest
 
 from loraga.base.checkpoint import Checkpoint
@@ -18,7 +19,12 @@ pytestmark = pytest.mark.peers
 def held_weights(folder, algorithm=None):
     """What the layers multiply by, each with its place in the folder."""
     places, layers = Checkpoint(folder).places, quantized_layers(ours.load(folder, algorithm))
-    return [(places[placement.name], layer.quantized_weight.values().numpy()) for placement, layer in layers]
+    held = []
+    for stack, layer in layers:
+        weight = layer.quantized_weight
+        values = weight.of_experts(paddle.arange(len(weight.experts))).mT if weight.experts else weight.values()
+        held += [(places[placement.name], own) for placement, own in stack.unstacked(values.numpy())]
+    return held
 
 
 def test_nf4_has_the_values_of_bitsandbytes_bit_for_bit(transformers5, tmp_path):

@@ -199,7 +199,7 @@ def assert_same_run(output, expected, tolerance=1e-3):
         assert wanted and list(found) == list(wanted), key
         near_zero = 1e-6 if of_rollouts else 0  # a first loss is the advantages' mean
         np.testing.assert_allclose(list(found.values()), list(wanted.values()), tolerance, near_zero, err_msg=key)
-    if drift := metrics(expected, "eval_drift"):  # The runs that a release has stored have none.
+    if drift := metrics(expected, "eval_drift"):
         assert metrics(output, "eval_drift") == pytest.approx(drift, rel=10 * tolerance, abs=1e-6)
     assert (
         worst_error(adapter_factors(Path(output) / "adapter"), adapter_factors(Path(expected) / "adapter")) < tolerance

@@ -165,6 +165,7 @@ def settings(model, data, output):
         "max_steps": 4,
         "learning_rate": 1e-3,
         "disable_tqdm": True,
+        "eval_drift": False,  # Its 24 passes would take as long as such a run does.
     }
 
 

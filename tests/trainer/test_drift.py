@@ -11,6 +11,8 @@ from tests.support import stock, tiny
 from tests.support.commands import SFT, export, flags, metrics, run, status
 from trainer.drift import OWN_LENGTH, OWN_ROWS
 
+pytestmark = pytest.mark.settings(eval_drift=None)
+
 
 def mean_kl(before, after, rows):
     p, q = (softmax(stock.logits(model, rows).astype("float64"), 1) for model in (before, after))

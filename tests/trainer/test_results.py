@@ -67,11 +67,12 @@ def test_a_logger_gets_every_evaluation_and_the_measured_rate(settings, monkeypa
 
 
 def test_the_last_lines_give_the_result_the_plot_and_the_next_command(settings, tmp_path, capsys):
-    output = run(SFT, settings, output_dir=tmp_path / "my run")
+    output = run(SFT, settings, output_dir=tmp_path / "my run", eval_drift=True)
     losses = metrics(output, "eval_loss")
     assert list(losses) == [0, 2, 4] and (output / "loss.png").exists()
-    assert capsys.readouterr().out.splitlines()[-3:] == [
+    assert capsys.readouterr().out.splitlines()[-4:] == [
         f"  held-out loss  {losses[0]:.4f} before, {losses[4]:.4f} after",
+        f"  drift on other text  {metrics(output, 'eval_drift')[4]:.3f} nats a token, which is small",
         f"  plot  {output / 'loss.png'}",
         f"Next: loraga generate --adapter '{output / 'adapter'}' --prompt \"...\"",
     ]

@@ -233,7 +233,9 @@ def test_a_row_of_any_shape_is_read_or_refused_but_never_crashes(tmp_path_factor
 
 @pytest.mark.parametrize("name", ["a.jsonl", "array.json", "a.csv"])
 @pytest.mark.wide
-def test_rows_are_not_held_in_memory(tmp_path, name):
+def test_rows_are_not_held_in_memory(tmp_path, name, monkeypatch):
+    monkeypatch.setattr("loraga.workers.usable_cores", lambda: 2)
+    monkeypatch.setattr("loraga.workers._CHUNK_BYTES", 2**14)  # A few chunks for each worker are on their way.
     rows = [(f"{index} " + "word " * 200, "answer") for index in range(5000)]
     (tmp_path / name).write_text(
         {"a.jsonl": lines(records(rows)), "array.json": json.dumps(records(rows)), "a.csv": table(rows)}[name]
