@@ -20,8 +20,8 @@ def title(cell: Run) -> str:
     return f"{cell.task}, {cell.model}, {cell.steps} steps of {cell.rows} rows"
 
 
-def _spread(losses: list[float]) -> str:
-    return f"{mean(losses):.3f} ± {(max(losses) - min(losses)) / 2:.3f}"
+def spread(losses: list[float]) -> str:
+    return f"{mean(losses):.3f}" + f" ± {(max(losses) - min(losses)) / 2:.3f}" * (len(losses) > 1)
 
 
 def _rates(results: Results, run: Run) -> str:
@@ -40,9 +40,9 @@ def _cell_row(results: Results, cell: Run) -> list[str]:
     shorter = [f"{mean(losses):.3f} in {n}" for n, losses in sorted(by_length.items()) if n != cell.steps]
     return [
         f"{_rates(results, tuned)}, β₁ = {tuned.beta1:g}",
-        _spread(baseline),
+        spread(baseline),
         _rates(results, replace(cell, variant="whitened")),
-        _spread(by_length[cell.steps]),
+        spread(by_length[cell.steps]),
         ", ".join(shorter),
         saving,
     ]
@@ -90,7 +90,7 @@ def rates_table(results: Results) -> str:
 
 def bases_table(results: Results) -> str:
     def row(results: Results, run: Run) -> list[str]:
-        return [_spread(losses) for losses in questions.over_bases(results, run)]
+        return [spread(losses) for losses in questions.over_bases(results, run)]
 
     return _table(results, list(BASES), questions.ON_EVERY_BASE, lambda run: f"`{run.variant}`", row)
 

@@ -15,6 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from tools.bench.common import command
+from tools.study.other_text import general_rows, write_unseen
 from trainer import sft
 from trainer.metrics import read_metrics
 
@@ -37,6 +38,8 @@ _WARM_UP = {"warmup_ratio": 0.1}
 _ADAMW = {"optim": "adamw"} | _WARM_UP
 VARIANTS: dict[str, dict[str, Any]] = {
     "standard": {"lora_init": "standard"} | _ADAMW,
+    "standard, with general text": {"lora_init": "standard", "dataset_weights": [15, 1]} | _ADAMW,
+    "default": {"lora_init": "lora_ga"},
     "whitened": {"lora_init": "whitened"},
     "whitened, from the sketch": {"lora_init": "whitened", "loraga_estimator": "sketch"},
     "lora_ga": {"lora_init": "lora_ga", "loraga_stable_gamma": 64} | _ADAMW,
@@ -119,6 +122,9 @@ class Results:
     def _make(self, run: Run, data: Path, folder: Path) -> dict[str, Any]:
         print(run, flush=True)
         keys = run.keys(data) | {"output_dir": str(folder)}
+        if "dataset_weights" in keys:
+            general = general_rows(keys["model_name_or_path"], self._scratch)
+            keys["dataset_name_or_path"] = [keys["dataset_name_or_path"], str(general)]
         if run.seed == CHOOSING_SEED and keys["lora_init"] != "standard":  # A sweep's runs share one init.
             shared = self._scratch / f"init-{_short_name(Run(run.task, run.model, 1, 1, run.variant, run.lora_rank))}"
             _execute("loraga.init", keys | {"output_dir": str(shared), "learning_rate": 0})
@@ -126,17 +132,26 @@ class Results:
         if not _execute("trainer.sft", keys | {"overwrite_output_dir": True}):
             return {"rate": run.rate, "loss": None}
 
-        # The evaluation is a command of its own, since a training run would also evaluate the base model.
-        held_out = write_held_out(run, data, folder)
-        if sft.main(command("", keys | {"do_train": False, "eval_dataset_name_or_path": str(held_out)})[3:]):
-            raise SystemExit(f"the evaluation of {folder} failed")
-        (scores,) = read_metrics(folder / "evaluations.jsonl")
+        # Each evaluation is a command of its own, since a training run would also evaluate the base model.
+        scores, unseen = _evaluate(keys, write_held_out(run, data, folder)), write_unseen(run.task, data, folder)
+        before = _evaluate(keys | {"output_dir": str(folder / "base")}, unseen)
+        after = _evaluate(keys | {"drift_dataset_name_or_path": str(unseen)}, unseen)
         return {
             "rate": json.loads((folder / "adapter" / "loraga.json").read_text())["training"]["learning_rate"],
             "loss": round(scores["eval_loss"], 4),
             "exact_match": round(scores["eval_exact_match"], 3),
+            "own_drift": round(scores["eval_drift"], 4),
+            "unseen_drift": round(after["eval_drift"], 4),
+            "unseen_rise": round(after["eval_loss"] - before["eval_loss"], 4),
             "training_losses": [round(line["loss"], 3) for line in read_metrics(folder / "metrics.jsonl")],
         }
+
+
+def _evaluate(keys: dict[str, Any], rows: Path) -> dict[str, float]:
+    """The scores of the adapter in `output_dir`, or of the base model if there is none."""
+    if sft.main(command("", keys | {"do_train": False, "eval_dataset_name_or_path": str(rows)})[3:]):
+        raise SystemExit(f"the evaluation of {keys['output_dir']} failed")
+    return read_metrics(Path(keys["output_dir"], "evaluations.jsonl"))[-1]
 
 
 def _short_name(run: Run) -> str:
