@@ -143,7 +143,9 @@ class TrainingPlan(Plan):
 
     def order(self) -> dict[str, Any]:
         """What a run must share with its checkpoint."""
-        order = self.steps.order() | self.config.model_dump(include={"optim", "train_unlearned_tokens"})
+        order = self.steps.order() | self.config.model_dump(
+            include={"optim", "train_unlearned_tokens", "keep_other_text"}
+        )
         return order | {"init_adapter_digest": self.start.digest if self.start else "unset"}
 
     @cached_property

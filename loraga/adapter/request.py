@@ -30,6 +30,7 @@ class InitRequest:
     architecture: Architecture | None = None  # A script's own model has none.
     code: str | None = None  # This is the digest of the user's code behind the gradient: a reward, or a script's loss.
     measures_curvature: bool = False  # The whitened optimizer needs it. A stored init that lacks it is still used.
+    keep_other_text: float = 0.0  # The whitening gives other text this weight.
 
     def __post_init__(self) -> None:
         if self.sample is not None:
@@ -40,6 +41,8 @@ class InitRequest:
         record["settings"].update(self.origin, seed=self.seed)
         if self.sample is not None:
             record["settings"] |= self.config.recorded(self.spec.lora_rank)
+            if self.keep_other_text:
+                record["settings"]["keep_other_text"] = self.keep_other_text
             record["sample"] = self.sample.record()
         if self.code is not None:
             record["code"] = self.code
@@ -100,7 +103,8 @@ class InitRequest:
             problems += config_changes(stored.base_config, self.architecture)
         settings = wanted.settings.stored()
         del settings["lora_rank"], settings["lora_alpha"], settings["rslora"]  # `misfits` has compared their effect.
-        problems += describe_changes(stored.settings.stored(), settings)
+        unset = {"keep_other_text": 0.0}
+        problems += describe_changes(unset | stored.settings.stored(), unset | settings)
         if stored.code and wanted.code and stored.code != wanted.code:
             problems.append("the code of the reward or the loss has changed, or a setting that this code reads")
         before, now = stored.sample, wanted.sample

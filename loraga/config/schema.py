@@ -178,6 +178,7 @@ class RunConfig(TrainerKeys):
     loraga_sketch_width: Count | None = key(None, "columns of the sketch; max(160, 20 x lora_rank) by default")
     loraga_gradient_offload: bool = key(False, "accumulate the exact gradient in host memory")
     loraga_keep_base: bool | Literal["auto"] = key("auto", "never write to the base weights")
+    keep_other_text: NotNegative = key(0.0, "weight of other text in the whitening; more forgets less and learns less")
 
     do_train: bool = key(True, "false only evaluates")
     do_eval: bool | None = key(None, "evaluate; on by default when there is evaluation data")

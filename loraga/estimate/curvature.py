@@ -76,6 +76,11 @@ class SecondMoments:
             tiles.add_products(self.state[axis], z, mixed)
             tiles.add_products(self.state[2 + axis], z * z, counts)
 
+    def add_inputs_of(self, other: "SecondMoments", weight: float) -> None:
+        """Its tokens are not counted, and its output gradients are left out."""
+        for index in (0, 2):
+            self.state[index] = self.state[index] + other.state[index] * weight
+
     def is_finite(self) -> bool:
         return all(bool(paddle.isfinite(diagonal.sum())) for diagonal in self.state[2:])
 

@@ -3,10 +3,10 @@
 import resource
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import paddle
 from paddlenlp.peft import LoRAModel
@@ -15,6 +15,7 @@ from loraga.adapter.model import AdaptedModel
 from loraga.data.batches.prefixes import NO_SHARING
 from loraga.data.batches.rows import Sample
 from loraga.estimate.sizes import CPU_BATCH_TOKENS
+from loraga.objective import Objective
 from loraga.parallel.batches import MicroBatch, Packer
 from loraga.parallel.layout import Layout
 from loraga.parallel.passes import Passes
@@ -58,6 +59,13 @@ class PackedBatches:
         return batches[: counts[0]], batches[counts[0] :]
 
 
+class OtherText(NamedTuple):
+    """Text that is not the task's, whose inputs the whitening is to avoid too."""
+
+    weight: float  # A token of the task has the weight 1, if both have equally many.
+    objective: Callable[[], Objective]  # Call it on every rank, and only if it is needed.
+
+
 @dataclass(frozen=True)
 class Setup:
     model: LoRAModel
@@ -67,6 +75,7 @@ class Setup:
     loss_scale: float  # Float16 gradients underflow without one. It is lowered if they overflow.
     phases: "Phases"
     hide_progress: bool
+    other_text: OtherText | None = None
 
     @property
     def layout(self) -> Layout:

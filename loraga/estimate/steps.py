@@ -9,6 +9,7 @@ from loraga import console
 from loraga.adapter.files import MANIFEST, REPORT, Init, write_init
 from loraga.adapter.records import Findings, Manifest, MeasuredRate, Process
 from loraga.adapter.request import InitRequest
+from loraga.data.batches.rows import Sample
 from loraga.errors import InputError, abbreviate
 from loraga.estimate.accumulate import Collected, accumulate
 from loraga.estimate.curvature import ModuleCurvature, SecondMoments, choose_paces, whitening_tensors
@@ -65,7 +66,27 @@ def _collect(setup: Setup, request: InitRequest, objective: Objective) -> tuple[
 
     with setup.phases.measure("estimate"):
         found = accumulate(setup, objective, start, halfway=ModuleSums.note_first_half, separate=whitens)
+        if whitens:
+            moments = [sums.moments for _, sums in found.collectors if sums.moments]
+            _add_other_text(setup, objective.sample, moments, matrices)
     return found, matrices.byte_count + sum(sums.byte_count for _, sums in found.collectors)
+
+
+def _second_moments(setup: Setup, objective: Objective, matrices: TestMatrices) -> list[tuple[Target, SecondMoments]]:
+    def start(target: Target) -> SecondMoments:
+        return SecondMoments(ThinSums.of(target, setup), matrices)
+
+    return accumulate(setup, objective, start, separate=True).collectors
+
+
+def _add_other_text(setup: Setup, sample: Sample, moments: list[SecondMoments], matrices: TestMatrices) -> None:
+    """`moments` are those of each target on the task's `sample`."""
+    if setup.other_text is None:
+        return
+    objective = setup.other_text.objective()
+    task_tokens, other_tokens = (sum(row.size for row in own.rows) for own in (sample, objective.sample))
+    for own, (_, other) in zip(moments, _second_moments(setup, objective, matrices), strict=True):
+        own.add_inputs_of(other, setup.other_text.weight * task_tokens / other_tokens)
 
 
 def _checked_findings(spectra: dict[str, Spectrum], request: InitRequest, layout: Layout) -> dict[str, Findings]:
@@ -102,11 +123,10 @@ def _tensors(name: str, spectrum: Spectrum, pace: float, request: InitRequest) -
 def measure_whitening(setup: Setup, objective: Objective, seed: int) -> dict[str, np.ndarray]:
     """The whitening of this process's modules, for a start that brings none. Call it on every rank."""
     matrices = TestMatrices(seed)
-    found = accumulate(
-        setup, objective, lambda target: SecondMoments(ThinSums.of(target, setup), matrices), separate=True
-    )
+    found = _second_moments(setup, objective, matrices)
+    _add_other_text(setup, objective.sample, [moments for _, moments in found], matrices)
     curvatures: dict[str, ModuleCurvature] = {}
-    for target, moments in found.collectors:
+    for target, moments in found:
         curvatures |= dict(zip(target.modules, moments.curvature().by_module(), strict=True))
     paces = choose_paces(curvatures, setup.layout)
     return {

@@ -68,6 +68,8 @@ def stage_memory(plan: ModelPlan) -> list[StageMemory]:
                 float_weights[layer_index(name)] += math.prod(held)
         blocks = list(modules.values())
         exact, sketch = (state_bytes(blocks, w, whitened=whitens) for w in (None, sketch_width))
+        if whitens and config.keep_other_text:  # That text's moments are summed apart.
+            exact, sketch = exact + whitening_bytes(blocks), sketch + whitening_bytes(blocks)
         # One tile of a weight is unpacked at a time, by way of about three float32 copies.
         unpacking = 3 * 4 * min(largest_packed, 2**22 if plan.device == "cpu" else 2**26)
         whitening = whitening_bytes(blocks)

@@ -14,13 +14,16 @@ from loraga.adapter.records import MeasuredRate
 from loraga.compat.patching import overridden
 from loraga.config.rates import AutoRate
 from loraga.data.batches.rows import Sample
-from loraga.estimate.setup import PackedBatches, Setup
+from loraga.estimate.setup import OtherText, PackedBatches, Setup
 from loraga.estimate.steps import measure_whitening, store_rate
 from loraga.estimate.trainer import LoRAGATrainer
 from loraga.estimate.trial import measure_step
+from loraga.job.own_text import write_own_text
 from loraga.job.run import Run
 from loraga.objective import CrossEntropy, Objective
 from loraga.report.summary import describe_init, describe_rate
+
+OTHER_ROWS, OTHER_LENGTH = 32, 24
 
 
 def initialize(
@@ -80,5 +83,13 @@ def _measuring(run: Run) -> Iterator[Setup]:
     config, amp_dtype = run.plan.config, run.plan.model.amp_dtype
     loss_scale = config.scale_loss if amp_dtype == "float16" else 1.0
     batcher = PackedBatches(run.model)
+    other = OtherText(config.keep_other_text, partial(_on_own_text, run)) if config.keep_other_text else None
     with overridden(run.decoder, activation_tokens=batcher.tokens):
-        yield Setup(run.model, run.passes, batcher, amp_dtype or "float32", loss_scale, run.phases, config.disable_tqdm)
+        dtype = amp_dtype or "float32"
+        yield Setup(run.model, run.passes, batcher, dtype, loss_scale, run.phases, config.disable_tqdm, other)
+
+
+def _on_own_text(run: Run) -> Objective:
+    """These are other rows than those on which the drift is measured."""
+    rows = write_own_text(run, OTHER_ROWS, OTHER_LENGTH, "whitening")
+    return CrossEntropy(run.decoder, Sample(list(range(len(rows))), rows))

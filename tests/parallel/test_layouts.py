@@ -63,6 +63,7 @@ MODELS = {
     "six-heads": {"num_attention_heads": 6, "head_dim": 16, "intermediate_size": 96, "num_hidden_layers": 2},
 }
 WHITENED = {"lora_init": "whitened", "learning_rate": "auto"}
+KEEP = {"keep_other_text": 0.5}
 MIXED = {"dataset_weights": [2, 1], "eval_split": 0.2}
 DISTILLING = {"max_new_tokens": 4, "num_generations": 2, "loraga_init_samples": 32, "learning_rate": 1e-4}
 NEW_TOKENS = {"new_special_tokens": [f"<{number}>" for number in range(8)]}  # The last two grow the vocabulary.
@@ -117,13 +118,13 @@ CASES = {
     "mixed": ("one-kv-head", MIXED | {"zero_padding": True, "max_length": 64}, {}),
     "mixed-ppo": ("one-kv-head", MIXED | RL | CRITIC, {}),
     "whitened": ("llama", WHITENED, {}),
-    "whitened-sequence": ("one-kv-head", WHITENED | FUSED | {"loraga_estimator": "sketch"}, SEQUENCE),
+    "whitened-sequence": ("one-kv-head", WHITENED | KEEP | FUSED | {"loraga_estimator": "sketch"}, SEQUENCE),
     "retry": ("one-kv-head", {"learning_rate": "auto"}, {}),  # These are the defaults, with two planted NaNs.
     "whitened-step": ("one-kv-head", {"optim": "whitened", "learning_rate": 3e-3}, {}),
-    "spread-whitened": ("qwen2-moe", WHITENED, SPREAD),
+    "spread-whitened": ("qwen2-moe", WHITENED | KEEP, SPREAD),
     # Rows of 176 end within blocks, and each shard's 32 or 88 inputs cut them.
     "nf4": ("llama", NF4, {}),
-    "nf4-sequence": ("qwen2", NF4 | FUSED | WHITENED, SEQUENCE | {"recompute": True}),
+    "nf4-sequence": ("qwen2", NF4 | FUSED | WHITENED | KEEP, SEQUENCE | {"recompute": True}),
     "nf4-ppo": ("one-kv-head", NF4 | RL | CRITIC, SEQUENCE),
     "nf4-odd": ("odd-shards", NF4 | {"loraga_estimator": "sketch", "target_modules": ["k_proj", "down_proj"]}, {}),
     "deep-nf4": ("deep-moe", NF4 | SHORT | {"target_modules": "o_proj"}, {}),

@@ -8,9 +8,9 @@ def inverse_root(matrix):
     return (vectors / np.sqrt(values)) @ vectors.T
 
 
-def whitening(x, test, damping, prior=None):
-    """P, the level and the prior's weight, for the rows of `x`."""
-    moment = x.T @ x / len(x)
+def whitening(x, test, damping, prior=None, added=0):
+    """P, the level and the prior's weight, for the rows of `x`. Their sum of squares has `added` added."""
+    moment = (x.T @ x + added) / len(x)
     core = test.T @ moment @ test
     nystrom = (
         moment @ test @ np.linalg.solve(core + 1e-6 * np.linalg.norm(core, 2) * np.eye(len(core)), test.T @ moment)

@@ -9,6 +9,8 @@ from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.trainer import TrainingArguments
 from safetensors.numpy import load_file
 
+from loraga import seeding
+
 PADDED = 40
 
 
@@ -65,6 +67,19 @@ def logits(model, rows):
 def row_logits(model, row):
     output = model(input_ids=paddle.to_tensor([row["input_ids"]]))
     return (output if isinstance(output, paddle.Tensor) else output[0])[0]
+
+
+def own_text(model, count, length, purpose):
+    """The rows that our decoder samples, from the same draws and with a whole forward pass for each token."""
+    rows = []
+    for number in range(count):
+        generator = seeding.generator(0, purpose, number)
+        ids = [int(generator.integers(model.config.vocab_size))]
+        for _ in range(length):
+            odds = np.exp(logits(model, [{"input_ids": ids}])[-1])
+            ids.append(int((odds / generator.standard_exponential(len(odds), np.float32)).argmax()))
+        rows.append({"input_ids": ids, "labels": [-100, *ids[1:]]})
+    return rows
 
 
 def loss(model, rows):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import rel_entr, softmax
 
-from loraga import cli, seeding
+from loraga import cli
 from tests.support import stock, tiny
 from tests.support.commands import SFT, export, flags, metrics, run, status
 from trainer.drift import OWN_LENGTH, OWN_ROWS
@@ -24,24 +24,11 @@ def merged(output):
     return stock.load(export(output, "merged", output.with_name(f"{output.name}-merged")))
 
 
-def sampled_rows(model):
-    """The same draws, with a whole forward pass for each token."""
-    rows = []
-    for number in range(OWN_ROWS):
-        generator = seeding.generator(0, "drift", number)
-        ids = [int(generator.integers(model.config.vocab_size))]
-        for _ in range(OWN_LENGTH):
-            probs = softmax(stock.logits(model, [{"input_ids": ids}])[-1])
-            ids.append(int((probs / generator.standard_exponential(len(probs), np.float32)).argmax()))
-        rows.append({"input_ids": ids, "labels": [-100, *ids[1:]]})
-    return rows
-
-
 def test_by_default_it_is_the_kl_divergence_on_the_bases_own_samples(llama, settings, capsys):
     output, base = run(SFT, settings, learning_rate=2e-2, seed=7), stock.load(llama)
-    drift = metrics(output, "eval_drift")
+    drift, rows = metrics(output, "eval_drift"), stock.own_text(base, OWN_ROWS, OWN_LENGTH, "drift")
     assert list(drift) == list(metrics(output, "eval_loss")) and drift[0] == 0 and drift[4] > 1e-3
-    assert drift[4] == pytest.approx(mean_kl(base, merged(output), sampled_rows(base)), rel=1e-3)
+    assert drift[4] == pytest.approx(mean_kl(base, merged(output), rows), rel=1e-3)
     assert f"drift on other text  {drift[4]:.3f} nats a token, which is " in capsys.readouterr().out
 
     assert cli.main(["eval", *flags(settings), "--seed", "7"]) == 0

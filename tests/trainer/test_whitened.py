@@ -92,6 +92,25 @@ def test_the_init_is_the_top_of_the_densely_whitened_gradient(trained, llama, ro
     assert len(paces) == 14 and paces == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.parametrize("method", ["whitened", "standard"])
+def test_other_text_joins_the_inputs_moments(settings, llama, rows, monkeypatch, capsys, method):
+    monkeypatch.setattr("loraga.job.start.OTHER_ROWS", 6)
+    settings |= KEYS | {"lora_init": method, "optim": "whitened", "max_steps": 1}
+    output, other_rows = run(SFT, settings, keep_other_text=2), stock.own_text(stock.load(llama), 6, 24, "whitening")
+    stored = load_file(output / "checkpoint-1" / "whitening.safetensors")
+    other = inputs_and_output_gradients(stock.load(llama), other_rows)
+    task_tokens = sum(len(row["input_ids"]) - 1 for row in rows)
+    for name, (x, _) in inputs_and_output_gradients(stock.load(llama), rows).items():
+        width, added = min(48, x.shape[1] // 4), other[name][0].T @ other[name][0] * 2 * task_tokens / (6 * 24)
+        test = seeding.gaussian((x.shape[1], width), 42, "curvature", width)
+        found = dense.stored_whitening(stored, f"{name}.lora_A")
+        errors = []
+        for p, *_ in (dense.whitening(x, test, 0.5, added=added), dense.whitening(x, test, 0.5)):
+            errors.append(worst_error({0: found}, {0: p * np.trace(found) / np.trace(p)}))
+        assert errors[0] < 1e-3 < 0.1 * errors[1], name
+    assert status(SFT, settings, max_steps=2) == 2 and "keep_other_text was 2.0" in capsys.readouterr().err
+
+
 def test_a_wide_enough_sketch_gives_the_same_init(trained, tmp_path):
     output, settings = trained
     sketched = run(INIT, settings, output_dir=tmp_path, loraga_estimator="sketch")
