@@ -3,8 +3,8 @@
     python -m tools.compare_forgetting                                # prints the tables from the stored results
     OMP_NUM_THREADS=1 python -m tools.compare_forgetting --data DATA  # first makes the runs that those lack
 
-DATA is the folder that tools.compare_inits takes, with messages/conversations.jsonl added. Stop it at any time: the same
-command goes on where it was, and several copies of it share the work.
+DATA is the folder that tools.compare_inits takes, with messages/conversations.jsonl added. Stop it at any time: the
+same command goes on where it was, and several copies of it share the work.
 """
 
 import argparse

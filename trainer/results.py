@@ -142,10 +142,10 @@ class Results:
 
 
 def _size_of(drift: float) -> str:
-    """docs/evaluation.md says what these sizes have meant for a model's other skills."""
+    """docs/evaluation.md says what these sizes have meant for the loss on other text."""
     if drift < 0.1:
         return "small"
-    return "moderate" if drift < 0.3 else "large: check that the model still does what else you need"
+    return "moderate" if drift < 0.3 else "large. Check its other skills, and see keep_other_text"
 
 
 def _say(heading: str, metrics: dict[str, float]) -> None:

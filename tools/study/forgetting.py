@@ -33,12 +33,14 @@ class Point(NamedTuple):
 
 
 def points(cell: Run) -> Iterator[Point]:
-    """Claims rest on the first three. The others have one seed, and show what else a user could do with LoRA."""
+    """Claims rest on the first five. The others have one seed, and show what else a user could do with LoRA."""
     tuned, seeds = questions.tuned_baseline(Results(STORED), cell), questions.SEEDS
     assert tuned.rate
     yield Point(TUNED, tuned, seeds)
     yield Point("`whitened`", replace(cell, variant="whitened"), seeds)
     yield Point("the default", replace(cell, variant="default"), seeds)
+    yield Point("`whitened`, keeping", replace(cell, variant="whitened, keeping"), seeds)
+    yield Point("the default, keeping", replace(cell, variant="default, keeping"), seeds)
     yield Point("LoRA with general text", replace(tuned, variant="standard, with general text"), seeds[:1])
     for divisor in (2, 4):
         yield Point(f"LoRA at 1/{divisor} of that rate", replace(tuned, rate=tuned.rate / divisor), seeds[:1])
@@ -60,18 +62,21 @@ def table(results: Results, cell: Run) -> str:
 
 
 def plot(results: Results, path: Path) -> None:
-    """A large mark is a mean, and the small ones around it are its seeds."""
-    figure = Figure(figsize=(3.4 * len(CELLS), 4), layout="constrained")
-    for cell, axes in zip(CELLS, figure.subplots(1, len(CELLS)), strict=True):
+    """A large mark is a mean, and the small ones around it are its seeds. A task that lacks a mark is left out."""
+    cells = [cell for cell in CELLS if all(point.results(results) for point in points(cell))]
+    if not cells:
+        return
+    figure = Figure(figsize=(3.6 + 4 * len(cells), 4), layout="constrained")
+    for cell, axes in zip(cells, figure.subplots(1, len(cells), squeeze=False)[0], strict=True):
         for index, point in enumerate(points(cell)):
             if found := [result for result in point.results(results) if result["loss"]]:
                 x, y = ([result[key] for result in found] for key in ("unseen_drift", "loss"))
                 style: dict[str, Any] = {"color": f"C{index}", "marker": "o" if len(point.seeds) > 1 else "x"}
                 axes.scatter(x, y, s=8, alpha=0.5, **style)
-                axes.scatter(mean(x), mean(y), s=55, label=point.name.strip("`"), **style)
+                axes.scatter(mean(x), mean(y), s=55, label=point.name.replace("`", ""), **style)
         axes.set(xscale="log", xlabel="forgetting: drift on unseen text, in nats")
         axes.set_title(title(cell), fontsize=10)
         axes.grid(alpha=0.3)
     figure.axes[0].set_ylabel("held-out loss")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, fontsize=9)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", fontsize=9)
     figure.savefig(path, dpi=90)

@@ -41,6 +41,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "standard, with general text": {"lora_init": "standard", "dataset_weights": [15, 1]} | _ADAMW,
     "default": {"lora_init": "lora_ga"},
     "whitened": {"lora_init": "whitened"},
+    "default, keeping": {"lora_init": "lora_ga", "keep_other_text": 0.25},
+    "whitened, keeping": {"lora_init": "whitened", "keep_other_text": 0.25},
     "whitened, from the sketch": {"lora_init": "whitened", "loraga_estimator": "sketch"},
     "lora_ga": {"lora_init": "lora_ga", "loraga_stable_gamma": 64} | _ADAMW,
     "lora_ga, γ = 1024": {"lora_init": "lora_ga", "loraga_stable_gamma": 1024} | _ADAMW,
