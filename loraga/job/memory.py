@@ -68,8 +68,6 @@ def stage_memory(plan: ModelPlan) -> list[StageMemory]:
                 float_weights[layer_index(name)] += math.prod(held)
         blocks = list(modules.values())
         exact, sketch = (state_bytes(blocks, w, whitened=whitens) for w in (None, sketch_width))
-        if whitens and config.keep_other_text:  # That text's moments are summed apart.
-            exact, sketch = exact + whitening_bytes(blocks), sketch + whitening_bytes(blocks)
         # One tile of a weight is unpacked at a time, by way of about three float32 copies.
         unpacking = 3 * 4 * min(largest_packed, 2**22 if plan.device == "cpu" else 2**26)
         whitening = whitening_bytes(blocks)
@@ -121,6 +119,8 @@ def init_peak(plan: ModelPlan, stage: StageMemory, number: int, estimator: Estim
     extra = {index: Footprint(_rounded_weights(plan, stage, index), passing) for index in stage.layers}
     passes = Activations(plan, config.sequences_in_a_row)
     activations = passes.peak(stage.layers, _in_flight(plan, number, micro_batches), recomputed, extra)
+    if config.keep_other_text and "whitened" in (config.lora_init, config.optim):
+        activations += stage.whitening  # That text's moments are summed apart, during its pass.
 
     state, sketch_width = stage.exact, None
     if estimator == "sketch":

@@ -1,10 +1,9 @@
-"""`eval_drift`, against stock PaddleNLP and SciPy. `assert_same_run` compares it in every layout."""
+"""`eval_drift`, against stock PaddleNLP and NumPy. tests/parallel/test_layouts.py compares it in every layout."""
 
 import json
 
 import numpy as np
 import pytest
-from scipy.special import rel_entr, softmax
 
 from loraga import cli
 from tests.support import stock, tiny
@@ -15,9 +14,10 @@ pytestmark = pytest.mark.settings(eval_drift=None)
 
 
 def mean_kl(before, after, rows):
-    p, q = (softmax(stock.logits(model, rows).astype("float64"), 1) for model in (before, after))
+    odds = (np.exp(stock.logits(model, rows).astype("float64")) for model in (before, after))
+    p, q = (own / own.sum(1, keepdims=True) for own in odds)
     is_labelled = np.concatenate([[*row["labels"][1:], -100] for row in rows]) != -100
-    return rel_entr(p, q).sum(1)[is_labelled].mean()
+    return (p * np.log(p / q)).sum(1)[is_labelled].mean()
 
 
 def merged(output):
