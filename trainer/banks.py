@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import accumulate, pairwise
 
 import paddle
 
+from loraga.compat.layers import end_to_end, parts_of
 from loraga.parallel.placement import Placement
 
 Parameters = Sequence[tuple[Placement, paddle.Tensor]]
@@ -51,17 +51,16 @@ class Banks:
         with paddle.no_grad():
             for bank, members in self._banks:
                 gradients = [paddle.zeros_like(p) if p._grad_ivar() is None else p._grad_ivar() for p in members]
-                _end_to_end(members)._share_buffer_to(bank)
-                bank._copy_gradient_from(_end_to_end(gradients))
+                end_to_end(members)._share_buffer_to(bank)
+                bank._copy_gradient_from(end_to_end(gradients))
                 for member in members:
                     member.clear_gradient(False)
         try:
             yield
         finally:
             for bank, members in self._banks:
-                bounds = pairwise(accumulate((math.prod(member.shape[:-2]) for member in members), initial=0))
-                for member, own in zip(members, bounds, strict=True):
-                    bank._slice(*own)._share_buffer_to(member)
+                for member, part in zip(members, parts_of(bank, members), strict=True):
+                    part._share_buffer_to(member)
 
 
 def _kind(placement: Placement, parameter: paddle.Tensor) -> object:
@@ -70,7 +69,3 @@ def _kind(placement: Placement, parameter: paddle.Tensor) -> object:
     marks = (getattr(parameter, mark, None) for mark in _MARKS)
     which = placement.name.rpartition(".")[2]
     return which, placement.shape, placement.axis, indices, parameter.optimize_attr["learning_rate"], *marks
-
-
-def _end_to_end(tensors: list[paddle.Tensor]) -> paddle.Tensor:
-    return paddle.concat([tensor.reshape([-1, *tensor.shape[-2:]]) for tensor in tensors])

@@ -66,10 +66,8 @@ class Optimizer:
         self._row_steps = _row_steps(run)
         self._entry_sizes = [entry_size(run.model.base, is_head=at.name == HEAD_ROWS) for at, _ in self._rows]
         self._trained = [*self._factors, *self._rows, *self._critic]
-        for (
-            _,
-            parameter,
-        ) in self._critic:  # One schedule serves both, and Paddle multiplies its rate by each parameter's.
+        # One schedule serves both, and Paddle multiplies its rate by each parameter's.
+        for _, parameter in self._critic:
             parameter.optimize_attr["learning_rate"] /= tuning.learning_rate
         self._is_float16 = run.plan.model.amp_dtype == "float16"
         self._loss_scale = config.scale_loss if self._is_float16 else 1.0

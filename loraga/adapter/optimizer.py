@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from paddle.optimizer.lr import LRScheduler
 from loraga.adapter.files import WHITENING_PARTS, Tensors
 from loraga.adapter.layers import applied_init
 from loraga.adapter.live import factor_parameters
-from loraga.compat.layers import full_precision
+from loraga.compat.layers import end_to_end, full_precision, parts_of
 from loraga.config.method import STEP_ENTRIES, WHITENED_BETAS
 from loraga.errors import InputError, abbreviate
 from loraga.factors.whitening import Whitening, entry_sums, equalizer, unsplit
@@ -207,11 +206,8 @@ def _turned(stack: paddle.Tensor, is_b: bool) -> paddle.Tensor:
 
 
 def _stacked(tensors: list[paddle.Tensor]) -> paddle.Tensor:
-    """One float32 stack of `tensors`, each of which is a matrix or a stack itself."""
-    stacks = [tensor.reshape([-1, *tensor.shape[-2:]]) for tensor in tensors]
-    return (paddle.concat(stacks) if len(stacks) > 1 else stacks[0]).astype("float32")
+    return end_to_end(tensors).astype("float32")
 
 
 def _unstacked(stack: paddle.Tensor, like: list[paddle.Tensor]) -> list[paddle.Tensor]:
-    bounds = pairwise(accumulate((math.prod(tensor.shape[:-2]) for tensor in like), initial=0))
-    return [stack._slice(*own).reshape(tensor.shape) for own, tensor in zip(bounds, like, strict=True)]
+    return [part.reshape(tensor.shape) for part, tensor in zip(parts_of(stack, like), like, strict=True)]

@@ -1,6 +1,8 @@
 """Workarounds for how PaddleNLP builds, runs and saves its models."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -47,6 +49,18 @@ def set_parameter(parameter: paddle.Tensor, array: np.ndarray) -> None:
         parameter.set_value(value)
     else:
         value._share_underline_tensor_to(parameter)
+
+
+def end_to_end(tensors: list[paddle.Tensor]) -> paddle.Tensor:
+    """One stack of `tensors`, each of which is a matrix or a stack itself."""
+    stacks = [tensor.reshape([-1, *tensor.shape[-2:]]) for tensor in tensors]
+    return paddle.concat(stacks) if len(stacks) > 1 else stacks[0]
+
+
+def parts_of(stack: paddle.Tensor, tensors: list[paddle.Tensor]) -> list[paddle.Tensor]:
+    """A view of `stack` for each of the `tensors` that lie end to end in it. A matrix gets a stack of one."""
+    bounds = pairwise(accumulate((math.prod(tensor.shape[:-2]) for tensor in tensors), initial=0))
+    return [stack._slice(*own) for own in bounds]
 
 
 def needing_gradient(tensor: paddle.Tensor) -> paddle.Tensor:

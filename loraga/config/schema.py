@@ -244,6 +244,10 @@ class RunConfig(TrainerKeys):
         return self.lora_init != "standard" and self.loraga_init_path is None and self.init_adapter_path is None
 
     @property
+    def whitens(self) -> bool:
+        return "whitened" in (self.lora_init, self.optim)
+
+    @property
     def has_auto_rate_gamma(self) -> bool:
         return self.learning_rate == "auto" and self.loraga_stable_gamma is None and self.lora_init in AUTO_RATE_GAMMA
 

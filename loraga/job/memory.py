@@ -50,7 +50,7 @@ def stage_memory(plan: ModelPlan) -> list[StageMemory]:
         held_experts = model.experts.count // degrees.dp
         table = {name: entry for name, entry in table.items() if (expert_index(name) or 0) < held_experts}
 
-    stages, whitens = [], "whitened" in (config.lora_init, config.optim)
+    stages = []
     for layers in stage_layers(model, degrees.pp, degrees.virtual):
         weights = largest_packed = 0
         modules: dict[str, Block] = {}
@@ -67,7 +67,7 @@ def stage_memory(plan: ModelPlan) -> list[StageMemory]:
             if entry.role == "linear":
                 float_weights[layer_index(name)] += math.prod(held)
         blocks = list(modules.values())
-        exact, sketch = (state_bytes(blocks, w, whitened=whitens) for w in (None, sketch_width))
+        exact, sketch = (state_bytes(blocks, w, whitened=config.whitens) for w in (None, sketch_width))
         # One tile of a weight is unpacked at a time, by way of about three float32 copies.
         unpacking = 3 * 4 * min(largest_packed, 2**22 if plan.device == "cpu" else 2**26)
         whitening = whitening_bytes(blocks)
@@ -119,7 +119,7 @@ def init_peak(plan: ModelPlan, stage: StageMemory, number: int, estimator: Estim
     extra = {index: Footprint(_rounded_weights(plan, stage, index), passing) for index in stage.layers}
     passes = Activations(plan, config.sequences_in_a_row)
     activations = passes.peak(stage.layers, _in_flight(plan, number, micro_batches), recomputed, extra)
-    if config.keep_other_text and "whitened" in (config.lora_init, config.optim):
+    if config.keep_other_text and config.whitens:
         activations += stage.whitening  # That text's moments are summed apart, during its pass.
 
     state, sketch_width = stage.exact, None

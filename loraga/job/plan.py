@@ -145,7 +145,7 @@ class Plan:
             is_retokenized=self.is_retokenized,
             architecture=self.model.architecture,
             measures_curvature=config.optim == "whitened",
-            keep_other_text=config.keep_other_text if "whitened" in (config.lora_init, config.optim) else 0.0,
+            keep_other_text=config.keep_other_text if config.whitens else 0.0,
         )
 
     def _other_prompts(self, start: StartingAdapter) -> list[str]:
