@@ -1,6 +1,7 @@
 """Lays factors of one shape end to end, so that averaging, clipping and the update each take one operation for all."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -25,10 +26,14 @@ class Banks:
     def join(self, parameters: Parameters) -> list[tuple[Placement, paddle.Tensor]]:
         """What to train in the place of `parameters`."""
         groups: dict[object, list[list[tuple[Placement, paddle.Tensor]]]] = {}
+        entries: Counter[object] = Counter()  # So many are in each kind's last group.
         for placement, parameter in parameters:
-            alike = groups.setdefault(_kind(placement, parameter), [[]])
-            if alike[-1] and sum(math.prod(p.shape) for _, p in [*alike[-1], (placement, parameter)]) > _MOST_ENTRIES:
+            kind, size = _kind(placement, parameter), math.prod(parameter.shape)
+            alike = groups.setdefault(kind, [[]])
+            if alike[-1] and entries[kind] + size > _MOST_ENTRIES:
                 alike.append([])
+                entries[kind] = 0
+            entries[kind] += size
             alike[-1].append((placement, parameter))
         return [self._bank(group) if len(group) > 1 else group[0] for alike in groups.values() for group in alike]
 

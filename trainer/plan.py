@@ -143,9 +143,8 @@ class TrainingPlan(Plan):
 
     def order(self) -> dict[str, Any]:
         """What a run must share with its checkpoint."""
-        order = self.steps.order() | self.config.model_dump(
-            include={"optim", "train_unlearned_tokens", "keep_other_text"}
-        )
+        order = self.steps.order() | self.config.model_dump(include={"optim", "train_unlearned_tokens"})
+        order["keep_other_text"] = self.config.other_text_weight or 0.0
         return order | {"init_adapter_digest": self.start.digest if self.start else "unset"}
 
     @cached_property

@@ -94,6 +94,7 @@ class Settings(_Part):
     loraga_stable_gamma: PositiveFloat | None = None
     loraga_estimator: Estimator | None = None
     loraga_scale: Scale = "stable"
+    keep_other_text: float = 0.0  # It decides only the whitening.
 
 
 class DataSource(_Part):
@@ -245,6 +246,7 @@ class Order(_Part):
     dataloader_drop_last: bool
     data_digest: str
     optim: Optim
+    keep_other_text: float = 0.0
 
 
 class RunRecord(_Part):

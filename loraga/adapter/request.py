@@ -8,7 +8,7 @@ from typing import Any
 
 from loraga.adapter.files import LORA_CONFIG, RECORD, Adapter, Init, module_shapes
 from loraga.adapter.records import DataSource, InitRecord, SampleRecord, Spec, describe_changes
-from loraga.config.method import DEFAULT_GAMMA, LoRAGAConfig
+from loraga.config.method import LoRAGAConfig, default_gammas
 from loraga.data.batches.rows import Sample
 from loraga.errors import InputError, abbreviate, raise_problems
 from loraga.families import config_changes
@@ -30,7 +30,7 @@ class InitRequest:
     architecture: Architecture | None = None  # A script's own model has none.
     code: str | None = None  # This is the digest of the user's code behind the gradient: a reward, or a script's loss.
     measures_curvature: bool = False  # The whitened optimizer needs it. A stored init that lacks it is still used.
-    keep_other_text: float = 0.0  # The whitening gives other text this weight.
+    keep_other_text: float | None = None  # The whitening gives other text this weight. With None, any will do.
 
     def __post_init__(self) -> None:
         if self.sample is not None:
@@ -78,11 +78,11 @@ class InitRequest:
         return self.with_base_digest(init)
 
     def _load(self, folder: Path) -> Init:
-        """An init that was made for an automatic rate also serves a given one, since γ only scales its factors."""
-        init, gamma = Init.load(folder), DEFAULT_GAMMA[self.config.method]
-        assert init.record is not None
+        """An init that was made for an automatic rate serves any default γ, since γ only scales its factors."""
+        init, method, gamma = Init.load(folder), self.config.method, self.config.stable_gamma
+        assert init.record is not None and gamma is not None
         settings = init.record.settings
-        is_wanted_at_default = settings.lora_init == self.config.method and self.config.stable_gamma == gamma
+        is_wanted_at_default = settings.lora_init == method and gamma in default_gammas(method)
         if not (is_wanted_at_default and init.record.gamma_for_auto_rate and settings.loraga_stable_gamma):
             return init
         scale = math.sqrt(settings.loraga_stable_gamma / gamma) if settings.loraga_scale == "stable" else 1.0
@@ -103,8 +103,11 @@ class InitRequest:
             problems += config_changes(stored.base_config, self.architecture)
         settings = wanted.settings.stored()
         del settings["lora_rank"], settings["lora_alpha"], settings["rslora"]  # `misfits` has compared their effect.
-        unset = {"keep_other_text": 0.0}
-        problems += describe_changes(unset | stored.settings.stored(), unset | settings)
+        settings.pop("keep_other_text", None)
+        problems += describe_changes(stored.settings.stored(), settings)
+        if init.whitening is not None and self.keep_other_text is not None:
+            weights = stored.settings.keep_other_text, self.keep_other_text
+            problems += describe_changes(*({"keep_other_text": weight} for weight in weights))
         if stored.code and wanted.code and stored.code != wanted.code:
             problems.append("the code of the reward or the loss has changed, or a setting that this code reads")
         before, now = stored.sample, wanted.sample

@@ -17,6 +17,7 @@ class DPOConfig(RunConfig):
     """Batch sizes, `eval_split` and `loraga_init_samples` count pairs."""
 
     sequences_in_a_row: ClassVar[int] = 2
+    only_imitates: ClassVar[bool] = False
 
     metric_for_best_model: _Metric | SourceLoss | None = key(None, "what makes a checkpoint the best; loss by default")
 

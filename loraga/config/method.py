@@ -23,8 +23,17 @@ DEFAULT_GAMMA = {"lora_ga": 64, "lora_one": 128, "standard": 64, "whitened": 64}
 # The paper's γ makes the factors so large that they hardly turn, and an update along the raw gradient's top directions
 # changes the model on all text. A larger γ needs a larger rate, so it is the default only where the rate is measured.
 AUTO_RATE_GAMMA = {"lora_ga": 4096, "lora_one": 8192}
+# The whitened optimizer never moves A out of the directions that all text shares, so SFT forgets more, the more of them
+# A starts with. At this γ, the init only aims the first steps. Runs that adjust a policy step too slowly to outgrow it.
+IMITATION_GAMMA = 1_000_000
 WHITENED_BETAS = (0.5, 0.9)
 STEP_ENTRIES = 2**22  # The whitened optimizer steps about so many entries of the factors at a time.
+
+
+def default_gammas(method: str) -> set[int]:
+    """Each γ that a run with this method may get if it asks for none."""
+    gammas = {table[method] for table in (DEFAULT_GAMMA, AUTO_RATE_GAMMA) if method in table}
+    return gammas | {IMITATION_GAMMA} if method == "lora_ga" else gammas
 
 
 @dataclass(frozen=True, kw_only=True)

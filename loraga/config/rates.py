@@ -1,7 +1,7 @@
 """From a trial step's effect on the model to a run's learning rate. docs/method.md explains the rule."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from loraga.config.method import Optim
@@ -10,15 +10,17 @@ from loraga.config.method import Optim
 # size, when its effect is extrapolated from a small step. A whitened step spreads evenly over all directions, while
 # AdamW's first one lies almost wholly along the few that matter most. So AdamW can take far more of it.
 _BEST_CHANGE = {"adamw": 1.0, "whitened": 0.16}
+# The whitened init's own first step is longer than a batch's, and is measured on rows that it was taken from.
+_BEST_FIRST_CHANGE = 0.36
 _REFERENCE_ROWS, _REFERENCE_STEPS = 16, 40
 _NOISY_ROWS = 8  # A batch of this many rows is taken to hold as much noise as signal.
 _SHORTEST = 20  # A run of fewer steps gets no higher a rate.
 # Rewards and preferences only rank answers, so nothing brings back a policy that has lost them. It has to change
 # slowly under either optimizer.
 _POLICY_CHANGE = 0.05
-# LoRA-One's factors start near zero in all but their top direction, so the first step shows little of what later
-# whitened steps do, once both factors have grown.
-_LORA_ONE_FACTOR = 1 / 3
+# Where the factors start small, the first step shows little of what later whitened steps do, once both have grown.
+# Its product term does, so that term alone may give no more than this change.
+_MOST_PRODUCT_CHANGE = 0.022
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Effect:
 
     linear: float
     product: float
+    is_from_whole_sample: bool = False
 
     def rate_for(self, change: float) -> float:
         return 2 * change / (self.linear + math.sqrt(self.linear**2 + 4 * self.product * change))
@@ -47,7 +50,6 @@ class AutoRate:
     optim: Optim
     effect: Effect
     size: RunSize
-    method: str = "lora_ga"
 
     @property
     def factors(self) -> dict[str, float]:
@@ -57,12 +59,21 @@ class AutoRate:
             "batch_factor": math.sqrt((1 + _NOISY_ROWS / _REFERENCE_ROWS) / (1 + _NOISY_ROWS / rows)),
             "length_factor": (_REFERENCE_STEPS / steps) ** 0.25,
             "policy_factor": _POLICY_CHANGE / _BEST_CHANGE[self.optim] if self.size.adjusts_policy else 1.0,
-            "init_factor": _LORA_ONE_FACTOR if (self.method, self.optim) == ("lora_one", "whitened") else 1.0,
+            "init_factor": self._init_factor if self.optim == "whitened" else 1.0,
         }
 
     @property
+    def _init_factor(self) -> float:
+        change = self.effect.product * self.trial_rate**2
+        return math.sqrt(_MOST_PRODUCT_CHANGE / max(change, _MOST_PRODUCT_CHANGE))
+
+    @property
+    def change(self) -> float:
+        return _BEST_FIRST_CHANGE if self.effect.is_from_whole_sample else _BEST_CHANGE[self.optim]
+
+    @property
     def trial_rate(self) -> float:
-        return self.effect.rate_for(_BEST_CHANGE[self.optim])
+        return self.effect.rate_for(self.change)
 
     @property
     def value(self) -> float:
@@ -71,7 +82,8 @@ class AutoRate:
 
     def record(self) -> dict[str, Any]:
         """What the manifest and the checkpoints keep."""
-        reasons = {"change": _BEST_CHANGE[self.optim], "trial_rate": self.trial_rate, **asdict(self.effect)}
+        effect = {"linear": self.effect.linear, "product": self.effect.product}
+        reasons = {"change": self.change, "trial_rate": self.trial_rate, **effect}
         rounded = {key: float(f"{value:.3g}") for key, value in (reasons | self.factors).items()}
         rows, steps = round(self.size.rows), round(self.size.steps)
         return {"value": self.value, "optim": self.optim, "rows": rows, "steps": steps, **rounded}

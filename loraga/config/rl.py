@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -16,6 +16,8 @@ SourceReward = Annotated[str, Field(pattern=r"^.+_reward$")]  # The plan checks 
 
 class RolloutConfig(RunConfig):
     """Batch sizes and `loraga_init_samples` count rollouts."""
+
+    only_imitates: ClassVar[bool] = False
 
     learning_rate: Positive | Literal["auto"] = key("auto", "peak learning rate of the policy, or auto to measure one")
     save_steps: Count = key(60, "steps between checkpoints")

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from loraga.config.method import (
     AUTO_RATE_GAMMA,
+    IMITATION_GAMMA,
     WHITENED_BETAS,
     Count,
     Direction,
@@ -124,6 +125,7 @@ class RunConfig(TrainerKeys):
     """The flat config of `loraga init` and `loraga sft`."""
 
     sequences_in_a_row: ClassVar[int] = 1  # A pair of answers counts as one row, and has two.
+    only_imitates: ClassVar[bool] = True  # The run learns given answers, and not from rollouts or preferences.
 
     model_name_or_path: Text = key(..., "Hugging Face id, Hugging Face folder or PaddleNLP folder")
     revision: Text | None = key(None, "branch, tag or commit of the model on the Hugging Face Hub")
@@ -168,7 +170,7 @@ class RunConfig(TrainerKeys):
     init_adapter_path: Text | None = key(None, "an adapter to go on from: ours, PEFT's or PaddleNLP's")
     train_unlearned_tokens: bool = key(True, "also train the rows of labels that the base model never learned")
 
-    loraga_init_samples: Count = key(64, "rows in the estimate, over all processes")
+    loraga_init_samples: Count = key(64, "rows in the estimate, over all processes; a short run takes fewer by default")
     loraga_init_iters: Count | None = key(None, "the sample's size instead, in micro-batches for each data replica")
     loraga_init_path: Text | None = key(None, "an existing init/ folder to start from")
     loraga_stable_gamma: Positive | None = key(None, "gamma; by default it follows lora_init and learning_rate")
@@ -178,7 +180,7 @@ class RunConfig(TrainerKeys):
     loraga_sketch_width: Count | None = key(None, "columns of the sketch; max(160, 20 x lora_rank) by default")
     loraga_gradient_offload: bool = key(False, "accumulate the exact gradient in host memory")
     loraga_keep_base: bool | Literal["auto"] = key("auto", "never write to the base weights")
-    keep_other_text: NotNegative = key(0.0, "weight of other text in the whitening; more forgets less and learns less")
+    keep_other_text: NotNegative = key(0.25, "weight of other text in the whitening; more forgets less and learns less")
 
     do_train: bool = key(True, "false only evaluates")
     do_eval: bool | None = key(None, "evaluate; on by default when there is evaluation data")
@@ -248,6 +250,11 @@ class RunConfig(TrainerKeys):
         return "whitened" in (self.lora_init, self.optim)
 
     @property
+    def other_text_weight(self) -> float | None:
+        """A run that whitens nothing has none."""
+        return self.keep_other_text if self.whitens else None
+
+    @property
     def has_auto_rate_gamma(self) -> bool:
         return self.learning_rate == "auto" and self.loraga_stable_gamma is None and self.lora_init in AUTO_RATE_GAMMA
 
@@ -257,7 +264,8 @@ class RunConfig(TrainerKeys):
         if self.loraga_estimator == "auto":  # The plan changes this where the exact gradient wouldn't fit.
             keys["estimator"] = "exact"
         if self.has_auto_rate_gamma:
-            keys["stable_gamma"] = AUTO_RATE_GAMMA[self.lora_init]
+            outgrows_init = self.only_imitates and (self.lora_init, self.optim) == ("lora_ga", "whitened")
+            keys["stable_gamma"] = IMITATION_GAMMA if outgrows_init else AUTO_RATE_GAMMA[self.lora_init]
         return LoRAGAConfig(method=self.lora_init, **keys)
 
     def conflicts(self) -> Iterator[str]:

@@ -35,7 +35,7 @@ def _of_the_init(config: RunConfig, estimator: str) -> list[_Rule]:
         (method == "whitened", "lora_init: whitened", "loraga_stable_gamma loraga_direction loraga_scale"),
         (config.init_adapter_path, "a start from init_adapter_path", f"lora_init {_OF_THE_ESTIMATE}"),
         (config.loraga_init_path, "a start from loraga_init_path", _OF_THE_ESTIMATE),
-        (not config.whitens, "a run with optim: adamw", "keep_other_text"),
+        (config.keep_other_text and not config.whitens, "a run with optim: adamw", "keep_other_text"),
         (method == "standard", "lora_init: standard", _OF_THE_ESTIMATE),
         (method == "lora_one", "lora_init: lora_one", "loraga_direction loraga_scale"),
         (method == "lora_ga" and scale != "stable", f"loraga_scale: {scale}", "loraga_stable_gamma"),

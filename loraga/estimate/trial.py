@@ -50,16 +50,36 @@ def measure_step(
     b = {target.name: _stacked(target.layer.lora_B).mT.contiguous() for target in targets}
     step = partial(_step, setup, objective_on(_first_rows(sample, _STEP_LABELS)), whitening)
     step_b = {name: lora_plus_scale * direction for name, direction in step(1, a).items()}
-    step_a = step(0, {name: b[name] + 1e-6 * step_b[name] for name in b})  # A has no gradient while B is zero.
+    # A has no gradient while B is zero. The whitened optimizer's B may start so small that one step outgrows it.
+    moved = 1e-6 if whitening is None else _FIRST_RATE
+    step_a = step(0, {name: b[name] + moved * step_b[name] for name in b})
 
-    outputs = _Outputs(setup, _first_rows(sample.part(slice(None, None, -1)), _PROBE_LABELS), targets)
+    outputs = _Outputs(setup, sample, targets)
     left = {name: paddle.concat([a[name], step_a[name]], axis=2) for name in a}
     right = {name: paddle.concat([step_b[name], b[name]], axis=2) for name in a}
     linear = _change_per_unit(partial(outputs.change, left, right), _FIRST_RATE)
     product = _change_per_unit(partial(outputs.change, step_a, step_b), _FIRST_SQUARED_RATE)
-    if not linear or not math.isfinite(linear + product):
+    return _checked(Effect(linear, product))
+
+
+def measure_first_step(setup: Setup, sample: Sample, whitening: Tensors, lora_plus_scale: float) -> Effect:
+    """That of the step which the whitened init has taken from all of `sample`. Call it on every rank.
+
+    It needs no backward pass, and varies less with the rows than a step from a few of them does.
+    """
+    targets, a, step_b = find_targets(setup.model), {}, {}
+    for target in targets:
+        whole = paddle.to_tensor(np.stack([whitening[f"{name}.lora_B.first_step"].T for name in target.modules]))
+        a[target.name] = _stacked(target.layer.lora_A)
+        step_b[target.name] = -lora_plus_scale * ThinSums.of(target, setup).local(whole, 1)
+    linear = _change_per_unit(partial(_Outputs(setup, sample, targets).change, a, step_b), _FIRST_RATE)
+    return _checked(Effect(linear, 0.0, is_from_whole_sample=True))
+
+
+def _checked(effect: Effect) -> Effect:
+    if not effect.linear or not math.isfinite(effect.linear + effect.product):
         raise InputError("learning_rate: auto found no finite effect of a trial step on the model. Give a number.")
-    return Effect(linear, product)
+    return effect
 
 
 def _stacked(factor: paddle.Tensor) -> paddle.Tensor:
@@ -68,8 +88,7 @@ def _stacked(factor: paddle.Tensor) -> paddle.Tensor:
 
 def _first_rows(sample: Sample, labels: int) -> Sample:
     """As many rows as it takes to hold this many labels, within the limits."""
-    counts = np.cumsum([row.label_count for row in sample.rows[:_MOST_ROWS]])
-    return sample.part(slice(min(max(int(np.searchsorted(counts, labels)) + 1, _FEWEST_ROWS), _MOST_ROWS)))
+    return sample.part(slice(min(max(sample.rows_holding(labels=labels), _FEWEST_ROWS), _MOST_ROWS)))
 
 
 def _step(setup: Setup, objective: Objective, whitening: Tensors | None, axis: int, other: ByTarget) -> ByTarget:
@@ -106,9 +125,10 @@ def _change_per_unit(change_at: Callable[[float], float], size: float) -> float:
 
 
 class _Outputs:
-    """The final hidden states of some rows, at the positions that have a label."""
+    """The final hidden states of a sample's last rows, at the positions that have a label."""
 
-    def __init__(self, setup: Setup, rows: Sample, targets: list[Target]) -> None:
+    def __init__(self, setup: Setup, sample: Sample, targets: list[Target]) -> None:
+        rows = _first_rows(sample.part(slice(None, None, -1)), _PROBE_LABELS)
         self._setup, self._targets, self._count = setup, targets, rows.label_count
         _, self._batches = setup.batcher.halves(rows, 0, separate=False)
         self._before = self._states()

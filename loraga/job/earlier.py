@@ -7,10 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from loraga.adapter.files import MANIFEST, RECORD
+from loraga.adapter.files import MANIFEST, RECORD, WHITENING
 from loraga.adapter.migrations import FORMER_DEFAULT_RATES
-from loraga.adapter.records import AdapterRecord, Manifest, Settings, Training
-from loraga.config.method import AUTO_RATE_GAMMA, DEFAULT_GAMMA, Estimator
+from loraga.adapter.records import AdapterRecord, InitRecord, Manifest, SampleRecord, Settings, Training
+from loraga.config.method import Estimator, default_gammas
 from loraga.config.rl import GRPOConfig
 from loraga.config.schema import RunConfig
 from loraga.launch.degrees import Degrees
@@ -74,9 +74,15 @@ class EarlierResults:
         return Manifest.read(self.path) if self.path.name == MANIFEST else AdapterRecord.read(self.path)
 
     @property
+    def _init(self) -> InitRecord | None:
+        return self._record.init if isinstance(self._record, AdapterRecord) else self._record
+
+    @property
     def _init_settings(self) -> Settings | None:
-        init = self._record.init if isinstance(self._record, AdapterRecord) else self._record
-        return init.settings if init else None
+        return self._init.settings if self._init else None
+
+    def sample(self) -> SampleRecord | None:
+        return self._init.sample if self._init else None
 
     def algorithm(self) -> str | None:
         training = self._record.training if isinstance(self._record, AdapterRecord) else None
@@ -105,11 +111,20 @@ class EarlierResults:
 
         # A measured rate suits any γ. A given one does not, so it keeps another γ only in the middle of a run.
         config, gamma = self._config.with_keys(**kept), self._init_settings.loraga_stable_gamma
-        defaults = [table[config.lora_init] for table in (DEFAULT_GAMMA, AUTO_RATE_GAMMA) if config.lora_init in table]
+        defaults = default_gammas(config.lora_init)
         may_keep_gamma = config.loraga_stable_gamma is None and (training or config.learning_rate == "auto")
         if may_keep_gamma and gamma in defaults and gamma != config.loraga_config().stable_gamma:
             kept["loraga_stable_gamma"] = gamma
+        if "keep_other_text" not in config.model_fields_set and config.whitens and self._lacks_other_text(training):
+            kept["keep_other_text"] = 0.0
         return kept
+
+    def _lacks_other_text(self, training: Training | None) -> bool:
+        """Whether the result comes from a whitening that was measured on the task alone."""
+        assert self.path and self._init_settings
+        if training:
+            return not training.order.keep_other_text
+        return self.path.with_name(WHITENING).exists() and not self._init_settings.keep_other_text
 
 
 def _kept_from_training(config: RunConfig, training: Training, device: str) -> dict[str, Any]:

@@ -119,7 +119,7 @@ def init_peak(plan: ModelPlan, stage: StageMemory, number: int, estimator: Estim
     extra = {index: Footprint(_rounded_weights(plan, stage, index), passing) for index in stage.layers}
     passes = Activations(plan, config.sequences_in_a_row)
     activations = passes.peak(stage.layers, _in_flight(plan, number, micro_batches), recomputed, extra)
-    if config.keep_other_text and config.whitens:
+    if config.other_text_weight:
         activations += stage.whitening  # That text's moments are summed apart, during its pass.
 
     state, sketch_width = stage.exact, None

@@ -28,6 +28,7 @@ from loraga.job.memory import choose_estimator
 from loraga.job.model_plan import ModelPlan, identify
 from loraga.job.starting_adapter import StartingAdapter
 from loraga.rollout.interface import EngineModel
+from loraga.spec.names import expert_index
 
 # Hosts may differ in these. Where one names a file, its content is compared instead.
 _PER_HOST_KEYS = set(
@@ -38,6 +39,9 @@ _PER_HOST_KEYS = set(
     disable_tqdm verbose
     """.split()  # noqa: SIM905
 )
+# By default the sample is this share of the rows that the run trains on. The whitening needs enough rows and tokens
+# all the same, and the last layer's gradient has no more directions than there are labels.
+_SHARE_OF_RUN, _FEWEST_ROWS, _FEWEST_TOKENS, _LABELS_PER_RANK = 1 / 20, 16, 768, 16
 _CONFIG_METADATA_KEYS = {"_name_or_path", "transformers_version", "paddlenlp_version"}
 TOKENS_CHANGED = (
     "this release reads some of the data more faithfully, so its tokens have changed since these results were "
@@ -101,7 +105,24 @@ class Plan:
             self._sample, self.sample_notes = self._draw_rows()
 
     def _draw_rows(self) -> tuple[Sample, list[str]]:
-        return self.train_data.sample(self.sample_size, self.config.seed)
+        sample, notes = self.train_data.sample(self.sample_size, self.config.seed)
+        return sample.part(slice(self._rows_worth_reading(sample))), notes
+
+    def _rows_worth_reading(self, sample: Sample) -> int:
+        """Unless the config gives the sample's size, a short run takes only the first rows, so that its init pays."""
+        config = self.config
+        is_given = config.loraga_init_iters or "loraga_init_samples" in config.model_fields_set
+        # The gradient of a reward or a preference is noisy, and so is that of an expert, which sees few of the tokens.
+        if is_given or not config.only_imitates or any(expert_index(name) is not None for name in self.model.targets):
+            return len(sample.rows)
+        if stored := self.earlier.sample():  # A run may be extended, and keeps its init.
+            return len(stored.rows)
+        size = self._size_of_run(sample)
+        return max(
+            _FEWEST_ROWS,
+            math.ceil(size.rows * size.steps * _SHARE_OF_RUN),
+            sample.rows_holding(tokens=_FEWEST_TOKENS, labels=_LABELS_PER_RANK * config.lora_rank),
+        )
 
     def _open_weights(self) -> None:
         """Check the files against config.json. `convert_model` later makes them ready for loading."""
@@ -145,7 +166,7 @@ class Plan:
             is_retokenized=self.is_retokenized,
             architecture=self.model.architecture,
             measures_curvature=config.optim == "whitened",
-            keep_other_text=config.keep_other_text if config.whitens else 0.0,
+            keep_other_text=config.other_text_weight,
         )
 
     def _other_prompts(self, start: StartingAdapter) -> list[str]:
@@ -182,8 +203,11 @@ class Plan:
 
     @property
     def run_size(self) -> RunSize:
-        """The run's size, estimated from the sample so that `loraga.init` needn't tokenize all rows."""
-        config, sample = self.config, self.sample()
+        return self._size_of_run(self.sample())
+
+    def _size_of_run(self, sample: Sample) -> RunSize:
+        """It is estimated from the sample, so that `loraga.init` needn't tokenize all rows."""
+        config = self.config
         rows = config.per_device_train_batch_size * config.gradient_accumulation_steps * self.model.degrees.replicas
         if config.zero_padding:
             rows *= max(1, config.max_length * len(sample.rows) // sum(row.size for row in sample.rows))

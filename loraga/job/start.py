@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from loraga import console
-from loraga.adapter.files import Tensors
+from loraga.adapter.files import Init, Tensors
 from loraga.adapter.layers import applied_init
 from loraga.adapter.records import MeasuredRate
 from loraga.compat.patching import overridden
@@ -17,13 +17,13 @@ from loraga.data.batches.rows import Sample
 from loraga.estimate.setup import OtherText, PackedBatches, Setup
 from loraga.estimate.steps import measure_whitening, store_rate
 from loraga.estimate.trainer import LoRAGATrainer
-from loraga.estimate.trial import measure_step
+from loraga.estimate.trial import measure_first_step, measure_step
 from loraga.job.own_text import write_own_text
 from loraga.job.run import Run
 from loraga.objective import CrossEntropy, Objective
 from loraga.report.summary import describe_init, describe_rate
 
-OTHER_ROWS, OTHER_LENGTH = 32, 24
+OTHER_ROWS, OTHER_LENGTH = 32, 12
 
 
 def initialize(
@@ -60,6 +60,9 @@ def tune(run: Run, folder: Path, draw: Callable[[], Sample]) -> Tuning:
     assert init is not None
     whitening = init.whitening if config.optim == "whitened" else None
     lacks_whitening = config.optim == "whitened" and whitening is None
+    weight = init.record.settings.keep_other_text if init.record else 0.0
+    if whitening is not None and weight != config.keep_other_text:  # Only loraga_init_path can bring such an init.
+        console.warn(f"the whitening in {init.path} was made with keep_other_text: {weight:g}, and stays as it is.")
     if config.learning_rate != "auto" and not lacks_whitening:
         return Tuning(config.learning_rate, None, whitening)
 
@@ -69,13 +72,23 @@ def tune(run: Run, folder: Path, draw: Callable[[], Sample]) -> Tuning:
             whitening = measure_whitening(setup, objective_on(sample), config.seed)
         if config.learning_rate != "auto":
             return Tuning(config.learning_rate, None, whitening)
-        effect = measure_step(setup, sample, objective_on, whitening, config.lora_plus_scale)
-    rate = MeasuredRate(**AutoRate(config.optim, effect, run.plan.run_size, init.spec.method).record())
+        size = run.plan.run_size
+        if whitening and _knows_first_step(init, sample) and not size.adjusts_policy:
+            effect = measure_first_step(setup, sample, whitening, config.lora_plus_scale)
+        else:
+            effect = measure_step(setup, sample, objective_on, whitening, config.lora_plus_scale)
+    rate = MeasuredRate(**AutoRate(config.optim, effect, size).record())
     console.say(describe_rate(rate, init))
     with run.layout.all_or_raise():
         if run.layout.is_first and init.path == folder / "init":
             store_rate(folder / "init", rate)
     return Tuning(rate.value, rate, whitening)
+
+
+def _knows_first_step(init: Init, sample: Sample) -> bool:
+    """The whitened init holds B's first step. One that was made from other rows says little about this run."""
+    made_from = init.record.sample if init.record and init.spec.method == "whitened" else None
+    return made_from is not None and made_from.digest == sample.record()["digest"]
 
 
 @contextmanager

@@ -153,7 +153,7 @@ def describe_rate(rate: MeasuredRate, init: Init) -> str:
 def keys_of_rate(optim: str, init: Init | None) -> str:
     """A rate that is given as a number has other defaults, so a measured one means the same only with these keys."""
     gamma = init.record.settings.loraga_stable_gamma if init and init.record else None
-    return f"optim: {optim} and loraga_stable_gamma: {gamma:g}" if gamma else f"optim: {optim}"
+    return f"optim: {optim} and loraga_stable_gamma: {gamma:.10g}" if gamma else f"optim: {optim}"
 
 
 def rate_reason(rate: MeasuredRate) -> str:
@@ -165,7 +165,7 @@ def rate_reason(rate: MeasuredRate) -> str:
     if rate.policy_factor != 1:
         factors.append(f"{rate.policy_factor:.2f} for learning from rollouts or preferences")
     if rate.init_factor != 1:
-        factors.append(f"{rate.init_factor:.2f} for lora_one")
+        factors.append(f"{rate.init_factor:.2f} for factors that will grow")
     return (
         f"At {rate.trial_rate:.2g}, a trial {rate.optim} step would change the final hidden states by "
         f"{rate.change:.0%}, which suits that optimizer. That rate is multiplied by {', and by '.join(factors)}."

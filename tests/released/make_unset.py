@@ -15,7 +15,7 @@ from tests.support import tiny
 from tests.support.commands import GRPO, SFT, run
 
 SETTINGS = tiny.settings("models/llama", "data", "") | {"lora_rank": 2, "save_steps": 2, "target_modules": ["q_proj"]}
-del SETTINGS["learning_rate"]
+del SETTINGS["learning_rate"], SETTINGS["keep_other_text"]
 RUNS = {
     "first": (SFT, {}),
     "auto": (SFT, {"learning_rate": "auto", "lora_init": "lora_one"}),

@@ -38,13 +38,15 @@ def test_a_named_checkpoint_brings_its_defaults_to_a_new_folder():
     assert worst_error(adapter_factors(output / "adapter"), adapter_factors(STORED / "default" / "adapter")) < 1e-3
 
 
-@pytest.mark.parametrize("name", ["first", "default"])
-def test_an_init_alone_is_reused_under_the_present_optimizer(name, capsys):
+@pytest.mark.parametrize(("name", "other_text"), [("first", 0.25), ("default", 0.25), ("whitened", 0)])
+def test_an_init_alone_is_reused_under_the_present_optimizer(name, other_text, capsys):
     for result in ("adapter", "checkpoint-2"):
         shutil.rmtree(Path(name, result))
-    run(INIT, SETTINGS, output_dir=name)
-    adapter = Adapter.load(run(SFT, SETTINGS, output_dir=name) / "adapter")
+    settings = SETTINGS | RUNS[name][1]
+    run(INIT, settings, output_dir=name)
+    adapter = Adapter.load(run(SFT, settings, output_dir=name) / "adapter")
     assert capsys.readouterr().out.count("Reusing the init") == 2
     assert adapter.record.training.order.optim == "whitened"
-    for factors in (adapter.start, init_factors(name)):
+    assert adapter.record.training.order.keep_other_text == other_text  # A stored whitening has had none.
+    for factors in filter(None, (adapter.start, init_factors(name))):
         assert all(np.array_equal(factors[key], stored) for key, stored in init_factors(STORED / name).items())

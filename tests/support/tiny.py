@@ -166,6 +166,7 @@ def settings(model, data, output):
         "learning_rate": 1e-3,
         "disable_tqdm": True,
         "eval_drift": False,  # Its 24 passes would take as long as such a run does.
+        "keep_other_text": 0.0,  # So would these 12.
     }
 
 

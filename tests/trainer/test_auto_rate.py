@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import paddle
 import pytest
+from safetensors.numpy import load_file
 
 from loraga.config.rates import AutoRate, Effect, RunSize
 from tests.support import stock, tiny
@@ -26,6 +27,15 @@ def holding(labels, rows):
     return rows[: next((count for count in range(4, 16) if counts[count] >= labels), 16)]
 
 
+def change_of(llama, updates, size, rows):
+    model = stock.load(llama)
+    before = final_states(model, rows)
+    for name, update in updates.items():
+        weight = model.state_dict()[f"{name}.weight"]
+        weight.set_value((weight.numpy() + 4 * size * update).astype("float32"))  # s is 4.
+    return (np.linalg.norm(final_states(model, rows) - before, axis=1) / np.linalg.norm(before, axis=1)).mean()
+
+
 def test_the_measured_effect_is_that_of_a_sign_step_on_the_stock_model(settings, llama, data):
     output = run(INIT, settings, lora_plus_scale=2)
     rows = [tiny.read_jsonl(data / "train.jsonl")[index] for index in manifest(output)["sample"]["rows"]]
@@ -35,16 +45,32 @@ def test_the_measured_effect_is_that_of_a_sign_step_on_the_stock_model(settings,
         a, b = factors[f"{name}.lora_A"], factors[f"{name}.lora_B"]
         step_a, step_b = -np.sign(gradient @ b.T), -2 * np.sign(a.T @ gradient)
         linear[name], product[name] = step_a @ b + a @ step_b, step_a @ step_b
-    rate, before = manifest(output)["learning_rate"], final_states(stock.load(llama), probed)
+    rate = manifest(output)["learning_rate"]
     for term, updates in (("linear", linear), ("product", product)):
-        model, size = stock.load(llama), 0.1 / rate[term]
-        for name, update in updates.items():
-            weight = model.state_dict()[f"{name}.weight"]
-            weight.set_value((weight.numpy() + 4 * size * update).astype("float32"))  # s is 4.
-        ratios = np.linalg.norm(final_states(model, probed) - before, axis=1) / np.linalg.norm(before, axis=1)
-        assert ratios.mean() == pytest.approx(0.1, rel=0.05)  # The effect isn't quite linear.
+        assert change_of(llama, updates, 0.1 / rate[term], probed) == pytest.approx(0.1, rel=0.05)  # It's not linear.
     change = rate["linear"] * rate["trial_rate"] + rate["product"] * rate["trial_rate"] ** 2
     assert change == pytest.approx(rate["change"], rel=0.01)
+
+
+def test_after_the_whitened_init_it_is_that_of_the_stored_first_step(settings, llama, data, monkeypatch):
+    monkeypatch.setattr("loraga.job.start.measure_step", None)  # It would take two backward passes.
+    output = run(INIT, settings, lora_init="whitened", optim="whitened", lora_plus_scale=2)
+    rows = [tiny.read_jsonl(data / "train.jsonl")[index] for index in manifest(output)["sample"]["rows"]]
+    factors, stored = init_factors(output), load_file(output / "init" / "whitening.safetensors")
+    names, rate = manifest(output)["modules"], manifest(output)["learning_rate"]
+    updates = {name: -2 * factors[f"{name}.lora_A"] @ stored[f"{name}.lora_B.first_step"] for name in names}
+    assert change_of(llama, updates, 0.1 / rate["linear"], holding(96, rows[::-1])) == pytest.approx(0.1, rel=0.05)
+    assert rate["linear"] * rate["trial_rate"] == pytest.approx(0.36, rel=0.01)
+
+
+def test_factors_that_start_small_get_the_rate_that_suits_them_once_grown(settings, tmp_path):
+    def rate(gamma):
+        keys = {"optim": "whitened", "loraga_stable_gamma": gamma, "output_dir": tmp_path / str(gamma)}
+        return manifest(run(INIT, settings | keys))["learning_rate"]
+
+    large, small, smaller = rate(1), rate(10**8), rate(10**10)
+    assert large["init_factor"] == 1 and large["value"] < small["value"] == pytest.approx(smaller["value"], rel=0.1)
+    assert small["product"] * (small["trial_rate"] * small["init_factor"]) ** 2 == pytest.approx(0.022, rel=0.02)
 
 
 def test_it_is_printed_stored_and_used_and_changes_nothing_else(settings, tmp_path, capsys):

@@ -3,9 +3,12 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from loraga.adapter.files import Adapter
+from loraga.data.batches.rows import draw_order
 from loraga.job import plan
 from tests.support import tiny
 from tests.support.commands import (
@@ -17,6 +20,7 @@ from tests.support.commands import (
     manifest,
     metrics,
     run,
+    status,
     worst_error,
 )
 
@@ -30,7 +34,7 @@ def training(output):
     return json.loads((output / "adapter" / "loraga.json").read_text())["training"]
 
 
-@pytest.mark.parametrize(("method", "gamma"), [("lora_ga", 4096), ("lora_one", 8192), ("standard", None)])
+@pytest.mark.parametrize(("method", "gamma"), [("lora_ga", 10**6), ("lora_one", 8192), ("standard", None)])
 def test_the_run_is_the_one_that_its_printed_keys_give(unset, tmp_path, capsys, method, gamma):
     output = run(SFT, unset, lora_init=method)
     rate = metrics(output, "learning_rate")[1]
@@ -54,7 +58,7 @@ def test_that_curvature_is_the_whitened_inits_and_leaves_the_factors_alone(unset
     found, expected = (load_file(folder / "init" / "whitening.safetensors") for folder in (output, whitened))
     assert worst_error(found, {name: tensor for name, tensor in expected.items() if "first_step" not in name}) < 1e-5
     plain = init_factors(run(INIT, settings, output_dir=tmp_path / "plain"))
-    assert worst_error({name: 8 * factor for name, factor in init_factors(output).items()}, plain) < 1e-3
+    assert worst_error({name: 125 * factor for name, factor in init_factors(output).items()}, plain) < 1e-3
 
 
 @pytest.mark.parametrize("method", ["lora_ga", "lora_one"])
@@ -74,7 +78,53 @@ def test_a_run_that_is_given_a_rate_midway_keeps_its_optimizer_and_gamma(unset, 
     output = run(SFT, unset)
     copy = shutil.copytree(output, tmp_path / "copy", ignore=shutil.ignore_patterns("adapter", "checkpoint-4"))
     assert_same_run(run(SFT, unset, output_dir=copy, learning_rate=training(output)["learning_rate"]), output, 1e-5)
-    assert "keeps optim: whitened, loraga_stable_gamma: 4096" in capsys.readouterr().out
+    assert "keeps optim: whitened, loraga_stable_gamma: 1000000" in capsys.readouterr().out
+
+
+def test_rollouts_start_from_larger_factors_even_if_the_init_was_made_for_sft(unset, tmp_path):
+    made = run(INIT, unset)
+    keys = tiny.ROLLOUTS | {"loraga_init_path": made / "init", "output_dir": tmp_path / "grpo", "max_steps": 1}
+    start = Adapter.load(run(GRPO, unset | keys) / "adapter").start
+    assert worst_error(start, {name: 1000 / 64 * factor for name, factor in init_factors(made).items()}) < 1e-5
+
+
+def test_other_text_is_kept_by_default_and_its_init_serves_a_given_rate_too(unset, tmp_path, capsys):
+    del unset["keep_other_text"]
+    given = run(INIT, unset, keep_other_text=0.25, output_dir=tmp_path / "given")
+    found, expected = (load_file(folder / "init" / "whitening.safetensors") for folder in (run(INIT, unset), given))
+    assert worst_error(found, expected) == 0 and manifest(given)["settings"]["keep_other_text"] == 0.25
+    assert status(SFT, unset, keep_other_text=0) == 2 and "keep_other_text was 0.25" in capsys.readouterr().err
+    run(SFT, unset, learning_rate=1e-3)
+    assert "Reusing the init" in capsys.readouterr().out
+
+
+def test_a_named_whitening_that_has_another_weight_is_reported(unset, tmp_path, capsys):
+    keys = {"loraga_init_path": run(INIT, unset) / "init", "max_steps": 1}
+    for weight, is_reported in ((0, False), (0.5, True)):
+        run(SFT, unset | keys, keep_other_text=weight, output_dir=tmp_path / str(weight))
+        assert ("was made with keep_other_text: 0," in capsys.readouterr().err) == is_reported
+
+
+@pytest.mark.parametrize(
+    ("length", "labels", "keys", "rows"),
+    [
+        (60, 30, {}, 16),
+        (60, 30, {"max_steps": 80}, 32),  # That is a twentieth of the run.
+        (60, 30, {"max_steps": 1000}, 64),
+        (32, 30, {}, 24),  # They hold 768 tokens.
+        (60, 2, {}, 32),  # They hold 16 labels for each of the four ranks.
+        (60, 30, {"loraga_init_samples": 64}, 64),
+    ],
+)
+def test_the_sample_follows_the_runs_size(settings, tmp_path, length, labels, keys, rows):
+    del settings["loraga_init_samples"]
+    drawn = np.random.default_rng(0).integers(3, 50, (70, length + 1)).tolist()
+    data = [{"input_ids": ids, "labels": [-100] * (length + 1 - labels) + ids[-labels:]} for ids in drawn]
+    settings["dataset_name_or_path"] = tiny.write_jsonl(tmp_path / "rows.jsonl", data)
+    sample = manifest(run(INIT, settings | keys))["sample"]
+    assert sample["rows"] == draw_order(70, 42)[:rows].tolist()
+    # A run of another length keeps the stored sample.
+    assert manifest(run(INIT, settings, max_steps=100))["sample"] == sample
 
 
 def test_the_sketch_is_taken_where_the_exact_gradient_has_no_room(settings, tmp_path, monkeypatch, capsys):

@@ -60,14 +60,18 @@ def test_hard_rows_are_no_divergence(practised, tmp_path, monkeypatch):
     assert max(losses.values()) > 3 * losses[1] + 1 and 2 < len(probes) < 8
 
 
+def choose_rate(monkeypatch, rate):
+    monkeypatch.setattr(rates.AutoRate, "value", rate)
+
+
 def test_an_automatic_rate_that_is_too_high_is_halved_until_the_run_is_sound(practised, tmp_path, monkeypatch, capsys):
     del practised["learning_rate"]
-    monkeypatch.setitem(rates._BEST_CHANGE, "whitened", 4.0)
+    choose_rate(monkeypatch, 0.15)
     output = run(SFT, practised)
     training = json.loads((output / "adapter" / "loraga.json").read_text())["training"]
     halvings = capsys.readouterr().out.count("It goes back to step 0")
     assert halvings and training["learning_rate"] == training["auto_rate"]["value"] / 2**halvings
-    keys = {"learning_rate": training["learning_rate"], "optim": "whitened", "loraga_stable_gamma": 4096}
+    keys = {"learning_rate": training["learning_rate"], "optim": "whitened", "loraga_stable_gamma": 10**6}
     clean = run(SFT, practised | keys, output_dir=tmp_path / "clean")
     assert metrics(output, "loss") == metrics(clean, "loss")
     assert worst_error(adapter_factors(output / "adapter"), adapter_factors(clean / "adapter")) == 0
@@ -75,7 +79,7 @@ def test_an_automatic_rate_that_is_too_high_is_halved_until_the_run_is_sound(pra
 
 @pytest.mark.parametrize("keys", [{"save_total_limit": 1}, {"load_best_model_at_end": True, "eval_steps": 1}])
 def test_it_does_not_go_back_to_a_checkpoint_that_is_worse_than_no_training(practised, tmp_path, monkeypatch, keys):
-    monkeypatch.setitem(rates._BEST_CHANGE, "whitened", 0.33)
+    choose_rate(monkeypatch, 0.03)
     practised |= {"learning_rate": "auto", "max_steps": 2, "lr_scheduler_type": "constant"}
     practised["eval_dataset_name_or_path"] = practised["dataset_name_or_path"]
     output = run(SFT, practised | keys, save_steps=1)
@@ -85,11 +89,11 @@ def test_it_does_not_go_back_to_a_checkpoint_that_is_worse_than_no_training(prac
 
 
 def test_it_gives_up_after_four_halvings(practised, tmp_path, monkeypatch, capsys):
-    monkeypatch.setitem(rates._BEST_CHANGE, "whitened", 1e6)
+    choose_rate(monkeypatch, 100.0)
     assert status(SFT, practised, learning_rate="auto") == 1
     printed = capsys.readouterr()
     assert printed.out.count("It goes back") == 4 and "no adapter was saved" in printed.err
-    assert "with optim: whitened and loraga_stable_gamma: 4096" in printed.err
+    assert "with optim: whitened and loraga_stable_gamma: 1000000" in printed.err
     assert not (tmp_path / "out" / "adapter").exists()
 
 

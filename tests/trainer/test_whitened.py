@@ -96,12 +96,12 @@ def test_the_init_is_the_top_of_the_densely_whitened_gradient(trained, llama, ro
 def test_other_text_joins_the_inputs_moments(settings, llama, rows, monkeypatch, capsys, method):
     monkeypatch.setattr("loraga.job.start.OTHER_ROWS", 6)
     settings |= KEYS | {"lora_init": method, "optim": "whitened", "max_steps": 1}
-    output, other_rows = run(SFT, settings, keep_other_text=2), stock.own_text(stock.load(llama), 6, 24, "whitening")
+    output, other_rows = run(SFT, settings, keep_other_text=2), stock.own_text(stock.load(llama), 6, 12, "whitening")
     stored = load_file(output / "checkpoint-1" / "whitening.safetensors")
     other = inputs_and_output_gradients(stock.load(llama), other_rows)
     task_tokens = sum(len(row["input_ids"]) - 1 for row in rows)
     for name, (x, _) in inputs_and_output_gradients(stock.load(llama), rows).items():
-        width, added = min(48, x.shape[1] // 4), other[name][0].T @ other[name][0] * 2 * task_tokens / (6 * 24)
+        width, added = min(48, x.shape[1] // 4), other[name][0].T @ other[name][0] * 2 * task_tokens / (6 * 12)
         test = seeding.gaussian((x.shape[1], width), 42, "curvature", width)
         found = dense.stored_whitening(stored, f"{name}.lora_A")
         errors = []

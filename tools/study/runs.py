@@ -41,8 +41,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "standard, with general text": {"lora_init": "standard", "dataset_weights": [15, 1]} | _ADAMW,
     "default": {"lora_init": "lora_ga"},
     "whitened": {"lora_init": "whitened"},
-    "default, keeping": {"lora_init": "lora_ga", "keep_other_text": 0.25},
-    "whitened, keeping": {"lora_init": "whitened", "keep_other_text": 0.25},
+    "whitened, keeping nothing": {"lora_init": "whitened", "keep_other_text": 0},
+    "whitened, keeping more": {"lora_init": "whitened", "keep_other_text": 2},
     "whitened, from the sketch": {"lora_init": "whitened", "loraga_estimator": "sketch"},
     "lora_ga": {"lora_init": "lora_ga", "loraga_stable_gamma": 64} | _ADAMW,
     "lora_ga, γ = 1024": {"lora_init": "lora_ga", "loraga_stable_gamma": 1024} | _ADAMW,
@@ -136,7 +136,10 @@ class Results:
 
         # Each evaluation is a command of its own, since a training run would also evaluate the base model.
         scores, unseen = _evaluate(keys, write_held_out(run, data, folder)), write_unseen(run.task, data, folder)
-        before = _evaluate(keys | {"output_dir": str(folder / "base")}, unseen)
+        base = self._scratch / f"base-{run.task}-{run.model}-{run.base}"  # All runs on one base share its loss.
+        with FileLock(base.with_suffix(".lock")):
+            known = read_metrics(base / "evaluations.jsonl")
+            before = known[-1] if known else _evaluate(keys | {"output_dir": str(base), "eval_drift": False}, unseen)
         after = _evaluate(keys | {"drift_dataset_name_or_path": str(unseen)}, unseen)
         return {
             "rate": json.loads((folder / "adapter" / "loraga.json").read_text())["training"]["learning_rate"],

@@ -89,7 +89,12 @@ class Sample:
         return sum(row.label_count for row in self.rows)
 
     def part(self, which: slice) -> "Sample":
-        return Sample(self.indices[which], self.rows[which])
+        return Sample(self.indices[which], self.rows[which], rows_per_example=self.rows_per_example)
+
+    def rows_holding(self, *, tokens: int = 0, labels: int = 0) -> int:
+        """How many of the first rows it takes to hold so many tokens and labels. It is all of them at most."""
+        sums = np.cumsum([(row.size, row.label_count) for row in self.rows], axis=0)
+        return min(int((sums < (tokens, labels)).any(1).sum()) + 1, len(self.rows))
 
     def record(self) -> dict[str, Any]:
         """What the manifest keeps. The digest doesn't depend on padding, batching or order."""
