@@ -13,7 +13,7 @@ import time
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from statistics import mean, median
+from statistics import median
 from typing import Any
 
 from tools.bench import common
@@ -71,8 +71,8 @@ def step(args: argparse.Namespace, folder: Path) -> None:
     for task, rows, pairs in (("banking77", 4, 20), ("banking77", 16, 10), ("gsm8k", 4, 5)):
         starts.clear()
         batches.clear()
-        keys = Run(task, "135M", rows, 2 * pairs + 3, "optimizer alone", rate=1e-6).keys(args.data)
-        keys |= {"loraga_init_samples": 4, "output_dir": tempfile.mkdtemp(dir=folder)}
+        keys = Run(task, "135M", rows, 2 * pairs + 3, "whitened", rate=1e-6).keys(args.data)
+        keys |= {"loraga_init_samples": 4, "keep_other_text": 0, "output_dir": tempfile.mkdtemp(dir=folder)}
         if status := sft.main(common.command("trainer.sft", keys)[3:]):
             sys.exit(status)
         seconds = [end - start for start, end in pairwise(starts[2:])]  # The first pair allocates.
@@ -87,13 +87,11 @@ def whole(args: argparse.Namespace, folder: Path) -> None:
     """One run of tuned LoRA, against the study's shortest whitened run that reached its mean loss."""
     results = Results(STORED)
     print("| | Tuned LoRA | Whitened | Its steps | Ratio |\n| --- | --- | --- | --- | --- |")
-    for cell in (cell for cell in questions.CELLS if cell.task in args.tasks):
-        tuned = questions.tuned_baseline(results, cell)
-        loss, by_length = mean(questions.over_seeds(results, tuned)), questions.whitened_by_length(results, cell)
-        steps = questions.fewest_whitened_steps(results, cell)
-        runs = (tuned, replace(cell, variant="whitened", steps=steps))
+    for cell in (cell for cell in questions.SHORT_CELLS if cell.task in args.tasks and cell.model == "135M"):
+        shortest = questions.shortest_whitened(results, cell)
+        runs = (questions.tuned_baseline(results, cell), shortest or replace(cell, variant="whitened"))
         plain, whitened = (_seconds("trainer.sft", replace(run, seed=1).keys(args.data), folder) for run in runs)
-        length = f"{steps}" + ", short of that loss" * (mean(by_length[steps]) > loss)
+        length = f"{runs[1].steps}" + ", short of that loss" * (shortest is None)
         print(f"| {title(cell)} | {plain:.0f} s | {whitened:.0f} s | {length} | {whitened / plain:.2f} |", flush=True)
 
 

@@ -1,16 +1,17 @@
-"""The study of docs/comparison.md: the whitened method against tuned LoRA, its parts, and the automatic rate.
+"""The study of docs/comparison.md: what each way of training learns, and what it forgets.
 
-    python -m tools.compare_inits               # prints the tables from the stored results
-    python -m tools.compare_inits --data DATA   # first makes the runs that those lack
+    python -m tools.compare_inits                                # prints the tables from the stored results
+    OMP_NUM_THREADS=1 python -m tools.compare_inits --data DATA  # first makes the runs that those lack
 
-DATA holds banking77/{train,test}.csv, advising/{train,dev}.jsonl and gsm8k/{train,test}.jsonl. Each run takes one
-core. Stop it at any time: the same command goes on where it was, and several copies of it share the work.
+DATA holds banking77/{train,test}.csv, advising/{train,dev}.jsonl, gsm8k/{train,test}.jsonl and
+messages/conversations.jsonl. Each run takes one core. Stop it at any time: the same command goes on where it was, and
+several copies of it share the work.
 """
 
 import argparse
 from pathlib import Path
 
-from tools.study import report
+from tools.study import questions, report
 from tools.study.runs import STORED, Results
 
 
@@ -22,9 +23,10 @@ def main() -> None:
     args = parser.parse_args()
     args.output.mkdir(parents=True, exist_ok=True)
     results = Results(args.results, args.data, args.output)
-    tables = [table(results) for table in (report.cells_table, report.rates_table, report.ablations_table)]
+    tables = [report.cell_table(results, cell) for cell in questions.CELLS]
+    tables += [report.steps_table(results), report.rates_table(results)]
     print("Rates are in units of 1e-3.", *tables, sep="\n\n")
-    report.plot_curves(results, args.output / "comparison.png")
+    report.plot(Results(args.results), args.output / "forgetting.png")
 
 
 if __name__ == "__main__":

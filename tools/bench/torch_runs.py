@@ -1,11 +1,13 @@
 """What the benchmarks against PEFT run in the peers' environment, which `make test-peers` creates.
 
 torch_runs.py train MODEL JOB OUTPUT    standard LoRA with PEFT, in a plain loop. OUTPUT also gets each step's seconds.
+torch_runs.py full MODEL JOB            trains all weights in that loop, and prints what they have learned and forgotten
 torch_runs.py dpo MODEL JOB OUTPUT      the same adapter with TRL's DPOTrainer
 torch_runs.py loss MODEL JOB ADAPTER    prints an adapter's mean loss on the job's rows
 torch_runs.py generate MODEL JOB        prints the seconds of one `generate` call, and its tokens
 """
 
+import copy
 import json
 import sys
 import time
@@ -34,10 +36,34 @@ def summed_loss(model: Any, rows: Rows) -> torch.Tensor:
     return model(input_ids=ids, labels=labels, use_cache=False).loss * label_count(rows)
 
 
+@torch.no_grad()
+def mean_loss(model: Any, rows: Rows) -> float:
+    return sum(float(summed_loss(model, rows[i : i + 16])) for i in range(0, len(rows), 16)) / label_count(rows)
+
+
 def train(model: Any, job: dict[str, Any], output: str) -> None:
     from peft import LoraConfig, get_peft_model
 
     model = get_peft_model(model, LoraConfig(**LORA | job.get("lora", {})))
+    seconds = take_steps(model, job)
+    model.save_pretrained(output)
+    Path(output, "seconds.json").write_text(json.dumps(seconds))
+
+
+def full(model: Any, job: dict[str, Any]) -> None:
+    start = copy.deepcopy(model)
+    take_steps(model, job)
+    drift = 0.0
+    with torch.no_grad():
+        for row in job["unseen"]:
+            old, new = (one(torch.tensor([row["input_ids"][:-1]])).logits[0].log_softmax(-1) for one in (start, model))
+            drift += float((old.exp() * (old - new)).sum())
+    scores = {"loss": mean_loss(model, job["held_out"]), "unseen_drift": drift / label_count(job["unseen"])}
+    print(json.dumps(scores | {"unseen_rise": mean_loss(model, job["unseen"]) - mean_loss(start, job["unseen"])}))
+
+
+def take_steps(model: Any, job: dict[str, Any]) -> list[float]:
+    """Returns each step's seconds."""
     factors = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(factors, job["rate"], betas=(job["beta1"], 0.999), weight_decay=0)
     schedule = get_linear_schedule_with_warmup(optimizer, job["warmup_steps"], len(job["steps"]))
@@ -51,8 +77,7 @@ def train(model: Any, job: dict[str, Any], output: str) -> None:
         schedule.step()
         optimizer.zero_grad()
         seconds.append(time.perf_counter() - start)
-    model.save_pretrained(output)
-    Path(output, "seconds.json").write_text(json.dumps(seconds))
+    return seconds
 
 
 def dpo(model: Any, job: dict[str, Any], output: str) -> None:
@@ -72,9 +97,7 @@ def dpo(model: Any, job: dict[str, Any], output: str) -> None:
 def loss(model: Any, job: dict[str, Any], adapter: str) -> None:
     from peft import PeftModel
 
-    model, rows = PeftModel.from_pretrained(model, adapter).merge_and_unload(), job["rows"]
-    with torch.no_grad():
-        print(sum(float(summed_loss(model, rows[i : i + 16])) for i in range(0, len(rows), 16)) / label_count(rows))
+    print(mean_loss(PeftModel.from_pretrained(model, adapter).merge_and_unload(), job["rows"]))
 
 
 def generate(model: Any, job: dict[str, Any]) -> None:
@@ -86,7 +109,7 @@ def generate(model: Any, job: dict[str, Any]) -> None:
 
 if __name__ == "__main__":
     task, folder, job_file, *rest = sys.argv[1:]
-    tasks: dict[str, Any] = {"train": train, "dpo": dpo, "loss": loss, "generate": generate}
+    tasks: dict[str, Any] = {"train": train, "full": full, "dpo": dpo, "loss": loss, "generate": generate}
     torch.manual_seed(0)
     torch.set_flush_denormal(True)  # Otherwise a random model's fast decays could slow it down.
     given = json.loads(Path(job_file).read_text())

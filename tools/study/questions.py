@@ -1,57 +1,89 @@
 """What the study asks. Each answer is plain code over `Results`, which makes the runs that it lacks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
-from itertools import pairwise
 from statistics import mean
+from typing import Any, NamedTuple
 
 from tools.study.runs import BASES, PendingError, Results, Run
 
 SEEDS = (1, 2, 3)
 # Each cell has the exponent of 2 at which its baseline's sweep starts, in units of 1e-3.
-CELLS = {
+SHORT_CELLS = {
     Run("banking77", "135M", 16, 40): 2,
     Run("advising", "135M", 4, 40): 1,
     Run("gsm8k", "135M", 4, 40): 0,
-    Run("banking77", "135M", 4, 200): 1,
     Run("banking77", "360M", 16, 20): 2,
 }
-# These run at the automatic rate, but for PEFT's defaults. AdamW gets the β₁ that was best for this cell's baseline.
-ABLATIONS = [
-    Run("banking77", "135M", 16, 40, variant, beta1=beta1, seed=1)
-    for variant, beta1 in {
-        "whitened": None,
-        "whitened, from the sketch": None,
-        "optimizer alone": None,
-        "init alone": 0.6,
-        "lora_ga": 0.6,
-        "lora_ga, γ = 1024": 0.6,
-        "standard": 0.6,
-        "PEFT-style defaults": None,
-    }.items()
-]
+CELLS = SHORT_CELLS | {
+    Run("banking77", "135M-Instruct", 16, 40): 1,
+    Run("banking77", "135M", 8, 400): 1,
+    Run("advising", "135M", 1, 400): -1,
+    Run("gsm8k", "135M", 1, 400): -2,
+}
+FIRST_CELL = next(iter(CELLS))
+TUNED, WHITENED, DEFAULT = "tuned LoRA", "`whitened`", "the default"
 # Each is run on every base. Standard LoRA has the rate and β₁ that were best in float32.
-ON_EVERY_BASE = [
-    Run("banking77", "135M", 16, 40, "standard", rate=4e-3, beta1=0.6),
-    Run("banking77", "135M", 16, 40, "lora_ga", beta1=0.6),
-    Run("banking77", "135M", 16, 40, "whitened"),
-]
+ON_EVERY_BASE = [replace(FIRST_CELL, rate=4e-3, beta1=0.6), replace(FIRST_CELL, variant="lora_ga", beta1=0.6)]
 RATE_CHECKS = [
     Run("banking77", model, 16, 20, variant, lora_rank)
     for model in ("135M", "360M")
     for lora_rank in (8, 32)
-    for variant in ("whitened", "lora_ga", "standard")
+    for variant in ("lora_ga", "standard")
 ]
 _BETAS = (0.0, 0.3, 0.6, 0.8, 0.9, 0.95)
 
 
+class Point(NamedTuple):
+    """One way to train in a cell. Claims rest on those that have all the seeds."""
+
+    name: str
+    run: Run
+    seeds: tuple[int, ...] = SEEDS[:1]
+
+    def results(self, results: Results) -> list[dict[str, Any]]:
+        """Those that are finished. A run that has diverged has no loss."""
+        found = []
+        for seed in self.seeds:
+            with suppress(PendingError):
+                found.append(results[replace(self.run, seed=seed)])
+        return found
+
+
+def points(results: Results, cell: Run) -> Iterator[Point]:
+    tuned = tuned_baseline(results, cell)
+    assert tuned.rate
+    yield Point(TUNED, tuned, SEEDS)
+    yield Point(WHITENED, replace(cell, variant="whitened"), SEEDS)
+    yield Point(DEFAULT, replace(cell, variant="default"), SEEDS)
+    for divisor in (2, 4) if cell == FIRST_CELL else (2,):
+        yield Point(f"LoRA at 1/{divisor} of that rate", replace(tuned, rate=tuned.rate / divisor))
+    if cell != FIRST_CELL:
+        return
+    for divisor in (2, 4):
+        smaller = replace(tuned, rows=cell.rows // divisor, steps=cell.steps * divisor, rate=tuned.rate / divisor)
+        yield Point(f"LoRA in steps of {smaller.rows} rows", smaller)
+    yield Point("LoRA with general text", replace(tuned, variant="standard, with general text"))
+    for weight in (0, 2):
+        yield Point(f"`whitened`, `keep_other_text: {weight}`", replace(cell, variant=f"whitened, keeping {weight}"))
+    full = replace(tuned, variant="full", seed=SEEDS[0])
+    best = _descend(lambda exponent: results.loss(replace(full, rate=1e-4 * 2**exponent)), 2)
+    yield Point("all weights, tuned", replace(full, rate=1e-4 * 2**best))
+
+
 def tuned_baseline(results: Results, cell: Run) -> Run:
-    """Standard LoRA at its best rate to a factor of 2, then at its best β₁, and then at its best rate to √2."""
+    """Standard LoRA at its best rate to a factor of 2, then at its best β₁, and then at its best rate to √2.
+
+    The other cells cost too much for that. The first reported seed chooses their rate, which can only flatter LoRA.
+    """
 
     def run(exponent: float, beta: int) -> Run:
         return replace(cell, rate=float(f"{1e-3 * 2**exponent:.2g}"), beta1=_BETAS[beta])
 
+    if cell not in SHORT_CELLS:
+        return run(_descend(lambda x: results.loss(replace(run(x, 2), seed=SEEDS[0])), CELLS[cell]), 2)
     coarse = _descend(lambda x: results.loss(run(x, 2)), CELLS[cell])
     beta = _descend(lambda x: results.loss(run(coarse, x)) if 0 <= x < len(_BETAS) else math.inf, 2)
     toward = min((-1, 1), key=lambda side: results.loss(run(coarse + side, 2)))
@@ -69,31 +101,18 @@ def over_bases(results: Results, run: Run) -> list[list[float]]:
     return [losses[start : start + len(SEEDS)] for start in range(0, len(runs), len(SEEDS))]
 
 
-def whitened_by_length(results: Results, cell: Run) -> dict[int, list[float]]:
-    """The whitened method's losses for the cell's own length, and for shorter runs with their own schedules.
+def shortest_whitened(results: Results, cell: Run) -> Run | None:
+    """The shortest whitened run that reaches tuned LoRA's mean loss, in fifths of its length."""
+    loss = mean(over_seeds(results, tuned_baseline(results, cell)))
 
-    If every seed beats every one of the baseline's, it tries two thirds of the steps. Then it tries half if that
-    reached the baseline's mean loss, or else four fifths.
-    """
+    def reaching(fifths: int) -> Run | None:
+        run = replace(cell, variant="whitened", steps=cell.steps * fifths // 5)
+        return run if mean(over_seeds(results, run)) <= loss else None
 
-    def at(share: float) -> dict[int, list[float]]:
-        steps = int(cell.steps * share)
-        return {steps: over_seeds(results, replace(cell, variant="whitened", steps=steps))}
-
-    found, baseline = at(1), over_seeds(results, tuned_baseline(results, cell))
-    if max(found[cell.steps]) >= min(baseline):
-        return found
-    shorter = at(2 / 3)
-    return found | shorter | at(1 / 2 if mean(*shorter.values()) <= mean(baseline) else 4 / 5)
-
-
-def steps_to_reach(loss: float, by_length: dict[int, list[float]]) -> float | None:
-    """Where the mean loss crosses `loss`, interpolated between two lengths. It is None if no two enclose it."""
-    points = sorted((steps, mean(losses)) for steps, losses in by_length.items())
-    for (short, above), (long, below) in pairwise(points):
-        if above > loss >= below:
-            return short + (long - short) * math.log(above / loss) / math.log(above / below)
-    return None
+    whole = reaching(5)
+    if whole and (shorter := reaching(3)):
+        return reaching(2) or shorter
+    return whole and (reaching(4) or whole)
 
 
 def rate_sweep(results: Results, run: Run) -> dict[float, float]:
@@ -127,10 +146,3 @@ def _all(loss: Callable[[int], float], places: tuple[int, ...]) -> list[float]:
     if waits:
         raise PendingError
     return losses
-
-
-def fewest_whitened_steps(results: Results, cell: Run) -> int:
-    """The length of the shortest whitened run that reached tuned LoRA's mean loss, or else the cell's own length."""
-    loss = mean(over_seeds(results, tuned_baseline(results, cell)))
-    by_length = whitened_by_length(results, cell)
-    return min((steps for steps, losses in by_length.items() if mean(losses) <= loss), default=cell.steps)

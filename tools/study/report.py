@@ -1,91 +1,93 @@
-"""The study's tables and curves. A row whose runs are not all finished says so."""
+"""The study's tables and its picture. A row whose runs are not all finished says so."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
 from statistics import mean
 
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
 
 from tools.study import questions
+from tools.study.questions import DEFAULT, TUNED, WHITENED, Point
 from tools.study.runs import BASES, PendingError, Results, Run
 
 Row = Callable[[Results, Run], list[str]]
+_SCORES = {
+    "loss": "Held-out loss",
+    "unseen_drift": "Forgetting",
+    "unseen_rise": "Rise of that text's loss",
+    "own_drift": "`eval_drift`",
+    "skills": "Skills kept",
+}
+_COLOURS = {TUNED: "C3", WHITENED: "C0", DEFAULT: "C2"}
 
 
 def title(cell: Run) -> str:
-    return f"{cell.task}, {cell.model}, {cell.steps} steps of {cell.rows} rows"
+    return f"{cell.task}, {cell.model}, {cell.steps} steps of {cell.rows} row{'s' * (cell.rows > 1)}"
 
 
-def spread(losses: list[float]) -> str:
-    return f"{mean(losses):.3f}" + f" ± {(max(losses) - min(losses)) / 2:.3f}" * (len(losses) > 1)
+def spread(values: list[float]) -> str:
+    return f"{mean(values):.3f}" + f" ± {(max(values) - min(values)) / 2:.3f}" * (len(values) > 1)
 
 
-def _rates(results: Results, run: Run) -> str:
-    rates = sorted({1e3 * results[replace(run, seed=seed)]["rate"] for seed in questions.SEEDS})
-    return f"{rates[0]:g}" + f" to {rates[-1]:g}" * (len(rates) > 1)
-
-
-def _cell_row(results: Results, cell: Run) -> list[str]:
-    tuned = questions.tuned_baseline(results, cell)
-    baseline, by_length = questions.over_seeds(results, tuned), questions.whitened_by_length(results, cell)
-    shortest, steps = min(by_length), questions.steps_to_reach(mean(baseline), by_length)
-    if shortest == cell.steps:
-        saving = "no clear gain"
-    else:
-        saving = f"{cell.steps / steps:.2f}" if steps else f"over {cell.steps / shortest:.1f}"
-    shorter = [f"{mean(losses):.3f} in {n}" for n, losses in sorted(by_length.items()) if n != cell.steps]
-    return [
-        f"{_rates(results, tuned)}, β₁ = {tuned.beta1:g}",
-        spread(baseline),
-        _rates(results, replace(cell, variant="whitened")),
-        spread(by_length[cell.steps]),
-        ", ".join(shorter),
-        saving,
-    ]
-
-
-def _ablation_row(results: Results, run: Run) -> list[str]:
-    found = results[run]
-    scores = [f"{found['loss']:.3f}", f"{found['exact_match']:.0%}"] if found["loss"] else ["diverged", ""]
-    return [f"{1e3 * found['rate']:g}", *scores]
-
-
-def _rate_row(results: Results, run: Run) -> list[str]:
-    sweep = questions.rate_sweep(results, run)
-    losses = [f"{sweep[multiple]:.3f}" if multiple in sweep else "" for multiple in (0.25, 0.5, 1, 2, 4)]
-    return [f"{1e3 * results[run]['rate']:g}", *losses, f"{min(sweep, key=sweep.__getitem__):g}"]
+def _markdown(headings: list[str], lines: list[list[str]]) -> str:
+    filled = [line + [""] * (len(headings) - len(line)) for line in (headings, ["---"] * len(headings), *lines)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in filled)
 
 
 def _table(results: Results, headings: list[str], runs: Iterable[Run], name: Callable[[Run], str], row: Row) -> str:
-    lines = [["", *headings], ["---"] * (len(headings) + 1)]
+    lines = []
     for run in runs:
         try:
             lines.append([name(run), *row(results, run)])
         except PendingError:
-            lines.append([name(run), "not finished", *[""] * (len(headings) - 1)])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+            lines.append([name(run), "not finished"])
+    return _markdown(["", *headings], lines)
 
 
-def cells_table(results: Results) -> str:
-    headings = ["Tuned rate", "Tuned LoRA", "Auto rate", "Whitened", "Whitened, in fewer steps", "Times fewer steps"]
-    return _table(results, headings, questions.CELLS, title, _cell_row)
+def _points(results: Results, cell: Run) -> list[Point]:
+    """Those that are known. A point may have to wait for its sweep."""
+    known = []
+    with suppress(PendingError):
+        for point in questions.points(results, cell):
+            known.append(point)  # noqa: PERF402
+    return known
 
 
-def ablations_table(results: Results) -> str:
-    headings = ["Rate", "Loss", "Exact match"]
-    return _table(results, headings, questions.ABLATIONS, lambda run: run.variant, _ablation_row)
+def cell_table(results: Results, cell: Run) -> str:
+    keys, lines = [key for key in _SCORES if key != "skills" or cell.is_chat_model], []
+    for point in _points(results, cell):
+        found = point.results(results)
+        scores = ["diverged" if found else "not finished"]
+        if found and all(result["loss"] for result in found):
+            rates = sorted({1e3 * result["rate"] for result in found})
+            scores = [f"{rates[0]:g}" + f" to {rates[-1]:g}" * (len(rates) > 1)]
+            scores += [spread([result[key] for result in found]) if key in found[0] else "" for key in keys]
+        lines.append([point.name, str(len(found)), *scores])
+    return _markdown([title(cell), "Seeds", "Rate", *map(_SCORES.__getitem__, keys)], lines or [["not finished"]])
+
+
+def steps_table(results: Results) -> str:
+    def row(results: Results, cell: Run) -> list[str]:
+        run = questions.shortest_whitened(results, cell)
+        return [str(run.steps), spread(questions.over_seeds(results, run))] if run else ["never"]
+
+    cells = [cell for cell in questions.SHORT_CELLS if cell.model == "135M"]
+    return _table(results, ["Steps in which `whitened` reaches tuned LoRA's loss", "Its loss"], cells, title, row)
 
 
 def rates_table(results: Results) -> str:
     def name(run: Run) -> str:
-        return f"{run.model}, rank {run.lora_rank}, `{run.variant}`"
+        return f"{run.model}, rank {run.lora_rank}, `{run.variant}` under AdamW"
+
+    def row(results: Results, run: Run) -> list[str]:
+        sweep = questions.rate_sweep(results, run)
+        losses = [f"{sweep[multiple]:.3f}" if multiple in sweep else "" for multiple in (0.25, 0.5, 1, 2, 4)]
+        return [f"{1e3 * results[run]['rate']:g}", *losses, f"{min(sweep, key=sweep.__getitem__):g}"]
 
     headings = ["Auto rate", "Loss at ¼ of it", "At ½", "At 1", "At 2", "At 4", "Best multiple"]
-    return _table(results, headings, questions.RATE_CHECKS, name, _rate_row)
+    return _table(results, headings, questions.RATE_CHECKS, name, row)
 
 
 def bases_table(results: Results) -> str:
@@ -95,36 +97,41 @@ def bases_table(results: Results) -> str:
     return _table(results, list(BASES), questions.ON_EVERY_BASE, lambda run: f"`{run.variant}`", row)
 
 
-def plot_curves(results: Results, path: Path) -> None:
-    """For each cell, the training loss by step above, and the held-out loss by the run's length below."""
-    figure = Figure(figsize=(3 * len(questions.CELLS), 5.6), layout="constrained")
-    for cell, (above, below) in zip(questions.CELLS, figure.subplots(2, len(questions.CELLS)).T, strict=True):
-        above.set_title(title(cell).replace("M, ", "M\n"), fontsize=10)
-        try:
-            _plot_cell(results, cell, above, below)
-        except PendingError:
-            above.text(0.5, 0.5, "not finished", ha="center", transform=above.transAxes)
-    figure.axes[0].set_ylabel("training loss, mean of the seeds")
-    figure.axes[len(questions.CELLS)].set_ylabel("final held-out loss of each seed")
-    figure.axes[0].legend()
-    figure.savefig(path, dpi=80)
+def plot(results: Results, path: Path) -> None:
+    """Loss against forgetting, in each cell where tuned LoRA and `whitened` have all their seeds."""
+    cells = {cell: _points(results, cell) for cell in questions.CELLS}
+    cells = {cell: own for cell, own in cells.items() if own and all(_is_finished(p, results) for p in own[:2])}
+    if not cells:
+        return
+    columns = min(len(cells), 4)
+    rows = -(-len(cells) // columns)
+    figure = Figure(figsize=(3.1 * columns, 0.4 + 2.9 * rows), layout="constrained")
+    for place, (cell, points) in enumerate(cells.items()):
+        axes = figure.add_subplot(rows, columns, place + 1)
+        for point in points:
+            _plot_point(axes, point, results)
+        axes.set(xscale="log", xlabel="forgetting, in nats", ylabel="held-out loss" * (place % columns == 0))
+        axes.set_title(title(cell), fontsize=10)
+        axes.tick_params(which="minor", labelbottom=False)
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.margins(0.15)
+        axes.grid(alpha=0.3)
+    marks, names = figure.axes[0].get_legend_handles_labels()
+    legend = dict(zip(names, marks, strict=True))
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=len(legend), frameon=False)
+    figure.savefig(path, dpi=90)
 
 
-def _plot_cell(results: Results, cell: Run, above: Axes, below: Axes) -> None:
-    tuned = questions.tuned_baseline(results, cell)
-    baseline, by_length = questions.over_seeds(results, tuned), questions.whitened_by_length(results, cell)
-    runs = {"tuned LoRA": tuned, "whitened": replace(cell, variant="whitened")}
-    for (label, run), finals in zip(runs.items(), ({cell.steps: baseline}, by_length), strict=True):
-        losses = np.mean([results[replace(run, seed=seed)]["training_losses"] for seed in questions.SEEDS], axis=0)
-        window = max(1, cell.steps // 20)
-        smooth = np.convolve(losses, np.ones(window) / window, "valid")
-        (line,) = above.plot(np.arange(len(smooth)) + (window + 1) / 2, smooth, label=label)
-        lengths = sorted(finals)
-        below.plot(lengths, [finals[steps] for steps in lengths], ".", color=line.get_color())
-        below.plot(lengths, [mean(finals[steps]) for steps in lengths], color=line.get_color())
-    below.axhline(mean(baseline), linestyle=":")
-    above.set(xlabel="step", yscale="log")
-    above.minorticks_off()
-    above.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
-    above.yaxis.set_major_formatter("{x:g}")
-    below.set(xlabel="steps in the run")
+def _is_finished(point: Point, results: Results) -> bool:
+    return len(point.results(results)) == len(point.seeds)
+
+
+def _plot_point(axes: Axes, point: Point, results: Results) -> None:
+    """A large mark is a mean, and the small ones around it are its seeds."""
+    found = [result for result in point.results(results) if result["loss"]]
+    x, y = ([result[key] for result in found] for key in ("unseen_drift", "loss"))
+    if found and point.name in _COLOURS:
+        axes.scatter(x, y, s=10, alpha=0.5, color=_COLOURS[point.name])
+        axes.scatter(mean(x), mean(y), s=70, color=_COLOURS[point.name], label=point.name.replace("`", ""))
+    elif found and point.run.variant.startswith("standard"):
+        axes.scatter(x, y, marker="x", color=_COLOURS[TUNED], label="LoRA with another rate, batch or mix")

@@ -15,7 +15,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from tools.bench.common import command
+from tools.study.full import train_all_weights
 from tools.study.other_text import general_rows, write_unseen
+from tools.study.skills import skills_kept
 from trainer import sft
 from trainer.metrics import read_metrics
 
@@ -34,22 +36,16 @@ TASKS = {
     "advising": Task("train.jsonl", "dev.jsonl", 56, 112, {"prompt_template": "Question: {src}\nSQL:\n"}),
     "gsm8k": Task("train.jsonl", "test.jsonl", 48, 96, {"prompt_template": "Question: {src}\nAnswer:\n"}),
 }
-_WARM_UP = {"warmup_ratio": 0.1}
-_ADAMW = {"optim": "adamw"} | _WARM_UP
+_ADAMW = {"optim": "adamw", "warmup_ratio": 0.1, "loraga_init_samples": 64}
 VARIANTS: dict[str, dict[str, Any]] = {
-    "standard": {"lora_init": "standard"} | _ADAMW,
-    "standard, with general text": {"lora_init": "standard", "dataset_weights": [15, 1]} | _ADAMW,
     "default": {"lora_init": "lora_ga"},
     "whitened": {"lora_init": "whitened"},
-    "whitened, keeping nothing": {"lora_init": "whitened", "keep_other_text": 0},
-    "whitened, keeping more": {"lora_init": "whitened", "keep_other_text": 2},
-    "whitened, from the sketch": {"lora_init": "whitened", "loraga_estimator": "sketch"},
+    "whitened, keeping 0": {"lora_init": "whitened", "keep_other_text": 0},
+    "whitened, keeping 2": {"lora_init": "whitened", "keep_other_text": 2},
+    "standard": {"lora_init": "standard"} | _ADAMW,
+    "standard, with general text": {"lora_init": "standard", "dataset_weights": [15, 1]} | _ADAMW,
     "lora_ga": {"lora_init": "lora_ga", "loraga_stable_gamma": 64} | _ADAMW,
-    "lora_ga, γ = 1024": {"lora_init": "lora_ga", "loraga_stable_gamma": 1024} | _ADAMW,
-    "init alone": {"lora_init": "whitened"} | _ADAMW,
-    "optimizer alone": {"lora_init": "standard", "optim": "whitened"} | _WARM_UP,
-    # PEFT's scale of 1 on all linear layers, with the rate that its examples use.
-    "PEFT-style defaults": {"lora_init": "standard", "rslora": False, "lora_alpha": 8, "learning_rate": 2e-4},
+    "full": {"lora_init": "standard"} | _ADAMW,  # These keys give only its rows and its schedule.
 }
 BASES = {"float32": None, "int8": "weight_only_int8", "NF4": "nf4"}
 STORED = Path(__file__).with_name("results.jsonl")  # These are the results that the docs report.
@@ -69,6 +65,10 @@ class Run:
     seed: int = CHOOSING_SEED
     base: str = "float32"
 
+    @property
+    def is_chat_model(self) -> bool:
+        return self.model.endswith("Instruct")
+
     def keys(self, data: Path) -> dict[str, Any]:
         """The config, but for `output_dir`."""
         task, chosen = TASKS[self.task], {"learning_rate": self.rate, "adam_beta1": self.beta1}
@@ -84,7 +84,9 @@ class Run:
             "save_strategy": "no",
             "disable_tqdm": True,
         }
-        return keys | task.keys | VARIANTS[self.variant] | {key: x for key, x in chosen.items() if x is not None}
+        if not self.is_chat_model:  # It has a template of its own.
+            keys |= task.keys
+        return keys | VARIANTS[self.variant] | {key: x for key, x in chosen.items() if x is not None}
 
 
 class PendingError(Exception):
@@ -124,6 +126,10 @@ class Results:
     def _make(self, run: Run, data: Path, folder: Path) -> dict[str, Any]:
         print(run, flush=True)
         keys = run.keys(data) | {"output_dir": str(folder)}
+        folder.mkdir(exist_ok=True)
+        held_out, unseen = write_held_out(run, data, folder), write_unseen(run.task, data, folder)
+        if run.variant == "full":
+            return train_all_weights(keys, held_out, unseen)
         if "dataset_weights" in keys:
             general = general_rows(keys["model_name_or_path"], self._scratch)
             keys["dataset_name_or_path"] = [keys["dataset_name_or_path"], str(general)]
@@ -135,12 +141,13 @@ class Results:
             return {"rate": run.rate, "loss": None}
 
         # Each evaluation is a command of its own, since a training run would also evaluate the base model.
-        scores, unseen = _evaluate(keys, write_held_out(run, data, folder)), write_unseen(run.task, data, folder)
+        scores = _evaluate(keys, held_out)
         base = self._scratch / f"base-{run.task}-{run.model}-{run.base}"  # All runs on one base share its loss.
         with FileLock(base.with_suffix(".lock")):
             known = read_metrics(base / "evaluations.jsonl")
             before = known[-1] if known else _evaluate(keys | {"output_dir": str(base), "eval_drift": False}, unseen)
         after = _evaluate(keys | {"drift_dataset_name_or_path": str(unseen)}, unseen)
+        skills = {"skills": skills_kept(keys["model_name_or_path"], folder, folder)} if run.is_chat_model else {}
         return {
             "rate": json.loads((folder / "adapter" / "loraga.json").read_text())["training"]["learning_rate"],
             "loss": round(scores["eval_loss"], 4),
@@ -148,8 +155,7 @@ class Results:
             "own_drift": round(scores["eval_drift"], 4),
             "unseen_drift": round(after["eval_drift"], 4),
             "unseen_rise": round(after["eval_loss"] - before["eval_loss"], 4),
-            "training_losses": [round(line["loss"], 3) for line in read_metrics(folder / "metrics.jsonl")],
-        }
+        } | skills
 
 
 def _evaluate(keys: dict[str, Any], rows: Path) -> dict[str, float]:
