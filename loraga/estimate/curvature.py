@@ -65,7 +65,7 @@ class SecondMoments:
         self._sums, self._matrices, self._tokens = sums, matrices, sums.zeros(1, 1)
         self._widths = [curvature_width(size) for size in sums.placement.shape]
         self._tests = [matrices.rows(sums.placement, axis, "curvature", self._widths[axis]) for axis in (0, 1)]
-        # These are the two sketches, and then the two diagonals.
+        # These are the two sketches, and then the two diagonals. Other text adds a sketch and a diagonal of its inputs.
         self.state = [*(sums.zeros(*test.shape) for test in self._tests), *(sums.zeros(len(t), 1) for t in self._tests)]
 
     def add(self, x: paddle.Tensor, dy: paddle.Tensor, tiles: Tiles) -> None:
@@ -78,11 +78,10 @@ class SecondMoments:
 
     def add_inputs_of(self, other: "SecondMoments", weight: float) -> None:
         """Its tokens are not counted, and its output gradients are left out."""
-        for index in (0, 2):
-            self.state[index] = self.state[index] + other.state[index] * weight
+        self.state += [other.state[0] * weight, other.state[2] * weight]
 
     def is_finite(self) -> bool:
-        return all(bool(paddle.isfinite(diagonal.sum())) for diagonal in self.state[2:])
+        return all(bool(paddle.isfinite(diagonal.sum())) for diagonal in self.state[2:4])
 
     def part(self, start: int, stop: int) -> "SecondMoments":
         """The moments of these modules, in the same memory."""
@@ -93,16 +92,19 @@ class SecondMoments:
     def curvature(self) -> Curvature:
         """Call it once, on every process that holds a part of the modules."""
         tokens = self._sums.over_tokens(self._tokens.clone())
-        sides: list[Side] = []
-        for axis in (0, 1):
-            own = paddle.concat([self.state[axis], self.state[2 + axis]], axis=2)
+
+        def fit(axis: int, parts: list[paddle.Tensor], prior: paddle.Tensor | None) -> Side:
+            own = paddle.concat(parts, axis=2)
             whole = self._sums.whole(own, axis) if axis == self._sums.placement.axis else self._sums.over_tokens(own)
             test = self._matrices.whole(whole.shape[1], "curvature", self._widths[axis])
             sketch, diagonal = whole[..., :-1].contiguous(), whole[..., -1:].contiguous()
-            # Only the inputs tell how narrow the sample is. Output gradients span few directions on varied text too.
-            prior = sides[0].prior if sides else None
-            sides.append(fit_side(sketch, test, diagonal, tokens, _DAMPING[axis], prior))
-        return Curvature(sides[0], sides[1], tokens)
+            return fit_side(sketch, test, diagonal, tokens, _DAMPING[axis], prior)
+
+        # Only the task's own inputs tell how narrow it is. Output gradients span few directions on varied text too.
+        inputs = fit(0, self.state[0:4:2], None)
+        if other := self.state[4:]:
+            inputs = fit(0, [own + added for own, added in zip(self.state[0:4:2], other, strict=True)], inputs.prior)
+        return Curvature(inputs, fit(1, self.state[1:4:2], inputs.prior), tokens)
 
 
 def choose_paces(own: Mapping[str, ModuleCurvature], layout: Layout) -> dict[str, float]:

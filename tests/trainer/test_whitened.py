@@ -105,7 +105,8 @@ def test_other_text_joins_the_inputs_moments(settings, llama, rows, monkeypatch,
         test = seeding.gaussian((x.shape[1], width), 42, "curvature", width)
         found = dense.stored_whitening(stored, f"{name}.lora_A")
         errors = []
-        for p, *_ in (dense.whitening(x, test, 0.5, added=added), dense.whitening(x, test, 0.5)):
+        alone, _, prior = dense.whitening(x, test, 0.5)  # Other text must not hide how narrow the task is.
+        for p in (dense.whitening(x, test, 0.5, prior, added=added)[0], alone):
             errors.append(worst_error({0: found}, {0: p * np.trace(found) / np.trace(p)}))
         assert errors[0] < 1e-3 < 0.1 * errors[1], name
     assert status(SFT, settings, max_steps=2) == 2 and "keep_other_text was 2.0" in capsys.readouterr().err
