@@ -89,6 +89,15 @@ def test_the_init_is_that_of_the_command(settings, llama, data, tmp_path, method
     loraga.apply_init(loraga.load_model(llama, **keys), expected / "init")
 
 
+def test_the_smaller_init_of_a_short_command_serves_a_script(settings, llama, tmp_path):
+    rows = [{"input_ids": ids, "labels": ids} for ids in np.random.default_rng(0).integers(3, 50, (70, 60)).tolist()]
+    del settings["loraga_init_samples"]
+    output = run(INIT, settings, dataset_name_or_path=tiny.write_jsonl(tmp_path / "rows.jsonl", rows))
+    model = loraga.load_model(llama, lora_rank=4)
+    init = loraga.LoRAGATrainer(model=model, args=stock.arguments(output), **loraga.load_data(rows, model)).initialize()
+    assert len(init.manifest["sample"]["rows"]) == 16
+
+
 def test_the_inits_keys_reach_the_trainer_and_a_save_keeps_the_template(llama, tmp_path, capsys):
     model = loraga.load_model(llama, lora_init="lora_one", loraga_init_samples=3, prompt_template="Q: {src}")
     common = {"args": stock.arguments(tmp_path), "train_dataset": ROWS, "data_collator": stock.collate}

@@ -1,6 +1,6 @@
 """What the whitened method costs and saves, side by side. Run it on an otherwise idle machine.
 
-    python -m tools.benchmark_whitened --data DATA init step whole
+    python -m tools.benchmark_whitened --data DATA init step whole drift
 
 DATA is the folder that tools.compare_inits takes. `whole` reads that study's stored results.
 """
@@ -95,12 +95,42 @@ def whole(args: argparse.Namespace, folder: Path) -> None:
         print(f"| {title(cell)} | {plain:.0f} s | {whitened:.0f} s | {length} | {whitened / plain:.2f} |", flush=True)
 
 
+def drift(args: argparse.Namespace, folder: Path) -> None:
+    """The share of `eval_drift` in a run with nothing set but its length and its held-out rows."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    from loraga.compat.cpu import choose_mkl_kernels
+
+    choose_mkl_kernels()
+    from trainer import sft
+    from trainer.drift import Drift
+
+    seconds: list[float] = []
+    measure = Drift.measure
+
+    def timed(*inputs: Any) -> float:
+        start, value = time.perf_counter(), measure(*inputs)
+        seconds.append(time.perf_counter() - start)
+        return value
+
+    Drift.measure = timed  # type: ignore[method-assign, assignment]
+    keys = Run("banking77", "135M", 8, args.steps, "default").keys(args.data)
+    keys |= {"eval_split": 200, "output_dir": tempfile.mkdtemp(dir=folder)}
+    start = time.perf_counter()
+    if status := sft.main(common.command("trainer.sft", keys)[3:]):
+        sys.exit(status)
+    total = time.perf_counter() - start
+    print(
+        f"{len(seconds)} measures of the drift took {sum(seconds):.1f} s of {total:.0f} s: {sum(seconds) / total:.1%}"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--tasks", nargs="+", default=["banking77", "advising", "gsm8k"], help="for init and whole")
     parser.add_argument("--repeats", type=int, default=1, help="for init")
-    common.run_parts(parser, init, step, whole)
+    parser.add_argument("--steps", type=int, default=400, help="for drift")
+    common.run_parts(parser, init, step, whole, drift)
 
 
 if __name__ == "__main__":

@@ -4,12 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
-import numpy as np
 import paddle
 import paddle.nn.functional as F
 
 from loraga.compat.layers import full_precision
-from loraga.data.batches.rows import IGNORE, Row
+from loraga.data.batches.rows import Row
 from loraga.data.tokens.stored import StoredRows
 from loraga.job.own_text import write_own_text
 from loraga.job.run import Run
@@ -47,9 +46,9 @@ class Drift:
         run, before = self._run, self._start_states
         if before is None:
             with run.as_start():
-                before = self._states(batches)
+                before = run.passes.labelled_outputs(batches)
             self._start_states = None if self._given else before
-        after, total = self._states(batches), 0.0
+        after, total = run.passes.labelled_outputs(batches), 0.0
         step = math.ceil(_LOGITS_AT_ONCE / run.plan.model.architecture.vocab_size)
         for old, new in zip(before, after, strict=True):
             for start in range(0, len(old), step):
@@ -57,17 +56,6 @@ class Drift:
                     reference = self._probs(old[start : start + step])
                 total += float((reference * (reference / self._probs(new[start : start + step])).log()).sum())
         return total
-
-    def _states(self, batches: Sequence[MicroBatch]) -> list[paddle.Tensor]:
-        """The final states of each micro-batch's labelled tokens."""
-        states = []
-
-        def keep(hidden: paddle.Tensor, batch: MicroBatch) -> None:
-            if len(labelled := np.flatnonzero(batch.labels != IGNORE)):
-                states.append(paddle.gather(hidden, paddle.to_tensor(labelled)))
-
-        self._run.passes.forward(batches, keep)
-        return states
 
     def _probs(self, hidden: paddle.Tensor) -> paddle.Tensor:
         """On CPU, Paddle's `log_softmax` takes a quarter of a second for each token of a real vocabulary."""

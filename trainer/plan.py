@@ -144,8 +144,15 @@ class TrainingPlan(Plan):
     def order(self) -> dict[str, Any]:
         """What a run must share with its checkpoint."""
         order = self.steps.order() | self.config.model_dump(include={"optim", "train_unlearned_tokens"})
-        order["keep_other_text"] = self.config.other_text_weight or 0.0
+        order["keep_other_text"] = self._other_text_weight()
         return order | {"init_adapter_digest": self.start.digest if self.start else "unset"}
+
+    def _other_text_weight(self) -> float:
+        """That of the whitening with which the run trains, which a named init may bring."""
+        named = self.request.named_init() if self.config.loraga_init_path and self.config.whitens else None
+        if named and named.record and named.whitening is not None:
+            return named.record.settings.keep_other_text
+        return self.config.other_text_weight or 0.0
 
     @cached_property
     def record(self) -> RunRecord:

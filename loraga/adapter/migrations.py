@@ -35,6 +35,8 @@ def migrate(stored: dict[str, Any]) -> None:
         order["optim"] = "adamw"
         training.setdefault("learning_rate", _part(training, "settings").get("learning_rate"))
 
+    order.setdefault("keep_other_text", 0.0)  # Version 0.1 whitened against the task alone.
+
     # In version 0.1, only GRPO and PPO could start from an adapter, and their reference stayed the base model.
     if order.setdefault("init_adapter_digest", "unset") != "unset" and order.get("algorithm") in ("GRPO", "PPO"):
         _part(training, "settings").setdefault("reference_policy", "base")

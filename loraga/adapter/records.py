@@ -246,7 +246,7 @@ class Order(_Part):
     dataloader_drop_last: bool
     data_digest: str
     optim: Optim
-    keep_other_text: float = 0.0
+    keep_other_text: float
 
 
 class RunRecord(_Part):

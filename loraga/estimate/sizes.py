@@ -47,6 +47,13 @@ def whitening_bytes(blocks: Iterable[Block]) -> int:
     return 4 * sum(count * held * (curvature_width(size) + 1) for block, count in counts for size, held in block.sides)
 
 
+def other_text_bytes(blocks: Iterable[Block]) -> int:
+    """What other text adds to that, from its pass until the SVD. Only the inputs' side is kept."""
+    return 4 * sum(
+        count * block.held_rows * (curvature_width(block.rows) + 1) for block, count in Counter(blocks).items()
+    )
+
+
 def state_bytes(blocks: Sequence[Block], sketch_width: int | None, *, whitened: bool = False) -> int:
     """What one process keeps during the estimate: exact blocks, or sketches of this width."""
     count = 0

@@ -7,7 +7,7 @@ import numpy as np
 
 from loraga import console
 from loraga.adapter.files import MANIFEST, REPORT, Init, write_init
-from loraga.adapter.records import Findings, Manifest, MeasuredRate, Process
+from loraga.adapter.records import Findings, InitRecord, Manifest, MeasuredRate, Process
 from loraga.adapter.request import InitRequest
 from loraga.data.batches.rows import Sample
 from loraga.errors import InputError, abbreviate
@@ -65,10 +65,9 @@ def _collect(setup: Setup, request: InitRequest, objective: Objective) -> tuple[
         return ModuleSums(ExactGradient(sums, matrices, setup.product_dtype, offload=config.gradient_offload), moments)
 
     with setup.phases.measure("estimate"):
+        other = _other_text(setup, objective.sample) if whitens else None  # Writing it takes memory, so it comes first.
         found = accumulate(setup, objective, start, halfway=ModuleSums.note_first_half, separate=whitens)
-        if whitens:
-            moments = [sums.moments for _, sums in found.collectors if sums.moments]
-            _add_other_text(setup, objective.sample, moments, matrices)
+        _add_other_text(setup, other, [sums.moments for _, sums in found.collectors if sums.moments], matrices)
     return found, matrices.byte_count + sum(sums.byte_count for _, sums in found.collectors)
 
 
@@ -79,14 +78,24 @@ def _second_moments(setup: Setup, objective: Objective, matrices: TestMatrices) 
     return accumulate(setup, objective, start, separate=True).collectors
 
 
-def _add_other_text(setup: Setup, sample: Sample, moments: list[SecondMoments], matrices: TestMatrices) -> None:
-    """`moments` are those of each target on the task's `sample`."""
+def _other_text(setup: Setup, sample: Sample) -> tuple[Objective, float] | None:
+    """The loss on that text, and the weight of each of its tokens beside one of the task's `sample`."""
     if setup.other_text is None:
-        return
+        return None
     objective = setup.other_text.objective()
     task_tokens, other_tokens = (sum(row.size for row in own.rows) for own in (sample, objective.sample))
-    for own, (_, other) in zip(moments, _second_moments(setup, objective, matrices), strict=True):
-        own.add_inputs_of(other, setup.other_text.weight * task_tokens / other_tokens)
+    return objective, setup.other_text.weight * task_tokens / other_tokens
+
+
+def _add_other_text(
+    setup: Setup, other: tuple[Objective, float] | None, moments: list[SecondMoments], matrices: TestMatrices
+) -> None:
+    """`moments` are those of each target on the task's sample."""
+    if other is None:
+        return
+    objective, weight = other
+    for own, (_, added) in zip(moments, _second_moments(setup, objective, matrices), strict=True):
+        own.add_inputs_of(added, weight)
 
 
 def _checked_findings(spectra: dict[str, Spectrum], request: InitRequest, layout: Layout) -> dict[str, Findings]:
@@ -122,9 +131,9 @@ def _tensors(name: str, spectrum: Spectrum, pace: float, request: InitRequest) -
 
 def measure_whitening(setup: Setup, objective: Objective, seed: int) -> dict[str, np.ndarray]:
     """The whitening of this process's modules, for a start that brings none. Call it on every rank."""
-    matrices = TestMatrices(seed)
+    matrices, other = TestMatrices(seed), _other_text(setup, objective.sample)
     found = _second_moments(setup, objective, matrices)
-    _add_other_text(setup, objective.sample, [moments for _, moments in found], matrices)
+    _add_other_text(setup, other, [moments for _, moments in found], matrices)
     curvatures: dict[str, ModuleCurvature] = {}
     for target, moments in found:
         curvatures |= dict(zip(target.modules, moments.curvature().by_module(), strict=True))
@@ -136,10 +145,10 @@ def measure_whitening(setup: Setup, objective: Objective, seed: int) -> dict[str
     }
 
 
-def store_rate(folder: Path, rate: MeasuredRate) -> None:
-    """Add an automatic learning rate to the manifest and the report of the init in `folder`."""
+def store_rate(folder: Path, rate: MeasuredRate, used: InitRecord | None) -> None:
+    """Add an automatic rate to the manifest and the report in `folder`, unless the init was `used` at another γ."""
     manifest = Manifest.read(folder / MANIFEST)
-    if manifest.learning_rate != rate:
+    if used and used.settings == manifest.settings and manifest.learning_rate != rate:
         manifest = manifest.model_copy(update={"learning_rate": rate})
         write_lines(folder / REPORT, [render_report(manifest)])
         write_lines(folder / MANIFEST, [json_text(manifest.stored())])

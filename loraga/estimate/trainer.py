@@ -9,10 +9,11 @@ import paddle
 from paddlenlp.trainer import Trainer
 
 from loraga import console
-from loraga.adapter.files import Init
+from loraga.adapter.files import MANIFEST, Init
 from loraga.adapter.inspect import describe_model
 from loraga.adapter.live import apply, keep_base_under, keeps_base
 from loraga.adapter.model import AdaptedModel
+from loraga.adapter.records import Manifest
 from loraga.adapter.request import InitRequest
 from loraga.adapter.stock_repairs import repair_stock_routing
 from loraga.config.method import LoRAGAConfig
@@ -59,8 +60,7 @@ class LoRAGATrainer(Trainer):
             with layout.all_or_raise():
                 sample, code = None, None
                 if config.init_path is None and config.method != "standard":
-                    size = config.sample_size(args.per_device_train_batch_size, layout.replicas)
-                    sample, code = objective.draw(size, args.seed), objective.code_digest()
+                    sample, code = objective.draw(self._sample_size(), args.seed), objective.code_digest()
             code = layout.gather(code)[0]  # A loss may hold its rank's number, but all ranks must decide alike.
             with layout.all_or_raise():
                 request = InitRequest(spec, modules, config, args.seed, sample, code=code)
@@ -69,6 +69,14 @@ class LoRAGATrainer(Trainer):
                 console.hint(f"{narrow}.")
             repair_stock_routing(self.model)
             return self.initialize_from(request, partial(self._setup, objective), lambda sample: objective)
+
+    def _sample_size(self) -> int:
+        """A command takes fewer rows than the default for a short run, and its init must serve a script too."""
+        config, args, path = self.loraga_config, self.args, Path(self.args.output_dir, "init", MANIFEST)
+        size = config.sample_size(args.per_device_train_batch_size, self._layout.replicas)
+        stored = Manifest.read(path) if path.exists() and not args.overwrite_output_dir else None
+        is_default = size == LoRAGAConfig.init_samples
+        return min(size, len(stored.sample.rows)) if is_default and stored and stored.data_source else size
 
     def initialize_from(
         self,

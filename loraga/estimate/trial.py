@@ -10,16 +10,14 @@ import paddle
 
 from loraga.adapter.files import WHITENING_PARTS, Tensors
 from loraga.adapter.layers import update_added
-from loraga.compat.layers import full_precision
 from loraga.config.rates import Effect
-from loraga.data.batches.rows import IGNORE, Sample
+from loraga.data.batches.rows import Sample
 from loraga.errors import InputError
 from loraga.estimate.accumulate import accumulate
 from loraga.estimate.gradients import FactorGradient, ThinSums
 from loraga.estimate.setup import Setup
 from loraga.factors.whitening import Whitening, equalized
 from loraga.objective import Objective
-from loraga.parallel.batches import MicroBatch
 from loraga.parallel.placement import FACTORS, Target, find_targets
 
 # The step comes from the sample's first rows, and is measured on its last ones. A few labels react several times
@@ -147,11 +145,4 @@ class _Outputs:
         return self._setup.layout.sum_over_replicas([total])[0] / self._count
 
     def _states(self) -> list[np.ndarray]:
-        states = []
-
-        def keep(hidden: paddle.Tensor, batch: MicroBatch) -> None:
-            with full_precision():
-                states.append(hidden.astype("float32").numpy()[np.flatnonzero(np.asarray(batch.labels) != IGNORE)])
-
-        self._setup.passes.forward(self._batches, keep)
-        return states
+        return [state.astype("float32").numpy() for state in self._setup.passes.labelled_outputs(self._batches)]

@@ -9,7 +9,7 @@ from typing import Any
 
 from loraga.adapter.files import MANIFEST, RECORD, WHITENING
 from loraga.adapter.migrations import FORMER_DEFAULT_RATES
-from loraga.adapter.records import AdapterRecord, InitRecord, Manifest, SampleRecord, Settings, Training
+from loraga.adapter.records import AdapterRecord, InitRecord, Manifest, SampleRecord, Training
 from loraga.config.method import Estimator, default_gammas
 from loraga.config.rl import GRPOConfig
 from loraga.config.schema import RunConfig
@@ -77,10 +77,6 @@ class EarlierResults:
     def _init(self) -> InitRecord | None:
         return self._record.init if isinstance(self._record, AdapterRecord) else self._record
 
-    @property
-    def _init_settings(self) -> Settings | None:
-        return self._init.settings if self._init else None
-
     def sample(self) -> SampleRecord | None:
         return self._init.sample if self._init else None
 
@@ -89,7 +85,7 @@ class EarlierResults:
         return training.order.stored().get("algorithm") if training else None
 
     def estimator(self) -> Estimator | None:
-        return self._init_settings.loraga_estimator if self._init_settings else None
+        return self._init.settings.loraga_estimator if self._init else None
 
     def template_date(self) -> str:
         """The date for a chat template to print: the one that the run began with, or else today's."""
@@ -104,15 +100,17 @@ class EarlierResults:
 
         Defaults follow the release, the rate and the device's memory, and a run must end as it began.
         """
-        if not self._config.do_train or self._init_settings is None:
+        if not self._config.do_train or self._init is None:
             return {}
         training = self._record.training if isinstance(self._record, AdapterRecord) else None
         kept = _kept_from_training(self._config, training, device) if training else {}
 
         # A measured rate suits any γ. A given one does not, so it keeps another γ only in the middle of a run.
-        config, gamma = self._config.with_keys(**kept), self._init_settings.loraga_stable_gamma
+        # An init that was made for a measured rate is scaled to this run's own γ instead.
+        config, gamma = self._config.with_keys(**kept), self._init.settings.loraga_stable_gamma
         defaults = default_gammas(config.lora_init)
-        may_keep_gamma = config.loraga_stable_gamma is None and (training or config.learning_rate == "auto")
+        suits_rate = config.learning_rate == "auto" and not self._init.gamma_for_auto_rate
+        may_keep_gamma = config.loraga_stable_gamma is None and (training or suits_rate)
         if may_keep_gamma and gamma in defaults and gamma != config.loraga_config().stable_gamma:
             kept["loraga_stable_gamma"] = gamma
         if "keep_other_text" not in config.model_fields_set and config.whitens and self._lacks_other_text(training):
@@ -121,10 +119,10 @@ class EarlierResults:
 
     def _lacks_other_text(self, training: Training | None) -> bool:
         """Whether the result comes from a whitening that was measured on the task alone."""
-        assert self.path and self._init_settings
+        assert self.path and self._init
         if training:
             return not training.order.keep_other_text
-        return self.path.with_name(WHITENING).exists() and not self._init_settings.keep_other_text
+        return self.path.with_name(WHITENING).exists() and not self._init.settings.keep_other_text
 
 
 def _kept_from_training(config: RunConfig, training: Training, device: str) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from loraga.estimate.sizes import (
     CPU_BATCH_TOKENS,
     Block,
     experts_solved_at_once,
+    other_text_bytes,
     state_bytes,
     svd_bytes,
     whitening_bytes,
@@ -67,7 +68,8 @@ def stage_memory(plan: ModelPlan) -> list[StageMemory]:
             if entry.role == "linear":
                 float_weights[layer_index(name)] += math.prod(held)
         blocks = list(modules.values())
-        exact, sketch = (state_bytes(blocks, w, whitened=config.whitens) for w in (None, sketch_width))
+        other_text = other_text_bytes(blocks) if config.other_text_weight else 0
+        exact, sketch = (state_bytes(blocks, w, whitened=config.whitens) + other_text for w in (None, sketch_width))
         # One tile of a weight is unpacked at a time, by way of about three float32 copies.
         unpacking = 3 * 4 * min(largest_packed, 2**22 if plan.device == "cpu" else 2**26)
         whitening = whitening_bytes(blocks)

@@ -40,8 +40,8 @@ _PER_HOST_KEYS = set(
     """.split()  # noqa: SIM905
 )
 # By default the sample is this share of the rows that the run trains on. The whitening needs enough rows and tokens
-# all the same, and the last layer's gradient has no more directions than there are labels.
-_SHARE_OF_RUN, _FEWEST_ROWS, _FEWEST_TOKENS, _LABELS_PER_RANK = 1 / 20, 16, 768, 16
+# all the same. The rate's trial needs labels, and so does the last layer's gradient, which has a direction for each.
+_SHARE_OF_RUN, _FEWEST_ROWS, _FEWEST_TOKENS, _FEWEST_LABELS, _LABELS_PER_RANK = 1 / 20, 16, 768, 144, 16
 _CONFIG_METADATA_KEYS = {"_name_or_path", "transformers_version", "paddlenlp_version"}
 TOKENS_CHANGED = (
     "this release reads some of the data more faithfully, so its tokens have changed since these results were "
@@ -105,24 +105,24 @@ class Plan:
             self._sample, self.sample_notes = self._draw_rows()
 
     def _draw_rows(self) -> tuple[Sample, list[str]]:
-        sample, notes = self.train_data.sample(self.sample_size, self.config.seed)
-        return sample.part(slice(self._rows_worth_reading(sample))), notes
+        """Unless the config gives the sample's size, that of an earlier result stands, or else it follows the run."""
+        config = self.config
+        if config.loraga_init_iters or "loraga_init_samples" in config.model_fields_set:
+            return self.train_data.sample(self.sample_size, config.seed)
+        stored = self.earlier.sample()
+        sample, notes = self.train_data.sample(max(self.sample_size, len(stored.rows) if stored else 0), config.seed)
+        return sample.part(slice(len(stored.rows) if stored else self._rows_worth_reading(sample))), notes
 
     def _rows_worth_reading(self, sample: Sample) -> int:
-        """Unless the config gives the sample's size, a short run takes only the first rows, so that its init pays."""
-        config = self.config
-        is_given = config.loraga_init_iters or "loraga_init_samples" in config.model_fields_set
-        # The gradient of a reward or a preference is noisy, and so is that of an expert, which sees few of the tokens.
-        if is_given or not config.only_imitates or any(expert_index(name) is not None for name in self.model.targets):
+        """A short run takes only the first rows, so that its init pays for itself."""
+        config, size = self.config, self._size_of_run(sample)
+        # The gradient of a reward or a preference is noisy. An expert or a source has only its share of the sample.
+        has_experts = any(expert_index(name) is not None for name in self.model.targets)
+        if not config.only_imitates or has_experts or config.dataset_weights:
             return len(sample.rows)
-        if stored := self.earlier.sample():  # A run may be extended, and keeps its init.
-            return len(stored.rows)
-        size = self._size_of_run(sample)
-        return max(
-            _FEWEST_ROWS,
-            math.ceil(size.rows * size.steps * _SHARE_OF_RUN),
-            sample.rows_holding(tokens=_FEWEST_TOKENS, labels=_LABELS_PER_RANK * config.lora_rank),
-        )
+        labels = max(_FEWEST_LABELS, _LABELS_PER_RANK * config.lora_rank)
+        enough = max(_FEWEST_ROWS, sample.rows_holding(tokens=_FEWEST_TOKENS, labels=labels))
+        return max(enough, math.ceil(size.rows * size.steps * _SHARE_OF_RUN))
 
     def _open_weights(self) -> None:
         """Check the files against config.json. `convert_model` later makes them ready for loading."""

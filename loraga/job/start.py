@@ -81,7 +81,7 @@ def tune(run: Run, folder: Path, draw: Callable[[], Sample]) -> Tuning:
     console.say(describe_rate(rate, init))
     with run.layout.all_or_raise():
         if run.layout.is_first and init.path == folder / "init":
-            store_rate(folder / "init", rate)
+            store_rate(folder / "init", rate, init.record)
     return Tuning(rate.value, rate, whitening)
 
 

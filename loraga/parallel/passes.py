@@ -15,6 +15,7 @@ from paddle.distributed.fleet.meta_parallel import PipelineLayer, PipelineParall
 
 from loraga.compat.layers import frozen_pipeline_overrides, full_precision, needing_gradient
 from loraga.compat.patching import do_nothing, overridden
+from loraga.data.batches.rows import IGNORE
 from loraga.parallel.batches import MicroBatch
 from loraga.parallel.layout import Layout
 
@@ -70,6 +71,17 @@ class Passes:
         self._model.eval()
         with paddle.no_grad():
             self._run(batches, no_loss, tick)
+
+    def labelled_outputs(self, batches: Sequence[MicroBatch]) -> list[paddle.Tensor]:
+        """The outputs of each packed micro-batch at its labelled tokens. Only the last stage has any."""
+        outputs = []
+
+        def keep(output: paddle.Tensor, batch: MicroBatch) -> None:
+            if len(labelled := np.flatnonzero(np.asarray(batch.labels) != IGNORE)):
+                outputs.append(paddle.gather(output, paddle.to_tensor(labelled)))
+
+        self.forward(batches, keep)
+        return outputs
 
     def backward(
         self, batches: Sequence[MicroBatch], loss: Loss, tick: Tick = do_nothing, pause: Pause | None = None

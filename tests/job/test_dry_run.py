@@ -32,6 +32,8 @@ RECIPES = {
 def test_predicts_what_a_run_holds(settings, tmp_path, estimator, model_type):
     model = tiny.write_model(tmp_path / "model", model_type)
     settings["model_name_or_path"] = str(model)
+    if estimator == "sketch":
+        settings |= {"optim": "whitened", "keep_other_text": 0.25}
     (stage,) = stage_memory(ModelPlan.make(check_config(settings, RunConfig), "cpu"))
     assert stage.weights == sum(weight.nbytes for weight in stock.weights(stock.load(model)).values())
     (process,) = manifest(run(INIT, settings, loraga_estimator=estimator))["processes"]

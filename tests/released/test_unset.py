@@ -8,7 +8,7 @@ import pytest
 
 from loraga.adapter.files import Adapter
 from tests.released.make_unset import RUNS, SETTINGS
-from tests.support.commands import INIT, SFT, adapter_factors, init_factors, metrics, run, worst_error
+from tests.support.commands import INIT, SFT, adapter_factors, init_factors, metrics, run, status, worst_error
 
 STORED = Path(__file__).with_name("1-unset")
 
@@ -31,6 +31,12 @@ def test_it_is_finished_and_resumes_to_the_released_result(name, capsys):
     for key in ("learning_rate", "loss", "grad_norm"):
         assert metrics(output, key) == pytest.approx(metrics(STORED / name, key), rel=1e-3, abs=1e-6)
     assert worst_error(adapter_factors(output / "adapter"), adapter_factors(STORED / name / "adapter")) < 1e-3
+
+
+def test_other_text_cannot_join_a_released_whitening_midway(capsys):
+    keys = RUNS["whitened"][1] | {"output_dir": "new", "resume_from_checkpoint": "whitened/checkpoint-2"}
+    assert status(SFT, SETTINGS | keys, keep_other_text=2) == 2
+    assert "keep_other_text was 0.0 and is now 2.0" in capsys.readouterr().err
 
 
 def test_a_named_checkpoint_brings_its_defaults_to_a_new_folder():

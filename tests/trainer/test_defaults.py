@@ -81,11 +81,15 @@ def test_a_run_that_is_given_a_rate_midway_keeps_its_optimizer_and_gamma(unset, 
     assert "keeps optim: whitened, loraga_stable_gamma: 1000000" in capsys.readouterr().out
 
 
-def test_rollouts_start_from_larger_factors_even_if_the_init_was_made_for_sft(unset, tmp_path):
+@pytest.mark.parametrize("is_named", [True, False])
+def test_another_run_starts_from_larger_factors_even_if_the_init_was_made_for_sft(unset, tmp_path, is_named):
     made = run(INIT, unset)
-    keys = tiny.ROLLOUTS | {"loraga_init_path": made / "init", "output_dir": tmp_path / "grpo", "max_steps": 1}
-    start = Adapter.load(run(GRPO, unset | keys) / "adapter").start
+    stored = manifest(made)
+    keys = tiny.ROLLOUTS | {"loraga_init_path": made / "init", "output_dir": tmp_path / "grpo"}
+    output = run(GRPO, unset | keys, max_steps=1) if is_named else run(SFT, unset, optim="adamw")
+    start = Adapter.load(output / "adapter").start
     assert worst_error(start, {name: 1000 / 64 * factor for name, factor in init_factors(made).items()}) < 1e-5
+    assert manifest(made) == stored
 
 
 def test_other_text_is_kept_by_default_and_its_init_serves_a_given_rate_too(unset, tmp_path, capsys):
@@ -103,6 +107,7 @@ def test_a_named_whitening_that_has_another_weight_is_reported(unset, tmp_path, 
     for weight, is_reported in ((0, False), (0.5, True)):
         run(SFT, unset | keys, keep_other_text=weight, output_dir=tmp_path / str(weight))
         assert ("was made with keep_other_text: 0," in capsys.readouterr().err) == is_reported
+        assert training(tmp_path / str(weight))["order"]["keep_other_text"] == 0
 
 
 @pytest.mark.parametrize(
@@ -112,8 +117,10 @@ def test_a_named_whitening_that_has_another_weight_is_reported(unset, tmp_path, 
         (60, 30, {"max_steps": 80}, 32),  # That is a twentieth of the run.
         (60, 30, {"max_steps": 1000}, 64),
         (32, 30, {}, 24),  # They hold 768 tokens.
-        (60, 2, {}, 32),  # They hold 16 labels for each of the four ranks.
-        (60, 30, {"loraga_init_samples": 64}, 64),
+        (60, 4, {}, 36),  # They hold 144 labels.
+        (60, 6, {"lora_rank": 12}, 32),  # They hold 16 labels for each rank.
+        (60, 30, {"dataset_weights": [1]}, 64),
+        (60, 30, {"loraga_init_samples": 68}, 68),
     ],
 )
 def test_the_sample_follows_the_runs_size(settings, tmp_path, length, labels, keys, rows):
@@ -124,7 +131,8 @@ def test_the_sample_follows_the_runs_size(settings, tmp_path, length, labels, ke
     sample = manifest(run(INIT, settings | keys))["sample"]
     assert sample["rows"] == draw_order(70, 42)[:rows].tolist()
     # A run of another length keeps the stored sample.
-    assert manifest(run(INIT, settings, max_steps=100))["sample"] == sample
+    keys = {key: value for key, value in keys.items() if key != "loraga_init_samples"} | {"max_steps": 100}
+    assert manifest(run(INIT, settings | keys))["sample"] == sample
 
 
 def test_the_sketch_is_taken_where_the_exact_gradient_has_no_room(settings, tmp_path, monkeypatch, capsys):
