@@ -106,7 +106,7 @@ def prefix(data: Path, folder: Path) -> None:
 
 def loss(data: Path, folder: Path) -> None:
     """PEFT at the study's tuned settings, against the study's shortest whitened run that reached that loss."""
-    results, cell = Results(STORED), questions.FIRST_CELL
+    results, cell = Results(STORED, data, folder), questions.FIRST_CELL
     tuned = replace(questions.tuned_baseline(results, cell), seed=1)
     whitened = replace(questions.shortest_whitened(results, cell) or replace(cell, variant="whitened"), seed=1)
     plan = _plan(tuned.keys(data) | {"eval_dataset_name_or_path": str(write_held_out(tuned, data, folder))}, folder)

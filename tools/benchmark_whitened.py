@@ -2,7 +2,7 @@
 
     python -m tools.benchmark_whitened --data DATA init step whole drift
 
-DATA is the folder that tools.compare_inits takes. `whole` reads that study's stored results.
+DATA is the folder that tools.compare_inits takes. `whole` first makes the runs of that study that it needs and lacks.
 """
 
 import argparse
@@ -34,6 +34,7 @@ def init(args: argparse.Namespace, folder: Path) -> None:
         seconds: dict[str, list[float]] = {"lora_ga": [], "whitened": []}
         for variant in [*seconds] * args.repeats:
             keys = Run(task, "135M", 16, 40, variant, rate=1e-3).keys(args.data)
+            keys |= {"loraga_init_samples": 64, "keep_other_text": 0}
             seconds[variant].append(_seconds("loraga.init", keys, folder))
         plain, whitened = map(median, seconds.values())
         print(f"| {task} | {plain:.1f} s | {whitened:.1f} s | {whitened / plain:.2f} |", flush=True)
@@ -85,7 +86,7 @@ def step(args: argparse.Namespace, folder: Path) -> None:
 
 def whole(args: argparse.Namespace, folder: Path) -> None:
     """One run of tuned LoRA, against the study's shortest whitened run that reached its mean loss."""
-    results = Results(STORED)
+    results = Results(STORED, args.data, folder)
     print("| | Tuned LoRA | Whitened | Its steps | Ratio |\n| --- | --- | --- | --- | --- |")
     for cell in (cell for cell in questions.SHORT_CELLS if cell.task in args.tasks and cell.model == "135M"):
         shortest = questions.shortest_whitened(results, cell)

@@ -145,7 +145,7 @@ def _size_of(drift: float) -> str:
     """docs/evaluation.md says what these sizes have meant for the loss on other text."""
     if drift < 0.1:
         return "small"
-    return "moderate" if drift < 0.3 else "large. Check its other skills, and see keep_other_text"
+    return "moderate" if drift < 0.3 else "large. Check its other skills"
 
 
 def _say(heading: str, metrics: dict[str, float]) -> None:
