@@ -144,9 +144,10 @@ class TrainingPlan(Plan):
     def order(self) -> dict[str, Any]:
         """What a run must share with its checkpoint."""
         order = self.steps.order() | self.config.model_dump(include={"optim", "train_unlearned_tokens"})
-        order["keep_other_text"] = self._other_text_weight()
+        order["keep_other_text"] = self._other_text_weight
         return order | {"init_adapter_digest": self.start.digest if self.start else "unset"}
 
+    @cached_property
     def _other_text_weight(self) -> float:
         """That of the whitening with which the run trains, which a named init may bring."""
         named = self.request.named_init() if self.config.loraga_init_path and self.config.whitens else None

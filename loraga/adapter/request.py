@@ -103,11 +103,11 @@ class InitRequest:
             problems += config_changes(stored.base_config, self.architecture)
         settings = wanted.settings.stored()
         del settings["lora_rank"], settings["lora_alpha"], settings["rslora"]  # `misfits` has compared their effect.
-        settings.pop("keep_other_text", None)
+        settings.pop("keep_other_text", None)  # It counts only for a whitening that is stored and wanted.
         problems += describe_changes(stored.settings.stored(), settings)
         if init.whitening is not None and self.keep_other_text is not None:
-            weights = stored.settings.keep_other_text, self.keep_other_text
-            problems += describe_changes(*({"keep_other_text": weight} for weight in weights))
+            stored_weight = {"keep_other_text": stored.settings.keep_other_text}
+            problems += describe_changes(stored_weight, {"keep_other_text": self.keep_other_text})
         if stored.code and wanted.code and stored.code != wanted.code:
             problems.append("the code of the reward or the loss has changed, or a setting that this code reads")
         before, now = stored.sample, wanted.sample
