@@ -11,16 +11,12 @@ from loraga.generate import Answerer
 from tests.support import tiny
 
 CONTEXT = 120
-TEMPLATE = (
-    "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
-    "{% if add_generation_prompt %}[assistant]{% endif %}"
-)
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tiny.write_model(tmp_path_factory.mktemp("chat"), num_hidden_layers=1, max_position_embeddings=CONTEXT)
-    return tiny.write_tokenizer(folder, chat_template=TEMPLATE)
+    return tiny.write_tokenizer(folder, chat_template=tiny.TEMPLATE)
 
 
 class Reciter:
@@ -88,7 +84,7 @@ def test_only_at_a_terminal_it_goes_on_after_a_long_message_or_ctrl_c(chat, caps
 
 
 def test_a_system_prompt_that_the_template_drops_is_named_once(chat, tmp_path, capsys):
-    (tmp_path / "t.jinja").write_text(TEMPLATE.replace("in messages", "in messages if m.role != 'system'"))
+    (tmp_path / "t.jinja").write_text(tiny.TEMPLATE.replace("in messages", "in messages if m.role != 'system'"))
     chat("a\nb\n", "ok", "--system", "Be brief.", "--chat_template", tmp_path / "t.jinja")
     assert capsys.readouterr().err.count("in the chat template") == 1
 

@@ -35,7 +35,6 @@ from loraga.parallel.placement import Placement, is_expert_local
 from trainer.banks import Banks, Parameters
 from trainer.checkpoints import SavedStep
 from trainer.divergence import DivergenceError
-from trainer.plan import TrainingPlan
 from trainer.steps import Steps
 
 Gradients = list[tuple[paddle.Tensor, paddle.Tensor]]  # Each parameter comes with its gradient.
@@ -274,10 +273,8 @@ class _BankedWhitenedOptimizer(WhitenedOptimizer):
 
 def _row_steps(run: Run) -> np.ndarray:
     """The step size of each token that has rows. One that an earlier run has trained needs no large steps."""
-    assert isinstance(run.plan, TrainingPlan)
-    inherited = run.plan.inherited_rows
-    is_new = ~np.isin(run.decoder.token_ids.get(MAIN, ()), inherited.ids if inherited else ())
-    return np.where(is_new & run.plan.imitates, _NEW_ROW_STEP, _ROW_STEP)
+    is_new = np.isin(run.decoder.token_ids.get(MAIN, ()), list(run.new_token_ids))
+    return np.where(is_new & (run.plan.config.imitation != "none"), _NEW_ROW_STEP, _ROW_STEP)
 
 
 class _UnscaleAndClip(paddle.nn.clip.ClipGradBase):

@@ -16,6 +16,7 @@ from loraga.errors import InputError
 from loraga.job.data import HELD_OUT
 from loraga.job.earlier import numbered_checkpoints
 from loraga.job.plan import Plan
+from trainer.drift_chats import chat_prompts
 from trainer.metrics import METRICS, is_training_log
 from trainer.steps import Steps
 
@@ -52,11 +53,10 @@ class TrainingPlan(Plan):
         if config.drift_dataset_name_or_path and config.eval_drift:
             self.drift_rows, notes = self.data.other_text().tokenize(hide_progress=config.disable_tqdm)
             self.notes += notes
-
-    @property
-    def imitates(self) -> bool:
-        """Whether the loss raises the probability of given answers, as opposed to only comparing or scoring answers."""
-        return self.needs_answers
+        self.drift_prompts: list[list[int]] = []
+        if self.evaluates and config.eval_drift and self.drift_rows is None:
+            self.drift_prompts, notes = chat_prompts(self)
+            self.notes += notes
 
     def _check_evaluation(self) -> None:
         config = self.config

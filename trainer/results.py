@@ -125,8 +125,6 @@ class Results:
             console.say(f"  training {headline}  {logged[0]:.4f} at first, {logged[-1]:.4f} at last")
         if (drift := curve(self.log.lines, "eval_drift").get(result_step)) is not None:
             console.say(f"  drift on other text  {drift:.3f} nats a token, which is {_size_of(drift)}")
-            if plan.encoder.chat_template and plan.drift_rows is None:
-                console.say("    That text has no chat template. To watch chats, set drift_dataset_name_or_path.")
         if self.log.lines:
             console.say(f"  plot  {plan.output_dir / f'{headline}.png'}")
         adapter = shlex.quote(str(plan.output_dir / "adapter"))

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from loraga.config.method import Positive
-from loraga.config.schema import NotNegative, ReferencePolicy, RunConfig, SourceLoss, Text, key
+from loraga.config.schema import Imitation, NotNegative, ReferencePolicy, RunConfig, SourceLoss, Text, key
 
 _Metric = Literal["loss", "eval_loss", "accuracy", "eval_accuracy", "margin", "eval_margin"]
 LOSS_KEYS = ("loss_type", "beta", "label_smoothing", "simpo_gamma", "sft_loss_ratio")
@@ -17,7 +17,6 @@ class DPOConfig(RunConfig):
     """Batch sizes, `eval_split` and `loraga_init_samples` count pairs."""
 
     sequences_in_a_row: ClassVar[int] = 2
-    only_imitates: ClassVar[bool] = False
 
     metric_for_best_model: _Metric | SourceLoss | None = key(None, "what makes a checkpoint the best; loss by default")
 
@@ -35,6 +34,12 @@ class DPOConfig(RunConfig):
             self.__dict__["beta"] = _SIMPO_BETA
         if self.loss_type == "orpo" and "sft_loss_ratio" not in self.model_fields_set:
             self.__dict__["sft_loss_ratio"] = 1.0
+
+    @property
+    def imitation(self) -> Imitation:
+        if not self.sft_loss_ratio:
+            return "none"
+        return "most" if self.loss_type == "orpo" else "some"
 
     @property
     def has_reference(self) -> bool:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from loraga.config.method import Count, LoRAGAConfig, Positive
-from loraga.config.schema import MAX_NEW_TOKENS, NotNegative, ReferencePolicy, RunConfig, Targets, Text, key
+from loraga.config.schema import MAX_NEW_TOKENS, Imitation, NotNegative, ReferencePolicy, RunConfig, Targets, Text, key
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Url = Annotated[str, Field(pattern=r"^https?://[^\s/@?#]+(/[^\s?#]*)?$")]
@@ -16,8 +16,6 @@ SourceReward = Annotated[str, Field(pattern=r"^.+_reward$")]  # The plan checks 
 
 class RolloutConfig(RunConfig):
     """Batch sizes and `loraga_init_samples` count rollouts."""
-
-    only_imitates: ClassVar[bool] = False
 
     learning_rate: Positive | Literal["auto"] = key("auto", "peak learning rate of the policy, or auto to measure one")
     save_steps: Count = key(60, "steps between checkpoints")
@@ -38,6 +36,10 @@ class RolloutConfig(RunConfig):
     )
     rollout_batch_size: Count = key(64, "completions that the engine decodes together")
     importance_cap: Annotated[float, Field(ge=1)] = key(2.0, "largest importance weight")
+
+    @property
+    def imitation(self) -> Imitation:
+        return "none"
 
     @property
     def longest_prompt(self) -> int:

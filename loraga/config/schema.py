@@ -46,6 +46,7 @@ Interval = Literal["no", "steps", "epoch"]
 Files = Targets
 ForEachSource = Text | list[Text | None]  # A list has a value for each source of dataset_weights.
 ReferencePolicy = Literal["start", "base"]
+Imitation = Literal["all", "most", "some", "none"]
 QuantizeAlgo = Literal["nf4", "weight_only_int8"]
 Config = TypeVar("Config", bound="RunConfig")
 
@@ -125,7 +126,6 @@ class RunConfig(TrainerKeys):
     """The flat config of `loraga init` and `loraga sft`."""
 
     sequences_in_a_row: ClassVar[int] = 1  # A pair of answers counts as one row, and has two.
-    only_imitates: ClassVar[bool] = True  # The run learns given answers, and not from rollouts or preferences.
 
     model_name_or_path: Text = key(..., "Hugging Face id, Hugging Face folder or PaddleNLP folder")
     revision: Text | None = key(None, "branch, tag or commit of the model on the Hugging Face Hub")
@@ -246,6 +246,11 @@ class RunConfig(TrainerKeys):
         return self.lora_init != "standard" and self.loraga_init_path is None and self.init_adapter_path is None
 
     @property
+    def imitation(self) -> Imitation:
+        """How much of the loss teaches given answers, as opposed to comparing or scoring answers."""
+        return "all"
+
+    @property
     def whitens(self) -> bool:
         return "whitened" in (self.lora_init, self.optim)
 
@@ -264,7 +269,7 @@ class RunConfig(TrainerKeys):
         if self.loraga_estimator == "auto":  # The plan changes this where the exact gradient wouldn't fit.
             keys["estimator"] = "exact"
         if self.has_auto_rate_gamma:
-            outgrows_init = self.only_imitates and (self.lora_init, self.optim) == ("lora_ga", "whitened")
+            outgrows_init = (self.imitation, self.lora_init, self.optim) == ("all", "lora_ga", "whitened")
             keys["stable_gamma"] = IMITATION_GAMMA if outgrows_init else AUTO_RATE_GAMMA[self.lora_init]
         return LoRAGAConfig(method=self.lora_init, **keys)
 

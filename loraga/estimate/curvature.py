@@ -55,56 +55,71 @@ class Curvature:
         ]
 
 
-class SecondMoments:
-    """For x and for dy, the second moment's diagonal and its product with a test matrix.
+class _Moment(NamedTuple):
+    """What is kept of a second moment C, for a stack of modules."""
 
-    Only tokens with a gradient count, which leaves padding out.
-    """
+    sketch: paddle.Tensor  # This is C times the test matrix.
+    diagonal: paddle.Tensor
+
+
+class SecondMoments:
+    """Those of x and of dy. Only tokens with a gradient count, which leaves padding out."""
 
     def __init__(self, sums: ThinSums, matrices: TestMatrices) -> None:
         self._sums, self._matrices, self._tokens = sums, matrices, sums.zeros(1, 1)
         self._widths = [curvature_width(size) for size in sums.placement.shape]
         self._tests = [matrices.rows(sums.placement, axis, "curvature", self._widths[axis]) for axis in (0, 1)]
-        # These are the two sketches, and then the two diagonals. Other text adds a sketch and a diagonal of its inputs.
-        self.state = [*(sums.zeros(*test.shape) for test in self._tests), *(sums.zeros(len(t), 1) for t in self._tests)]
+        self._inputs, self._outputs = (_Moment(sums.zeros(*t.shape), sums.zeros(len(t), 1)) for t in self._tests)
+        self._other_inputs: _Moment | None = None  # These are the inputs on other text, already weighted.
+
+    @property
+    def state(self) -> list[paddle.Tensor]:
+        return [*self._inputs, *self._outputs, *(self._other_inputs or ())]
 
     def add(self, x: paddle.Tensor, dy: paddle.Tensor, tiles: Tiles) -> None:
         mixed_x, mixed_dy = (self._sums.over_features(z @ self._tests[axis], axis) for axis, z in enumerate((x, dy)))
         counts = has_gradient(mixed_dy).astype("float32")
         tiles.add_products(self._tokens, counts, counts)
-        for axis, (z, mixed) in enumerate(((x, mixed_x * counts), (dy, mixed_dy))):
-            tiles.add_products(self.state[axis], z, mixed)
-            tiles.add_products(self.state[2 + axis], z * z, counts)
+        for moment, z, mixed in ((self._inputs, x, mixed_x * counts), (self._outputs, dy, mixed_dy)):
+            tiles.add_products(moment.sketch, z, mixed)
+            tiles.add_products(moment.diagonal, z * z, counts)
 
     def add_inputs_of(self, other: "SecondMoments", weight: float) -> None:
         """Its tokens are not counted, and its output gradients are left out."""
-        self.state += [other.state[0] * weight, other.state[2] * weight]
+        self._other_inputs = _Moment(other._inputs.sketch * weight, other._inputs.diagonal * weight)
 
     def is_finite(self) -> bool:
-        return all(bool(paddle.isfinite(diagonal.sum())) for diagonal in self.state[2:4])
+        return all(bool(paddle.isfinite(moment.diagonal.sum())) for moment in (self._inputs, self._outputs))
 
     def part(self, start: int, stop: int) -> "SecondMoments":
         """The moments of these modules, in the same memory."""
+
+        def sliced(moment: _Moment) -> _Moment:
+            return _Moment(moment.sketch._slice(start, stop), moment.diagonal._slice(start, stop))
+
         part = copy.copy(self)
-        part._tokens, *part.state = (tensor._slice(start, stop) for tensor in (self._tokens, *self.state))
+        part._tokens = self._tokens._slice(start, stop)
+        part._inputs, part._outputs = sliced(self._inputs), sliced(self._outputs)
+        part._other_inputs = sliced(self._other_inputs) if self._other_inputs else None
         return part
 
     def curvature(self) -> Curvature:
         """Call it once, on every process that holds a part of the modules."""
         tokens = self._sums.over_tokens(self._tokens.clone())
 
-        def fit(axis: int, parts: list[paddle.Tensor], prior: paddle.Tensor | None) -> Side:
-            own = paddle.concat(parts, axis=2)
+        def fit(axis: int, moment: _Moment, prior: paddle.Tensor | None) -> Side:
+            own = paddle.concat(list(moment), axis=2)
             whole = self._sums.whole(own, axis) if axis == self._sums.placement.axis else self._sums.over_tokens(own)
             test = self._matrices.whole(whole.shape[1], "curvature", self._widths[axis])
             sketch, diagonal = whole[..., :-1].contiguous(), whole[..., -1:].contiguous()
             return fit_side(sketch, test, diagonal, tokens, _DAMPING[axis], prior)
 
         # Only the task's own inputs tell how narrow it is. Output gradients span few directions on varied text too.
-        inputs = fit(0, self.state[0:4:2], None)
-        if other := self.state[4:]:
-            inputs = fit(0, [own + added for own, added in zip(self.state[0:4:2], other, strict=True)], inputs.prior)
-        return Curvature(inputs, fit(1, self.state[1:4:2], inputs.prior), tokens)
+        task, other = self._inputs, self._other_inputs
+        inputs = fit(0, task, None)
+        if other:
+            inputs = fit(0, _Moment(task.sketch + other.sketch, task.diagonal + other.diagonal), inputs.prior)
+        return Curvature(inputs, fit(1, self._outputs, inputs.prior), tokens)
 
 
 def choose_paces(own: Mapping[str, ModuleCurvature], layout: Layout) -> dict[str, float]:

@@ -19,7 +19,7 @@ from loraga.objective import Objective
 from loraga.parallel.batches import MicroBatch, Packer
 from loraga.parallel.layout import Layout
 from loraga.parallel.passes import Passes
-from loraga.spec.names import expert_index
+from loraga.spec.names import has_routed_expert
 
 
 class Batcher(Protocol):
@@ -44,7 +44,7 @@ class PackedBatches:
         # An accelerator must have room for a row of max_length anyway.
         self.tokens = CPU_BATCH_TOKENS if paddle.get_device() == "cpu" else model.run_config.max_length
         # The init records how many tokens each expert saw, so those must all be computed, and one by one.
-        self._counts_tokens = any(expert_index(name) is not None for name in model.targets)
+        self._counts_tokens = has_routed_expert(model.targets)
 
     def halves(self, sample: Sample, middle: int, *, separate: bool) -> tuple[list[MicroBatch], list[MicroBatch]]:
         builder = self._builder

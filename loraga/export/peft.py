@@ -13,7 +13,7 @@ from loraga.export.serving import VLLM_RANKS, vllm_gaps, vllm_rank
 from loraga.export.update import Pair, joined_pair, unfused
 from loraga.families import Family, families
 from loraga.spec.architecture import Architecture
-from loraga.spec.names import HEAD, expert_index
+from loraga.spec.names import HEAD, has_routed_expert
 from loraga.spec.storage import Place
 from loraga.spec.tensors import linear_modules
 from loraga.storage import write_json
@@ -56,7 +56,7 @@ def write_peft_factors(adapter: Adapter, base: Checkpoint, folder: Path, dtype: 
     factors, lora_rank, _ = unfused(adapter, base).plain(as_difference=True)
     # PEFT needs all three modules of every expert in order to stack them. Only in a multimodal model, whose targets
     # have their whole names, does it tell the experts from the other MLPs.
-    adapts_experts = any(expert_index(name) is not None for name in factors)
+    adapts_experts = has_routed_expert(factors)
     if adapts_experts or (architecture.experts and not family.section):
         factors = _zeros_for_the_rest(factors, architecture, lora_rank)
     places = family.storages[0].places(architecture)

@@ -28,7 +28,7 @@ from loraga.job.memory import choose_estimator
 from loraga.job.model_plan import ModelPlan, identify
 from loraga.job.starting_adapter import StartingAdapter
 from loraga.rollout.interface import EngineModel
-from loraga.spec.names import expert_index
+from loraga.spec.names import has_routed_expert
 
 # Hosts may differ in these. Where one names a file, its content is compared instead.
 _PER_HOST_KEYS = set(
@@ -117,8 +117,7 @@ class Plan:
         """A short run takes only the first rows, so that its init pays for itself."""
         config, size = self.config, self._size_of_run(sample)
         # The gradient of a reward or a preference is noisy. An expert or a source has only its share of the sample.
-        has_experts = any(expert_index(name) is not None for name in self.model.targets)
-        if not config.only_imitates or has_experts or config.dataset_weights:
+        if config.imitation != "all" or has_routed_expert(self.model.targets) or config.dataset_weights:
             return len(sample.rows)
         labels = max(_FEWEST_LABELS, _LABELS_PER_RANK * config.lora_rank)
         enough = max(_FEWEST_ROWS, sample.rows_holding(tokens=_FEWEST_TOKENS, labels=labels))
@@ -213,7 +212,7 @@ class Plan:
             rows *= max(1, config.max_length * len(sample.rows) // sum(row.size for row in sample.rows))
         all_rows = len(self.train_data) * sample.rows_per_example
         steps = config.max_steps if config.max_steps > 0 else config.num_train_epochs * math.ceil(all_rows / rows)
-        return RunSize(min(rows, all_rows), steps)
+        return RunSize(min(rows, all_rows), steps, adjusts_policy=config.imitation in ("some", "none"))
 
     @property
     def inherited_rows(self) -> TokenRows | None:

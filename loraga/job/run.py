@@ -23,6 +23,7 @@ from loraga.estimate.setup import Phases
 from loraga.job.loading import load_planned_model
 from loraga.job.plan import Plan
 from loraga.model.build import using_adapter
+from loraga.model.linear import MAIN
 from loraga.parallel.batches import Packer
 from loraga.parallel.layout import Layout
 from loraga.parallel.passes import Passes
@@ -124,6 +125,12 @@ class Run:
             give_rows(self.model, rows)
             if not self.plan.start:  # A new token that takes a spare row doesn't start as the base has that row.
                 give_rows(self.model, rows, _START)
+
+    @property
+    def new_token_ids(self) -> set[int]:
+        """The tokens that have got their rows in this run, and not from the adapter that it goes on from."""
+        inherited = self.plan.inherited_rows
+        return set(self.decoder.token_ids.get(MAIN, ())).difference(inherited.ids if inherited else ())
 
     def autocast(self) -> AbstractContextManager[object]:
         """The run's mixed precision, with the operators in 16 bits that PaddleNLP's `Trainer` would choose."""

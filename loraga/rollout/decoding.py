@@ -9,9 +9,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 
-from loraga.data.batches.packing import pack
-from loraga.data.batches.prefixes import token_paths
-from loraga.data.batches.rows import IGNORE, Row
+from loraga.data.batches.packing import pack_prompts
 from loraga.errors import LoRAGAError
 from loraga.model.decoder import WholeDecoder
 from loraga.rollout.cache import Cache
@@ -67,17 +65,10 @@ class Decoding:
 
     def _prefill(self, numbers: list[int]) -> paddle.Tensor:
         """Read these sequences from their start, and return the final state of each. They share what they can."""
-        texts = {number: (*self._requests[number].prompt, *self._completions[number].tokens) for number in numbers}
-        distinct = list(dict.fromkeys(texts.values()))
-        # As its one label, each row has its own place in that list. So its last token is found again after packing.
-        rows = [Row(np.array(text), np.array([IGNORE] * (len(text) - 1) + [i])) for i, text in enumerate(distinct)]
-        (batch,) = pack([rows], self._sharing, same_length=False, multiple=1)
-        lasts = np.flatnonzero(batch["labels"] != IGNORE)
-        found = token_paths(batch["position_ids"], lasts)
-        path_of = {distinct[place]: path for place, path in zip(batch["labels"][lasts], found, strict=True)}
-        paths = {number: path_of[text] for number, text in texts.items()}
-        hidden = self._model.run(batch["input_ids"], self._cache.prefill(batch["position_ids"], paths))
-        return paddle.gather(hidden, paddle.to_tensor([path[-1] for path in paths.values()]))
+        texts = [(*self._requests[number].prompt, *self._completions[number].tokens) for number in numbers]
+        ids, positions, paths = pack_prompts(texts, self._sharing)
+        hidden = self._model.run(ids, self._cache.prefill(positions, dict(zip(numbers, paths, strict=True))))
+        return paddle.gather(hidden, paddle.to_tensor([path[-1] for path in paths]))
 
     def _step(self, numbers: list[int]) -> paddle.Tensor:
         """Read the newest token of these sequences, and return its final state."""

@@ -1,7 +1,7 @@
 """The names of tensors and modules: what one says about its tensor, what a fused one holds, and which are targets."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -44,6 +44,10 @@ def expert_index(name: str) -> int | None:
     """Which routed expert it belongs to, if any."""
     index = _EXPERT.search(name)
     return int(index[1]) if index else None
+
+
+def has_routed_expert(names: Iterable[str]) -> bool:
+    return any(expert_index(name) is not None for name in names)
 
 
 def of_expert(stack: str, number: int) -> str:

@@ -152,7 +152,7 @@ CASES |= {f"sequence-{name}": (f"family-{name}", SHORT, SEQUENCE) for name in SP
 CASES |= {f"spread-family-{name}": (*CASES[f"family-{name}"][:2], SPREAD) for name in families.mixtures(EVERY_FAMILY)}
 CASES["deep-shared-kv"] = ("family-deep-gemma4", SHORT, {})
 AFTER_SFT = ["dpo", "distill", "tokens", "dpo-onward"]
-# These measure their drift, as each layout's first case does.
+# These measure their drift, as each layout's first case does. Their models have a chat template.
 DRIFTING = ["dpo-onward", "six-heads", "deep-shared-kv", "sequence-qwen3.5", "sequence-deepseek", "spread-sequence"]
 MIXES = ["mixed", "mixed-ppo"]
 METHODS = ["plain", "kept", "sketch", "lora-one", "standard", "top-only", "recompute"]
@@ -279,6 +279,8 @@ class Runs:
             self.models[name], _ = quantized.write_as_fp8(self.models[floats], folder / name)
         deep = {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}
         self.models["family-deep-gemma4"] = families.write(folder / "deep", "gemma4", **deep, num_kv_shared_layers=3)
+        for case in DRIFTING:
+            tiny.write_tokenizer(self.models[CASES[case][0]], chat_template=tiny.TEMPLATE)
         self.launched = {}
         (folder / "pairs").mkdir()
         tiny.write_jsonl(folder / "pairs" / "train.jsonl", tiny.pair_rows(17, seed=1))  # The third step has one pair.

@@ -71,15 +71,16 @@ def row_logits(model, row):
 
 def own_text(model, count, length, purpose):
     """The rows that our decoder samples, from the same draws and with a whole forward pass for each token."""
-    rows = []
-    for number in range(count):
-        generator = seeding.generator(0, purpose, number)
-        ids = [int(generator.integers(model.config.vocab_size))]
-        for _ in range(length):
-            odds = np.exp(logits(model, [{"input_ids": ids}])[-1])
-            ids.append(int((odds / generator.standard_exponential(len(odds), np.float32)).argmax()))
-        rows.append({"input_ids": ids, "labels": [-100, *ids[1:]]})
-    return rows
+    generators = [seeding.generator(0, purpose, number) for number in range(count)]
+    return [sampled(model, [int(own.integers(model.config.vocab_size))], length, own) for own in generators]
+
+
+def sampled(model, prompt, length, generator, end=None):
+    answer = []
+    while len(answer) < length and end not in answer:
+        odds = np.exp(logits(model, [{"input_ids": prompt + answer}])[-1])
+        answer.append(int((odds / generator.standard_exponential(len(odds), np.float32)).argmax()))
+    return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
 
 
 def loss(model, rows):

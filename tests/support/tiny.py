@@ -9,6 +9,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCAB = 264
 SHARED_DATA = Path(__file__).parents[3] / "shared" / "data"
+TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
 EXPERTS = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 48, "num_hidden_layers": 2},
     "qwen2_moe": {

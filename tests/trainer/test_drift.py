@@ -4,11 +4,14 @@ import json
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
-from loraga import cli
+from loraga import cli, seeding
+from loraga.job.own_text import write_own_answers
 from tests.support import stock, tiny
 from tests.support.commands import SFT, export, flags, metrics, run, status
-from trainer.drift import OWN_LENGTH, OWN_ROWS
+from trainer.drift import ANSWER_LENGTH, OWN_LENGTH, OWN_ROWS
+from trainer.drift_chats import REQUESTS
 
 pytestmark = pytest.mark.settings(eval_drift=None)
 
@@ -33,6 +36,45 @@ def test_by_default_it_is_the_kl_divergence_on_the_bases_own_samples(llama, sett
 
     assert cli.main(["eval", *flags(settings), "--seed", "7"]) == 0
     assert json.loads((output / "evaluations.jsonl").read_text())["eval_drift"] == pytest.approx(drift[4], rel=1e-3)
+
+
+def test_a_chat_models_answers_count_for_half(settings, tmp_path):
+    model = tiny.write_tokenizer(tiny.write_model(tmp_path / "model", num_hidden_layers=1), chat_template=tiny.TEMPLATE)
+    base, tokenizer = stock.load(model), Tokenizer.from_file(str(model / "tokenizer.json"))
+    prompts = [tokenizer.encode(f"[user]{text}</s>[assistant]").ids for text in REQUESTS]
+
+    def answers(end):
+        generators = [seeding.generator(0, "answers", number) for number in range(len(prompts))]
+        return [stock.sampled(base, ids, ANSWER_LENGTH, own, end) for ids, own in zip(prompts, generators, strict=True)]
+
+    end = answers(None)[0]["input_ids"][-5]  # The first answer is to end early.
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": end}))
+    output = run(SFT, settings, model_name_or_path=model, learning_rate=2e-2, evaluation_strategy="no")
+    tuned, texts = merged(output), (stock.own_text(base, OWN_ROWS, OWN_LENGTH, "drift"), answers(end))
+    expected = np.mean([mean_kl(base, tuned, rows) for rows in texts])
+    assert metrics(output, "eval_drift")[4] == pytest.approx(expected, rel=1e-3)
+
+
+def test_only_a_chat_format_that_the_start_knows_is_watched(settings, tmp_path, capsys, monkeypatch):
+    asked = []
+    monkeypatch.setattr("trainer.drift.OWN_LENGTH", 1)
+    monkeypatch.setattr("trainer.drift.write_own_answers", lambda *own: asked.append(1) or write_own_answers(*own))
+
+    def watches(name, template, **keys):
+        model = tiny.write_model(tmp_path / f"{name}-model", num_hidden_layers=1)
+        keys |= {"model_name_or_path": tiny.write_tokenizer(model, chat_template=template), "max_steps": 1}
+        asked.clear()
+        assert metrics(run(SFT, settings, output_dir=tmp_path / name, **keys), "eval_drift")[1] > 0
+        return bool(asked)
+
+    new = tmp_path / "new.jinja"
+    new.write_text(tiny.TEMPLATE)
+    assert not watches("taught", None, chat_template=new)
+    assert watches("onward", None, init_adapter_path=tmp_path / "taught")
+    assert not watches("unlearned", tiny.TEMPLATE, new_special_tokens=["[user]"])
+    capsys.readouterr()
+    assert not watches("strict", "{{ raise_exception('a system prompt is needed') }}")
+    assert "eval_drift covers no chats" in capsys.readouterr().err
 
 
 def test_on_a_file_it_counts_from_where_the_run_went_on(llama, settings, tmp_path):

@@ -1,11 +1,9 @@
 """`loraga dpo CONFIG` trains an adapter on preferences and writes `<output_dir>/adapter/`."""
 
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from loraga.config.dpo import LOSS_KEYS, DPOConfig
-from loraga.config.rates import RunSize
 from loraga.config.schema import RunConfig
 from trainer.command import TrainingCommand
 from trainer.output_folder import OutputFolder
@@ -21,14 +19,6 @@ class DPOPlan(SFTPlan):
 
     config: DPOConfig
     adjustable_keys = [*SFTPlan.adjustable_keys, *LOSS_KEYS, "reference_policy"]
-
-    @property
-    def imitates(self) -> bool:
-        return self.config.sft_loss_ratio > 0
-
-    @property
-    def run_size(self) -> RunSize:
-        return replace(super().run_size, adjusts_policy=self.config.loss_type != "orpo")  # ORPO is mostly SFT.
 
     def _check_stored_init(self, origin: dict[str, Any] | None = None) -> None:
         super()._check_stored_init(self.config.model_dump(include=set(LOSS_KEYS)))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from loraga.data.batches.prefixes import Sharing
+from loraga.data.batches.prefixes import Sharing, token_paths
 from loraga.data.batches.rows import IGNORE, Row
 
 PADDING = -1  # This is the position of a token that belongs to no row.
@@ -83,3 +83,17 @@ def pack(groups: Sequence[Group], sharing: Sharing, *, same_length: bool, multip
             start = span.stop
         batches.append(batch)
     return batches
+
+
+def pack_prompts(
+    prompts: Sequence[Sequence[int]], sharing: Sharing, *, multiple: int = 1
+) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+    """The ids and positions of one pass that reads all `prompts`, and which of its tokens each prompt has."""
+    distinct = list(dict.fromkeys(map(tuple, prompts)))
+    # As its one label, each row has its own place in that list. So its last token is found again after packing.
+    rows = [Row(np.array(ids), np.array([IGNORE] * (len(ids) - 1) + [place])) for place, ids in enumerate(distinct)]
+    (batch,) = pack([rows], sharing, same_length=False, multiple=multiple)
+    lasts = np.flatnonzero(batch["labels"] != IGNORE)
+    found = token_paths(batch["position_ids"][: lasts[-1] + 1], lasts)
+    path_of = {distinct[place]: path for place, path in zip(batch["labels"][lasts], found, strict=True)}
+    return batch["input_ids"], batch["position_ids"], [path_of[tuple(prompt)] for prompt in prompts]
