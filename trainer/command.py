@@ -45,7 +45,8 @@ class TrainingCommand(Command):
             trainer.fit()
             trainer.results.predict(trainer.step)
         if plan.config.do_train and self.keeps_result:
-            trainer.results.say_last_lines(trainer.step, time.perf_counter() - start)
+            seconds = time.perf_counter() - start
+            trainer.results.say_last_lines(trainer.step, seconds, drift_covers_chats=trainer.drift.covers_chats)
 
     @abstractmethod
     def make_trainer(self, run: "Run", output: OutputFolder, cleanup: ExitStack) -> "AdapterTrainer":

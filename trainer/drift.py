@@ -38,6 +38,11 @@ class Drift:
         """Without `rows`, the starting model writes the text. Its answers to any `chat_prompts` count for half."""
         self._run, self._given, self._chat_prompts = run, rows, chat_prompts
 
+    @property
+    def covers_chats(self) -> bool:
+        """A base model may come with a template whose tokens it has never learned."""
+        return bool(self._chat_prompts) and self._run.new_token_ids.isdisjoint(chain(*self._chat_prompts))
+
     def measure(self, may_stop: Callable[[], None]) -> float:
         if self._given:
             return self._on_given(self._given, may_stop)
@@ -47,8 +52,7 @@ class Drift:
     @cached_property
     def _own_texts(self) -> list[_OwnText]:
         texts = [_OwnText(write_own_text(self._run, OWN_ROWS, OWN_LENGTH, "drift"))]
-        # A base model may come with a template whose tokens it has never learned.
-        if self._chat_prompts and self._run.new_token_ids.isdisjoint(chain(*self._chat_prompts)):
+        if self.covers_chats:
             texts.append(_OwnText(write_own_answers(self._run, self._chat_prompts, ANSWER_LENGTH)))
         return texts
 

@@ -2,6 +2,7 @@
 
 from loraga.adapter.token_rows import grown_vocab_size
 from loraga.data.examples.messages import Conversation
+from loraga.data.tokens.chat import choose_template
 from loraga.errors import InputError
 from loraga.job.plan import Plan
 
@@ -18,9 +19,9 @@ REQUESTS = (
 
 def chat_prompts(plan: Plan) -> tuple[list[list[int]], list[str]]:
     """Each request's tokens up to its answer, and notes. There are none if the run teaches a new format."""
-    if not _start_knows_template(plan):
-        return [], []
     try:
+        if not _start_knows_template(plan):
+            return [], []
         prompts = [plan.encoder.prompt(Conversation([{"role": "user", "content": text}])) for text in REQUESTS]
     except InputError as error:  # The template may need something that only the data's rows have.
         return [], [f"eval_drift covers no chats, as a plain request can't be written: {error}"]
@@ -30,11 +31,12 @@ def chat_prompts(plan: Plan) -> tuple[list[list[int]], list[str]]:
 
 
 def _start_knows_template(plan: Plan) -> bool:
-    """The run's chat template is the model's own, or that of the adapter which it goes on from."""
-    config, template = plan.config, plan.encoder.chat_template
+    """The run's chat template is that of the adapter which it goes on from, or the model's own."""
+    template, start = plan.encoder.chat_template, plan.start
     if template is None:
         return False
-    trained = plan.start.adapter.prompting if plan.start else None
-    if trained and trained.chat_template == template.source:
-        return True
-    return {config.chat_template, config.tokenizer_name_or_path} <= {None, config.model_name_or_path}
+    if start:  # Other trainers save their tokenizer beside the adapter.
+        trained = start.adapter.prompting
+        if template.source == (trained.chat_template if trained else choose_template(None, "", start.folder)):
+            return True
+    return template.source == choose_template(None, "", plan.base_folder)

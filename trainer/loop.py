@@ -56,7 +56,7 @@ class AdapterTrainer(ABC):
         self.step = output.resume.step if output.resume else 0  # The model's present weights have had so many updates.
         self.after_step: list[Callable[[], None]] = []  # A benchmark can watch the run through these.
         self._has_held_out = eval_digest is not None
-        self._drift = Drift(run, run.plan.drift_rows, run.plan.drift_prompts)
+        self.drift = Drift(run, run.plan.drift_rows, run.plan.drift_prompts)
         self._sigterm = DeferredSigterm()
         self._saved_step = self.step  # The weights of this step are on disk, so they need no checkpoint.
         self._checked_step: int | None = None  # The weights of this step have been found fit to be the result.
@@ -274,7 +274,7 @@ class AdapterTrainer(ABC):
         if self.config.eval_drift:
             init = applied_init(self.run.model)
             has_moved = self.step > 0 or (init and init.spec.method == "lora_one")  # No other init changes the model.
-            metrics["eval_drift"] = self._drift.measure(may_stop) if has_moved else 0.0
+            metrics["eval_drift"] = self.drift.measure(may_stop) if has_moved else 0.0
         self.results.add_evaluation(self.step, metrics)
 
     def _evaluate_once(self) -> None:

@@ -174,6 +174,7 @@ class TrainingPlan(Plan):
             facts[f"the digest of the {kind} prompts"] = questions and questions.rows.digest[:16]
         facts["the digest of the held-out data"] = self.eval_rows and self.eval_rows.digest[:16]
         facts["the digest of the text for eval_drift"] = self.drift_rows and self.drift_rows.digest[:16]
+        facts["the number of chats for eval_drift"] = len(self.drift_prompts)
         return facts
 
 

@@ -108,7 +108,7 @@ class Results:
                 with writing(path), path.open("a", encoding="utf-8") as file:
                     file.write(json.dumps(line) + "\n")
 
-    def say_last_lines(self, result_step: int, seconds: float) -> None:
+    def say_last_lines(self, result_step: int, seconds: float, *, drift_covers_chats: bool) -> None:
         """The result, where its plot is, and the command that comes next."""
         plan, headline, last_step = self._plan, self._plan.headline, self._plan.steps.total
         console.say(f"Adapter in {plan.output_dir / 'adapter'}, after {last_step} steps and {seconds:.0f} s")
@@ -124,7 +124,8 @@ class Results:
         elif logged:
             console.say(f"  training {headline}  {logged[0]:.4f} at first, {logged[-1]:.4f} at last")
         if (drift := curve(self.log.lines, "eval_drift").get(result_step)) is not None:
-            console.say(f"  drift on other text  {drift:.3f} nats a token, which is {_size_of(drift)}")
+            text = "other text and chats" if drift_covers_chats else "other text"
+            console.say(f"  drift on {text}  {drift:.3f} nats a token, which is {_size_of(drift)}")
         if self.log.lines:
             console.say(f"  plot  {plan.output_dir / f'{headline}.png'}")
         adapter = shlex.quote(str(plan.output_dir / "adapter"))

@@ -7,7 +7,6 @@ import pytest
 from tokenizers import Tokenizer
 
 from loraga import cli, seeding
-from loraga.job.own_text import write_own_answers
 from tests.support import stock, tiny
 from tests.support.commands import SFT, export, flags, metrics, run, status
 from trainer.drift import ANSWER_LENGTH, OWN_LENGTH, OWN_ROWS
@@ -56,25 +55,24 @@ def test_a_chat_models_answers_count_for_half(settings, tmp_path):
 
 
 def test_only_a_chat_format_that_the_start_knows_is_watched(settings, tmp_path, capsys, monkeypatch):
-    asked = []
     monkeypatch.setattr("trainer.drift.OWN_LENGTH", 1)
-    monkeypatch.setattr("trainer.drift.write_own_answers", lambda *own: asked.append(1) or write_own_answers(*own))
+    monkeypatch.setattr("trainer.drift.ANSWER_LENGTH", 1)
 
-    def watches(name, template, **keys):
+    def printed(name, template, **keys):
         model = tiny.write_model(tmp_path / f"{name}-model", num_hidden_layers=1)
         keys |= {"model_name_or_path": tiny.write_tokenizer(model, chat_template=template), "max_steps": 1}
-        asked.clear()
-        assert metrics(run(SFT, settings, output_dir=tmp_path / name, **keys), "eval_drift")[1] > 0
-        return bool(asked)
+        run(SFT, settings, output_dir=tmp_path / name, **keys)
+        return "".join(capsys.readouterr())
 
-    new = tmp_path / "new.jinja"
-    new.write_text(tiny.TEMPLATE)
-    assert not watches("taught", None, chat_template=new)
-    assert watches("onward", None, init_adapter_path=tmp_path / "taught")
-    assert not watches("unlearned", tiny.TEMPLATE, new_special_tokens=["[user]"])
-    capsys.readouterr()
-    assert not watches("strict", "{{ raise_exception('a system prompt is needed') }}")
-    assert "eval_drift covers no chats" in capsys.readouterr().err
+    with_chats, without, file = "drift on other text and chats  ", "drift on other text  ", tmp_path / "chat.jinja"
+    file.write_text(tiny.TEMPLATE)
+    assert without in printed("taught", None, chat_template=file)
+    assert with_chats in printed("copied", tiny.TEMPLATE, chat_template=file)
+    assert with_chats in printed("onward", None, init_adapter_path=tmp_path / "taught")
+    assert with_chats in printed("peft", None, init_adapter_path=export(tmp_path / "taught", "peft", tmp_path / "out"))
+    assert without in printed("unlearned", tiny.TEMPLATE, new_special_tokens=["[user]"])
+    strict = printed("strict", "{{ raise_exception('a system prompt is needed') }}")
+    assert without in strict and "eval_drift covers no chats" in strict
 
 
 def test_on_a_file_it_counts_from_where_the_run_went_on(llama, settings, tmp_path):
