@@ -11,6 +11,7 @@ from loraga.base.hub import locate
 from loraga.data.tokens.tokenizer import Tokenizer
 from loraga.storage import write_lines
 from tools.bench import common
+from tools.study.skills import gives_an_answer_away
 from trainer.metrics import read_metrics
 
 _CHATS, _QUESTIONS = 16, 8
@@ -19,11 +20,26 @@ _MIXED_ROWS, _MIXED_TOKENS = 400, 24
 
 def write_unseen(task: str, data: Path, folder: Path) -> Path:
     """Everyday questions with their answers and, unless they are the task, word problems. No run trains on either."""
-    chats = read_metrics(data / "messages" / "conversations.jsonl")
-    texts = ["\n".join(turn["content"] for turn in row["messages"]) for row in random.Random(0).sample(chats, _CHATS)]
+    texts = list(map(_text_of, _chats(data)[0]))
     if task != "gsm8k":
         texts += [row["question"] for row in read_metrics(data / "gsm8k" / "test.jsonl")[:_QUESTIONS]]
     return _written(folder / "unseen.jsonl", [{"text": text} for text in texts])
+
+
+def write_other_chats(data: Path, folder: Path) -> Path:
+    """Chats to mix into a task. They are not the unseen ones, and teach no answer that the check of skills asks for."""
+    return _written(folder / "chats.jsonl", [row for row in _chats(data)[1] if not gives_an_answer_away(_text_of(row))])
+
+
+def _chats(data: Path) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Those that stay unseen, and the others."""
+    chats = read_metrics(data / "messages" / "conversations.jsonl")
+    unseen = random.Random(0).sample(chats, _CHATS)
+    return unseen, [row for row in chats if row not in unseen]
+
+
+def _text_of(chat: dict[str, Any]) -> str:
+    return "\n".join(turn["content"] for turn in chat["messages"])
 
 
 def general_rows(model: str, folder: Path) -> Path:

@@ -20,8 +20,8 @@ SHORT_CELLS = {
 CELLS = SHORT_CELLS | {
     Run("banking77", "135M-Instruct", 16, 40): 1,
     Run("banking77", "135M", 8, 400): 1,
-    Run("advising", "135M", 1, 400): -1,
-    Run("gsm8k", "135M", 1, 400): -2,
+    Run("advising", "135M", 1, 400): 0,
+    Run("gsm8k", "135M", 1, 400): 0,
 }
 FIRST_CELL = next(iter(CELLS))
 TUNED, WHITENED, DEFAULT = "tuned LoRA", "`whitened`", "the default"
@@ -60,6 +60,8 @@ def points(results: Results, cell: Run) -> Iterator[Point]:
     yield Point(DEFAULT, replace(cell, variant="default"), SEEDS)
     for divisor in (2, 4) if cell == FIRST_CELL else (2,):
         yield Point(f"LoRA at 1/{divisor} of that rate", replace(tuned, rate=tuned.rate / divisor))
+    if cell.is_chat_model:
+        yield Point("the default, with chats mixed in", replace(cell, variant="default, with chats"))
     if cell != FIRST_CELL:
         return
     for divisor in (2, 4):

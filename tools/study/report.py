@@ -98,14 +98,14 @@ def bases_table(results: Results) -> str:
 
 
 def plot(results: Results, path: Path) -> None:
-    """Loss against forgetting, in each cell where tuned LoRA and `whitened` have all their seeds."""
-    cells = {cell: _points(results, cell) for cell in questions.CELLS}
+    """Loss against forgetting for the 135M base model, wherever tuned LoRA and `whitened` have all their seeds."""
+    cells = {cell: _points(results, cell) for cell in questions.CELLS if cell.model == "135M"}
     cells = {cell: own for cell, own in cells.items() if own and all(_is_finished(p, results) for p in own[:2])}
     if not cells:
         return
-    columns = min(len(cells), 4)
+    columns = min(len(cells), 3)
     rows = -(-len(cells) // columns)
-    figure = Figure(figsize=(3.1 * columns, 0.4 + 2.9 * rows), layout="constrained")
+    figure = Figure(figsize=(3.4 * columns, 0.4 + 2.5 * rows), layout="constrained")
     for place, (cell, points) in enumerate(cells.items()):
         axes = figure.add_subplot(rows, columns, place + 1)
         for point in points:

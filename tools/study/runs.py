@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from tools.bench.common import command
 from tools.study.full import train_all_weights
-from tools.study.other_text import general_rows, write_unseen
+from tools.study.other_text import general_rows, write_other_chats, write_unseen
 from tools.study.skills import skills_kept
 from trainer import sft
 from trainer.metrics import read_metrics
@@ -39,6 +39,7 @@ TASKS = {
 _ADAMW = {"optim": "adamw", "warmup_ratio": 0.1, "loraga_init_samples": 64}
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {"lora_init": "lora_ga"},
+    "default, with chats": {"lora_init": "lora_ga", "dataset_weights": [15, 1]},
     "whitened": {"lora_init": "whitened"},
     "whitened, keeping 0": {"lora_init": "whitened", "keep_other_text": 0},
     "whitened, keeping 2": {"lora_init": "whitened", "keep_other_text": 2},
@@ -131,7 +132,8 @@ class Results:
         if run.variant == "full":
             return train_all_weights(keys, held_out, unseen)
         if "dataset_weights" in keys:
-            general = general_rows(keys["model_name_or_path"], self._scratch)
+            model = keys["model_name_or_path"]
+            general = write_other_chats(data, folder) if run.is_chat_model else general_rows(model, self._scratch)
             keys["dataset_name_or_path"] = [keys["dataset_name_or_path"], str(general)]
         if run.seed == CHOOSING_SEED and keys["lora_init"] != "standard":  # A sweep's runs share one init.
             shared = self._scratch / f"init-{_short_name(Run(run.task, run.model, 1, 1, run.variant, run.lora_rank))}"

@@ -32,6 +32,10 @@ _QUESTIONS = {f"What is the capital of {country}?": city for country, city in _C
 }
 
 
+def gives_an_answer_away(text: str) -> bool:
+    return any(re.search(check, text, re.IGNORECASE) for check in _QUESTIONS.values())
+
+
 def skills_kept(model: str, adapter: Path, scratch: Path) -> float:
     """Of the questions that the base model answers rightly, the share that it still does with the adapter."""
     before, after = _answered("model", model, scratch), _answered("adapter", adapter, scratch)
