@@ -60,6 +60,11 @@ class Packer:
     sequence_parallel: bool = False
     sharing: Sharing = NO_SHARING
 
+    @property
+    def token_shards(self) -> int:
+        """A pass's tokens must be a multiple of this."""
+        return self.layout.tp_degree if self.sequence_parallel else 1
+
     def batches(self, rows: Sequence[Row], count: int) -> list[MicroBatch]:
         """This replica's `count` micro-batches, when all replicas share `rows`."""
         return self.batches_by_part(rows, [(slice(None), count)])
@@ -72,8 +77,7 @@ class Packer:
         for part, count in parts:
             own = deal(rows[part], count * layout.replicas, self.sharing)[layout.replica :: layout.replicas]
             groups += rising_then_falling(own, self.sharing) if is_pipeline else own
-        multiple = layout.tp_degree if self.sequence_parallel else 1
-        packed = pack(groups, self.sharing, same_length=is_pipeline, multiple=multiple)
+        packed = pack(groups, self.sharing, same_length=is_pipeline, multiple=self.token_shards)
 
         sequences = [sequence for row in rows for sequence in row.parts]
         number_of = {id(row): number for number, row in enumerate(sequences)}
