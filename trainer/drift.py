@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from statistics import mean
+from typing import NamedTuple
 
 import paddle
 import paddle.nn.functional as F
@@ -16,6 +16,7 @@ from loraga.data.tokens.stored import StoredRows
 from loraga.job.own_text import write_own_answers, write_own_text
 from loraga.job.run import Run
 from loraga.parallel.batches import MicroBatch
+from trainer.plan import TrainingPlan
 
 OWN_ROWS, OWN_LENGTH = 12, 24
 # A chat model that has lost its skills differs at an answer's first token, and hardly at all once it is past that.
@@ -23,20 +24,23 @@ ANSWER_LENGTH = 8
 _LOGITS_AT_ONCE = 2**22
 
 
-@dataclass
-class _OwnText:
+class _OwnText(NamedTuple):
     """The model's own text is short enough to keep its starting states. Only the last stage has any."""
 
-    rows: list[Row]
-    start_states: list[paddle.Tensor] | None = None
+    batches: list[MicroBatch]
+    start_states: list[paddle.Tensor]
+    labels: int  # over all replicas
 
 
 class Drift:
-    """The mean KL(start ‖ present) of the next token, over the whole vocabulary. Call its methods on every rank."""
+    """The mean KL(start ‖ present) of the next token, over the whole vocabulary. Call its methods on every rank.
 
-    def __init__(self, run: Run, rows: StoredRows | None, chat_prompts: list[list[int]]) -> None:
-        """Without `rows`, the starting model writes the text. Its answers to any `chat_prompts` count for half."""
-        self._run, self._given, self._chat_prompts = run, rows, chat_prompts
+    Unless the user gives a text, the starting model writes one. A chat model's answers then count for half.
+    """
+
+    def __init__(self, run: Run) -> None:
+        assert isinstance(run.plan, TrainingPlan)
+        self._run, self._given, self._chat_prompts = run, run.plan.drift_rows, run.plan.drift_prompts
 
     @property
     def covers_chats(self) -> bool:
@@ -47,20 +51,18 @@ class Drift:
         if self._given:
             return self._on_given(self._given, may_stop)
         may_stop()
-        return mean(map(self._on_own, self._own_texts))
+        return mean(self._mean(self._summed(text.batches, text.start_states), text.labels) for text in self._own_texts)
 
     @cached_property
     def _own_texts(self) -> list[_OwnText]:
-        texts = [_OwnText(write_own_text(self._run, OWN_ROWS, OWN_LENGTH, "drift"))]
+        texts = [self._keep(write_own_text(self._run, OWN_ROWS, OWN_LENGTH, "drift"))]
         if self.covers_chats:
-            texts.append(_OwnText(write_own_answers(self._run, self._chat_prompts, ANSWER_LENGTH)))
+            texts.append(self._keep(write_own_answers(self._run, self._chat_prompts, ANSWER_LENGTH)))
         return texts
 
-    def _on_own(self, text: _OwnText) -> float:
-        batches = self._run.packer.batches(text.rows, 1)
-        if text.start_states is None:
-            text.start_states = self._start_states(batches)
-        return self._mean(self._summed(batches, text.start_states), sum(row.label_count for row in text.rows))
+    def _keep(self, rows: list[Row]) -> _OwnText:
+        batches = self._run.packer.batches(rows, 1)
+        return _OwnText(batches, self._start_states(batches), sum(row.label_count for row in rows))
 
     def _on_given(self, rows: StoredRows, may_stop: Callable[[], None]) -> float:
         run, total, labels = self._run, 0.0, 0

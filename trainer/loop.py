@@ -56,7 +56,7 @@ class AdapterTrainer(ABC):
         self.step = output.resume.step if output.resume else 0  # The model's present weights have had so many updates.
         self.after_step: list[Callable[[], None]] = []  # A benchmark can watch the run through these.
         self._has_held_out = eval_digest is not None
-        self.drift = Drift(run, run.plan.drift_rows, run.plan.drift_prompts)
+        self.drift = Drift(run)
         self._sigterm = DeferredSigterm()
         self._saved_step = self.step  # The weights of this step are on disk, so they need no checkpoint.
         self._checked_step: int | None = None  # The weights of this step have been found fit to be the result.

@@ -251,6 +251,10 @@ class RunConfig(TrainerKeys):
         return "all"
 
     @property
+    def adjusts_policy(self) -> bool:
+        return self.imitation in ("some", "none")
+
+    @property
     def whitens(self) -> bool:
         return "whitened" in (self.lora_init, self.optim)
 

@@ -51,7 +51,7 @@ class PackedBatches:
         sharing = NO_SHARING if separate or self._counts_tokens else builder.sharing
         halves, budget = (slice(middle), slice(middle, None)), self.tokens * builder.layout.replicas
         counts = [-(-sharing.size(sample.rows[half]) // budget) for half in halves]
-        packer = Packer(builder.layout, builder.options.sequence_parallel, sharing)
+        packer = Packer(builder.layout, builder.token_shards, sharing)
         batches = packer.batches_by_part(sample.rows, list(zip(halves, counts, strict=True)))
         if self._counts_tokens:
             for batch in batches:

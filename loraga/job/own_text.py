@@ -50,7 +50,7 @@ def _row(prompt: list[int], answer: list[int]) -> Row:
 
 def _sample(run: Run, prompts: list[list[int]], length: int, generators: list[np.random.Generator]) -> list[list[int]]:
     """One pass reads all prompts, and each later one reads the newest token of every row."""
-    count, shards = len(prompts), run.packer.token_shards
+    count, shards = len(prompts), run.decoder.builder.token_shards
     # Sequence parallelism deals a pass's tokens evenly to the shards, so copies of a row fill the passes up.
     prompts = prompts + prompts[:1] * (-count % shards)
     generators = generators + [copy.deepcopy(generators[0]) for _ in prompts[count:]]

@@ -212,7 +212,7 @@ class Plan:
             rows *= max(1, config.max_length * len(sample.rows) // sum(row.size for row in sample.rows))
         all_rows = len(self.train_data) * sample.rows_per_example
         steps = config.max_steps if config.max_steps > 0 else config.num_train_epochs * math.ceil(all_rows / rows)
-        return RunSize(min(rows, all_rows), steps, adjusts_policy=config.imitation in ("some", "none"))
+        return RunSize(min(rows, all_rows), steps, config.adjusts_policy)
 
     @property
     def inherited_rows(self) -> TokenRows | None:

@@ -115,7 +115,7 @@ class Run:
                 base = plan.convert_model()
             self.model = load_planned_model(plan.model, base, plan.request.spec, layout)
         self.decoder = self.model.model
-        self.packer = Packer(layout, args.sequence_parallel, self.model.sharing)
+        self.packer = Packer(layout, self.decoder.builder.token_shards, self.model.sharing)
         self.passes = Passes(self.decoder, layout, self.autocast)
 
     def start_rows(self, ids: Collection[int] = (), inherited: TokenRows | None = None) -> None:

@@ -44,6 +44,8 @@ class Builder:
         self.architecture, self.layout, self.options = architecture, layout, options
         self.table = tensor_table(architecture, options.fusion, layout.tp_degree)
         self.sharing = exact_sharing(architecture, options.kernels)
+        # Sequence parallelism deals a pass's tokens evenly to this many shards.
+        self.token_shards = layout.tp_degree if options.sequence_parallel else 1
         self._schemes = table_schemes(architecture, self.table, options.quantized)
 
     def is_split(self, name: str) -> bool:

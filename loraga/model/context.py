@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from loraga.data.batches.packing import PADDING
+from loraga.data.batches.packing import count_real
 from loraga.model.attention import AttentionPlan, Heads
 from loraga.model.builder import Options
 from loraga.model.delta_rule import DeltaInputs, DeltaPlan
@@ -73,4 +73,4 @@ def packed_rows(positions: np.ndarray, options: Options, wanted: np.ndarray | No
             return DeltaPlan(positions, spec, options.kernels).mix
         return AttentionPlan(positions, spec, options.kernels, options.product_dtype).mix
 
-    return Context(plan, int((positions != PADDING).sum()), wanted)
+    return Context(plan, count_real(positions), wanted)

@@ -23,7 +23,7 @@ from paddlenlp.transformers.conversion_utils import split_or_merge_func
 from paddlenlp.transformers.model_utils import PipelinePretrainedModel
 
 from loraga.compat.layers import is_mixed_precision, needing_gradient
-from loraga.data.batches.packing import NO_ROW, PADDING
+from loraga.data.batches.packing import NO_ROW, PADDING, count_real
 from loraga.data.batches.rows import IGNORE
 from loraga.model.builder import Builder
 from loraga.model.carried import EMBEDDED, TOKENS, Carried, Message
@@ -76,10 +76,6 @@ class Decoder(PretrainedModel):
             return self.given_context
         wanted = np.flatnonzero(table[2] != NO_ROW) if len(table) > 2 else None
         return packed_rows(table[1], self.builder.options, wanted)
-
-    @property
-    def _token_shards(self) -> int:
-        return self.builder.layout.tp_degree if self.builder.options.sequence_parallel else 1
 
     def _autocast(self) -> AbstractContextManager[object]:
         """The model's own mixed precision, for a caller that has not turned it on."""
@@ -143,7 +139,7 @@ class WholeDecoder(Decoder):
         if self.activation_tokens and not options.spread_experts:
             kept = len(body.layers) * self.activation_tokens // len(input_ids)
             recomputed = max(recomputed, len(body.layers) - kept)
-        ids = context.begin(input_ids, self._token_shards)
+        ids = context.begin(input_ids, self.builder.token_shards)
         with self._autocast():
             x = body.embed_tokens(ids)
             carried = {TOKENS: ids, EMBEDDED: x}
@@ -194,9 +190,9 @@ class StageDecoder(Decoder, PipelinePretrainedModel, PipelineLayer):
             inputs = ids, paddle.to_tensor(_token_table(ids, positions, None))
         (x, sent), options = inputs, self.builder.options
         # Stages exchange tensors of one length, but compute only on the part that holds rows.
-        shards, table = self._token_shards, sent.numpy()
+        shards, table = self.builder.token_shards, sent.numpy()
         positions = table[1]
-        used = max(1, int((positions != PADDING).sum()))
+        used = max(1, count_real(positions))
         used += -used % shards
         x, context = x[: used * len(x) // len(positions)], self._context(table[:, :used])
         self.update_run_function(chunk_id)

@@ -80,7 +80,7 @@ class Block(nn.Layer):
         spec = self._spec = architecture.layers[index]
         self.reads, self.writes = read_by(architecture, index), written_by(architecture, index)
         self.is_last, self._kernels = index == len(architecture.layers) - 1, builder.options.kernels
-        self._token_shards = builder.layout.tp_degree if split_tokens else 1
+        self._token_shards = builder.token_shards
 
         self.add_sublayer(spec.mixer.name, MIXERS[type(spec.mixer)](builder, f"{name}.{spec.mixer.name}", index))
         inner = f"{name}.{spec.feed_forward.name}"

@@ -57,13 +57,8 @@ class MicroBatch:
 @dataclass(frozen=True)
 class Packer:
     layout: Layout
-    sequence_parallel: bool = False
+    token_shards: int = 1  # A pass's tokens must be a multiple of this.
     sharing: Sharing = NO_SHARING
-
-    @property
-    def token_shards(self) -> int:
-        """A pass's tokens must be a multiple of this."""
-        return self.layout.tp_degree if self.sequence_parallel else 1
 
     def batches(self, rows: Sequence[Row], count: int) -> list[MicroBatch]:
         """This replica's `count` micro-batches, when all replicas share `rows`."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from loraga.data.batches.packing import PADDING
+from loraga.data.batches.packing import count_real
 from loraga.model.builder import Builder
 from loraga.model.context import Context
 from loraga.rollout.stores import DeltaStates, KeysAndValues, Store
@@ -46,7 +46,7 @@ class Cache:
         slots, tokens = self._slots(list(paths)), list(paths.values())
         return Context(
             lambda spec: self._stores[type(spec)].prefill(spec, slots, positions, tokens),
-            real=int((positions != PADDING).sum()),
+            real=count_real(positions),
             wanted=np.unique([path[-1] for path in tokens]),
             constants=self._constants,
         )

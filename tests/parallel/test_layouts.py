@@ -214,7 +214,7 @@ LAYOUTS = {
     ),
     "tp2-dp2": ({TP: 2, DP: 2}, ["plain", "sketch", "spread-idle", "spread-sequence", "dpo-orpo", "tokens-sequence"]),
     "tp3": ({TP: 3}, ["six-heads"]),
-    "tp4": ({TP: 4}, ["plain"]),
+    "tp4": ({TP: 4}, ["plain", "sequence-deepseek"]),  # The drift's six chats don't fill four shards evenly.
     "families-pp2-tp2": (
         {PP: 2, TP: 2},
         ["nf4-odd", "nf4-ppo", "int8-grpo", "mxfp4", "nf4", "sketch", "lora-one", "retry"]

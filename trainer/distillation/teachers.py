@@ -64,7 +64,7 @@ class _LoadedTeacher:
             parameter.stop_gradient = True
         if plan.teacher.adapter:
             add_frozen_adapter(decoder, unfused(plan.teacher.adapter, plan.teachers_weights), MAIN)
-        self._packer = Packer(layout, decoder.builder.options.sequence_parallel, decoder.builder.sharing)
+        self._packer = Packer(layout, decoder.builder.token_shards, decoder.builder.sharing)
         self._passes = Passes(decoder, layout, nullcontext)  # The decoder turns on its own mixed precision.
 
     def log_probs(self, rows: list[Row]) -> np.ndarray:

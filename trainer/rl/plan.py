@@ -103,7 +103,7 @@ class RolloutPlan(TrainingPlan):
 
     @property
     def run_size(self) -> RunSize:
-        return RunSize(self.steps.batch_size, self.steps.total, adjusts_policy=True)
+        return RunSize(self.steps.batch_size, self.steps.total, self.config.adjusts_policy)
 
     def facts(self) -> dict[str, Any]:
         facts = super().facts()

@@ -15,6 +15,11 @@ NO_ROW = -1  # In `label_rows`, this marks a token without a label.
 Group = Sequence[Row]
 
 
+def count_real(positions: np.ndarray) -> int:
+    """The number of a pass's tokens that are no padding. They come first."""
+    return int((positions != PADDING).sum())
+
+
 def deal(rows: Sequence[Row], count: int, sharing: Sharing) -> list[list[Row]]:
     """Deal `rows` into `count` groups, so that the largest micro-batch is small. Some may stay empty."""
     ways = _by_size(rows, count, sharing), _by_prefix(rows, count, sharing)
