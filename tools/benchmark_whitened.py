@@ -88,7 +88,7 @@ def whole(args: argparse.Namespace, folder: Path) -> None:
     """One run of tuned LoRA, against the study's shortest whitened run that reached its mean loss."""
     results = Results(STORED, args.data, folder)
     print("| | Tuned LoRA | Whitened | Its steps | Ratio |\n| --- | --- | --- | --- | --- |")
-    for cell in (cell for cell in questions.SHORT_CELLS if cell.task in args.tasks and cell.model == "135M"):
+    for cell in (cell for cell in questions.CELLS_WITH_A_LEAD if cell.task in args.tasks):
         shortest = questions.shortest_whitened(results, cell)
         runs = (questions.tuned_baseline(results, cell), shortest or replace(cell, variant="whitened"))
         plain, whitened = (_seconds("trainer.sft", replace(run, seed=1).keys(args.data), folder) for run in runs)

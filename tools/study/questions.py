@@ -18,12 +18,14 @@ SHORT_CELLS = {
     Run("banking77", "360M", 16, 20): 2,
 }
 CELLS = SHORT_CELLS | {
-    Run("banking77", "135M-Instruct", 16, 40): 1,
+    Run("banking77", "135M-Instruct", 16, 40): 2,
     Run("banking77", "135M", 8, 400): 1,
     Run("advising", "135M", 1, 400): 0,
     Run("gsm8k", "135M", 1, 400): 0,
 }
 FIRST_CELL = next(iter(CELLS))
+# Only in these is `whitened` far enough ahead to reach tuned LoRA's loss with steps to spare.
+CELLS_WITH_A_LEAD = [FIRST_CELL, Run("advising", "135M", 4, 40), Run("advising", "135M", 1, 400)]
 TUNED, WHITENED, DEFAULT = "tuned LoRA", "`whitened`", "the default"
 # Each is run on every base. Standard LoRA has the rate and β₁ that were best in float32.
 ON_EVERY_BASE = [replace(FIRST_CELL, rate=4e-3, beta1=0.6), replace(FIRST_CELL, variant="lora_ga", beta1=0.6)]
@@ -55,13 +57,18 @@ class Point(NamedTuple):
 def points(results: Results, cell: Run) -> Iterator[Point]:
     tuned = tuned_baseline(results, cell)
     assert tuned.rate
-    yield Point(TUNED, tuned, SEEDS)
-    yield Point(WHITENED, replace(cell, variant="whitened"), SEEDS)
-    yield Point(DEFAULT, replace(cell, variant="default"), SEEDS)
-    for divisor in (2, 4) if cell == FIRST_CELL else (2,):
-        yield Point(f"LoRA at 1/{divisor} of that rate", replace(tuned, rate=tuned.rate / divisor))
+    whitened, seeds = replace(cell, variant="whitened"), SEEDS[:1] if cell.is_chat_model else SEEDS
+    yield Point(TUNED, tuned, seeds)
+    yield Point(WHITENED, whitened, seeds)
+    is_quick = cell in SHORT_CELLS and cell.model == "135M"
+    yield Point(DEFAULT, replace(cell, variant="default"), SEEDS if is_quick else SEEDS[:1])
+    if cell.model == "135M":
+        for divisor in (2, 4) if cell == FIRST_CELL else (2,):
+            yield Point(f"LoRA at 1/{divisor} of that rate", replace(tuned, rate=tuned.rate / divisor))
     if cell.is_chat_model:
         yield Point("the default, with chats mixed in", replace(cell, variant="default, with chats"))
+        rate = results[replace(cell, variant="default", seed=SEEDS[0])]["rate"]
+        yield Point("`whitened` at the default's rate", replace(whitened, rate=rate))
     if cell != FIRST_CELL:
         return
     for divisor in (2, 4):
@@ -70,6 +77,9 @@ def points(results: Results, cell: Run) -> Iterator[Point]:
     yield Point("LoRA with general text", replace(tuned, variant="standard, with general text"))
     for weight in (0, 2):
         yield Point(f"`whitened`, `keep_other_text: {weight}`", replace(cell, variant=f"whitened, keeping {weight}"))
+    automatic = results[replace(whitened, seed=SEEDS[0])]["rate"]
+    for multiple in (0.5, 2):
+        yield Point(f"`whitened` at {multiple} times its rate", replace(whitened, rate=multiple * automatic))
     full = replace(tuned, variant="full", seed=SEEDS[0])
     best = _descend(lambda exponent: results.loss(replace(full, rate=1e-4 * 2**exponent)), 2)
     yield Point("all weights, tuned", replace(full, rate=1e-4 * 2**best))

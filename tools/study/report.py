@@ -73,8 +73,8 @@ def steps_table(results: Results) -> str:
         run = questions.shortest_whitened(results, cell)
         return [str(run.steps), spread(questions.over_seeds(results, run))] if run else ["never"]
 
-    cells = [cell for cell in questions.SHORT_CELLS if cell.model == "135M"]
-    return _table(results, ["Steps in which `whitened` reaches tuned LoRA's loss", "Its loss"], cells, title, row)
+    headings = ["Steps in which `whitened` reaches tuned LoRA's loss", "Its loss"]
+    return _table(results, headings, questions.CELLS_WITH_A_LEAD, title, row)
 
 
 def rates_table(results: Results) -> str:
