@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from tools.bench.common import command, run_parts
+from tools.bench.common import command, run_parts, training_record
 from tools.study.runs import TASKS, Run, write_held_out
 from trainer import sft
 from trainer.metrics import read_metrics
@@ -68,7 +68,7 @@ def _train(keys: Keys, args: argparse.Namespace, folder: Path) -> tuple[Keys, st
     keys = keys | {"max_steps": 40, "seed": args.seed, "output_dir": tempfile.mkdtemp(dir=folder)}
     before = _loss(keys | {"output_dir": tempfile.mkdtemp(dir=folder)}, other)
     _run(keys)
-    training = json.loads(Path(keys["output_dir"], "adapter", "loraga.json").read_text())["training"]
+    training = training_record(Path(keys["output_dir"]))
     rate = training["learning_rate"]
     first_rate = (training["auto_rate"] or {}).get("value", rate)
     return keys, f"{1e3 * rate:g}" + ", after going back" * (rate != first_rate), _loss(keys, other) - before

@@ -4,14 +4,13 @@ python -m tools.benchmark_rates dpo grpo distill
 """
 
 import argparse
-import json
 import tempfile
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
 from loraga.config.method import AUTO_RATE_GAMMA
-from tools.bench.common import ROOT, command, measure
+from tools.bench.common import measure, recipe, training_record
 from trainer.metrics import read_metrics
 
 # For each recipe, these are a metric to average over the steps, and the held-out ones to report at the end.
@@ -23,14 +22,14 @@ METRICS = {
 }
 
 
-def _row(recipe: str, multiple: float, keys: dict[str, Any]) -> float:
+def _row(name: str, multiple: float, keys: dict[str, Any]) -> float:
     """Run the recipe, print its row of the table, and return its rate."""
-    averaged, held_out = METRICS[recipe]
-    with tempfile.TemporaryDirectory() as output:
-        keys = keys | {"config": str(ROOT / "configs" / f"{recipe}.yaml"), "output_dir": output}
-        measure(command(f"trainer.{recipe}", keys | {"evaluation_strategy": "no"}), threads=1)
-        rate = json.loads(Path(output, "adapter", "loraga.json").read_text())["training"]["learning_rate"]
-        first, *steps = read_metrics(Path(output, "metrics.jsonl"))
+    averaged, held_out = METRICS[name]
+    with tempfile.TemporaryDirectory() as scratch:
+        output = Path(scratch)
+        measure(recipe(name, output, evaluation_strategy="no", **keys), threads=1)
+        rate = training_record(output)["learning_rate"]
+        first, *steps = read_metrics(output / "metrics.jsonl")
     values = [step[averaged] for step in steps]
     means = f"{mean(values):.3f} | {mean(values[-len(values) // 3 :]):.3f}"
     changes = " | ".join(f"{first[key]:.3f} to {steps[-1][key]:.3f}" for key in held_out)
@@ -44,14 +43,14 @@ def main() -> None:
     parser.add_argument("--multiples", nargs="*", type=float, default=[0.25, 4])
     parser.add_argument("--seed", type=int, default=42)
     args = parser.parse_args()
-    for recipe in args.recipes:
-        averaged, held_out = METRICS[recipe]
-        headings = [recipe, "Rate", f"Mean {averaged}", "In the last third", *held_out]
+    for name in args.recipes:
+        averaged, held_out = METRICS[name]
+        headings = [name, "Rate", f"Mean {averaged}", "In the last third", *held_out]
         print(f"\n| {' | '.join(headings)} |\n|" + " --- |" * len(headings))
-        automatic = _row(recipe, 1, {"seed": args.seed, "learning_rate": "auto"})
+        automatic = _row(name, 1, {"seed": args.seed, "learning_rate": "auto"})
         same_method = {"seed": args.seed, "optim": "whitened", "loraga_stable_gamma": AUTO_RATE_GAMMA["lora_ga"]}
         for multiple in args.multiples:
-            _row(recipe, multiple, same_method | {"learning_rate": multiple * automatic})
+            _row(name, multiple, same_method | {"learning_rate": multiple * automatic})
 
 
 if __name__ == "__main__":

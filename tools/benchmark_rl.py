@@ -16,17 +16,11 @@ from statistics import median
 
 from matplotlib.figure import Figure
 
-from tools.bench.common import ROOT, command, measure
+from tools.bench.common import measure, recipe
 from trainer.metrics import read_metrics
 
 ALGORITHMS = ("grpo", "ppo")
 INITS = ("lora_ga", "standard")
-
-
-def _recipe(algorithm: str, output: Path, **values: object) -> list[str]:
-    files = {"config": ROOT / "configs" / f"{algorithm}.yaml", "dataset_name_or_path": ROOT / "configs" / "counts"}
-    paths = {key: str(path) for key, path in (files | {"output_dir": output}).items()}
-    return command(f"trainer.{algorithm}", paths | values | {"disable_tqdm": True})
 
 
 def curves(args: argparse.Namespace) -> None:
@@ -35,7 +29,7 @@ def curves(args: argparse.Namespace) -> None:
     table = ["| | Init | Seed | Held-out reward before | After | Largest gen_kl_error |", "| --- " * 6 + "|"]
     for algorithm, init, seed in itertools.product(ALGORITHMS, INITS, args.seeds):
         folder = args.output / f"{algorithm}-{init}-{seed}"
-        subprocess.run(_recipe(algorithm, folder, lora_init=init, seed=seed), check=True)
+        subprocess.run(recipe(algorithm, folder, lora_init=init, seed=seed), check=True)
         first, *steps = read_metrics(folder / "metrics.jsonl")
         label = init if seed == args.seeds[0] else None
         points = ([line[key] for line in steps] for key in ("step", "reward"))
@@ -65,7 +59,7 @@ def refit(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for engine in ("local", "process"):
             keys = {"rollout_engine": engine, "max_steps": 5, "do_eval": False, "loraga_init_samples": 32}
-            measure(_recipe("grpo", Path(scratch, engine), **keys), args.threads)
+            measure(recipe("grpo", Path(scratch, engine), **keys), args.threads)
             print(f"| `{engine}` | {_medians(Path(scratch, engine))} |", flush=True)
 
 
@@ -77,7 +71,7 @@ def vllm(args: argparse.Namespace) -> None:
         for algorithm, kind, stages in (("grpo", "adapter", 1), ("ppo", "adapter", 2), ("grpo", "merged", 1)):
             folder = Path(scratch, f"{algorithm}-{kind}")
             keys = {"rollout_engine": "vllm", "rollout_url": args.url, "rollout_refit": kind}
-            measure(_recipe(algorithm, folder, **keys, pipeline_parallel_degree=stages), args.threads)
+            measure(recipe(algorithm, folder, **keys, pipeline_parallel_degree=stages), args.threads)
             first, *steps = read_metrics(folder / "metrics.jsonl")
             reward = f"from {first['eval_reward']:.2f} to {steps[-1]['eval_reward']:.2f}"
             error = max(line["gen_kl_error"] for line in steps)

@@ -80,6 +80,12 @@ def command(module: str, values: Mapping[str, Any]) -> list[str]:
     return [sys.executable, "-m", module, *(word for pair in words for word in pair)]
 
 
+def recipe(name: str, output: Path, **values: object) -> list[str]:
+    """The command of a shipped recipe, with other `values` for some keys."""
+    keys = {"config": str(ROOT / "configs" / f"{name}.yaml"), "output_dir": str(output), "disable_tqdm": True}
+    return command(f"trainer.{name}", keys | values)
+
+
 @dataclass(frozen=True)
 class Cost:
     seconds: float
@@ -109,3 +115,8 @@ def measure(
 
 def manifest(output: Path) -> dict[str, Any]:
     return json.loads((output / "init" / "manifest.json").read_text())
+
+
+def training_record(output: Path) -> dict[str, Any]:
+    """What a finished run's adapter says of its training, such as the rate."""
+    return json.loads((output / "adapter" / "loraga.json").read_text())["training"]

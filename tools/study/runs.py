@@ -14,7 +14,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from tools.bench.common import command
+from tools.bench.common import command, training_record
 from tools.study.full import train_all_weights
 from tools.study.other_text import general_rows, write_other_chats, write_unseen
 from tools.study.skills import skills_kept
@@ -151,7 +151,7 @@ class Results:
         after = _evaluate(keys | {"drift_dataset_name_or_path": str(unseen)}, unseen)
         skills = {"skills": skills_kept(keys["model_name_or_path"], folder, folder)} if run.is_chat_model else {}
         return {
-            "rate": json.loads((folder / "adapter" / "loraga.json").read_text())["training"]["learning_rate"],
+            "rate": training_record(folder)["learning_rate"],
             "loss": round(scores["eval_loss"], 4),
             "exact_match": round(scores["eval_exact_match"], 3),
             "own_drift": round(scores["eval_drift"], 4),
