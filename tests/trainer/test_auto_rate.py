@@ -63,6 +63,22 @@ def test_after_the_whitened_init_it_is_that_of_the_stored_first_step(settings, l
     assert rate["linear"] * rate["trial_rate"] == pytest.approx(0.36, rel=0.01)
 
 
+def test_instructions_that_all_rows_share_count_for_half_in_it(settings, llama, data, tmp_path):
+    def behind(instructions, rows):
+        lead = {"input_ids": instructions, "labels": [-100] * len(instructions)}
+        return [{key: lead[key] + row[key] for key in lead} for row in rows]
+
+    plain, instructions = tiny.read_jsonl(data / "train.jsonl"), list(range(10, 34))
+    path = tiny.write_jsonl(tmp_path / "instructed.jsonl", behind(instructions, plain))
+    output = run(INIT, settings, lora_init="whitened", optim="whitened", dataset_name_or_path=path)
+    probed = holding(96, [plain[index] for index in manifest(output)["sample"]["rows"]][::-1])
+    factors, stored = init_factors(output), load_file(output / "init" / "whitening.safetensors")
+    names, linear = manifest(output)["modules"], manifest(output)["learning_rate"]["linear"]
+    updates = {name: -factors[f"{name}.lora_A"] @ stored[f"{name}.lora_B.first_step"] for name in names}
+    whole, bare = (change_of(llama, updates, 0.1 / linear, behind(x, probed)) for x in (instructions, [10, 31, 32, 33]))
+    assert (whole * bare) ** 0.5 == pytest.approx(0.1, rel=0.03) and whole != pytest.approx(0.1, rel=0.06)
+
+
 def test_factors_that_start_small_get_the_rate_that_suits_them_once_grown(settings, tmp_path):
     def rate(gamma):
         keys = {"optim": "whitened", "loraga_stable_gamma": gamma, "output_dir": tmp_path / str(gamma)}
