@@ -55,29 +55,34 @@ class Point(NamedTuple):
 
 
 def points(results: Results, cell: Run) -> Iterator[Point]:
+    """The cell's ways to train. The cheaper its runs are, the more ways and seeds it has."""
     tuned = tuned_baseline(results, cell)
     assert tuned.rate
-    whitened, seeds = replace(cell, variant="whitened"), SEEDS[:1] if cell.is_chat_model else SEEDS
-    yield Point(TUNED, tuned, seeds)
-    yield Point(WHITENED, whitened, seeds)
-    is_quick = cell in SHORT_CELLS and cell.model == "135M"
-    yield Point(DEFAULT, replace(cell, variant="default"), SEEDS if is_quick else SEEDS[:1])
+    yield Point(TUNED, tuned, SEEDS)
+    yield Point(WHITENED, replace(cell, variant="whitened"), SEEDS)
+    yield Point(DEFAULT, replace(cell, variant="default"), SEEDS if cell.steps == FIRST_CELL.steps else SEEDS[:1])
     if cell.model == "135M":
-        for divisor in (2, 4) if cell == FIRST_CELL else (2,):
-            yield Point(f"LoRA at 1/{divisor} of that rate", replace(tuned, rate=tuned.rate / divisor))
+        yield Point("LoRA at 1/2 of that rate", replace(tuned, rate=tuned.rate / 2))
     if cell.is_chat_model:
         yield Point("the default, with chats mixed in", replace(cell, variant="default, with chats"))
-        rate = results[replace(cell, variant="default", seed=SEEDS[0])]["rate"]
-        yield Point("`whitened` at the default's rate", replace(whitened, rate=rate))
-    if cell != FIRST_CELL:
-        return
+    if cell == FIRST_CELL:
+        yield from _other_ways(results, tuned)
+
+
+def _other_ways(results: Results, tuned: Run) -> Iterator[Point]:
+    """What else a user might try in the first cell, to learn more or to forget less."""
+    assert tuned.rate
+    yield Point("LoRA at 1/4 of that rate", replace(tuned, rate=tuned.rate / 4))
     for divisor in (2, 4):
-        smaller = replace(tuned, rows=cell.rows // divisor, steps=cell.steps * divisor, rate=tuned.rate / divisor)
+        smaller = replace(tuned, rows=tuned.rows // divisor, steps=tuned.steps * divisor, rate=tuned.rate / divisor)
         yield Point(f"LoRA in steps of {smaller.rows} rows", smaller)
     yield Point("LoRA with general text", replace(tuned, variant="standard, with general text"))
+    whitened = replace(FIRST_CELL, variant="whitened", seed=SEEDS[0])
     for weight in (0, 2):
-        yield Point(f"`whitened`, `keep_other_text: {weight}`", replace(cell, variant=f"whitened, keeping {weight}"))
-    automatic = results[replace(whitened, seed=SEEDS[0])]["rate"]
+        yield Point(
+            f"`whitened`, `keep_other_text: {weight}`", replace(whitened, variant=f"whitened, keeping {weight}")
+        )
+    automatic = results[whitened]["rate"]
     for multiple in (0.5, 2):
         yield Point(f"`whitened` at {multiple} times its rate", replace(whitened, rate=multiple * automatic))
     full = replace(tuned, variant="full", seed=SEEDS[0])
