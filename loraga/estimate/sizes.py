@@ -7,6 +7,7 @@ from typing import NamedTuple
 PROBES = 16  # random vectors that measure G for the report
 # On CPU, larger micro-batches are a few percent quicker, but their peak memory grows more with the rows.
 CPU_BATCH_TOKENS = 256
+OTHER_ROWS, OTHER_LENGTH = 32, 12  # The model writes this much other text for the whitening.
 BATCH_MODULES = 32  # The SVDs of up to this many modules share their messages.
 BATCH_ENTRIES = 2**28  # An offloaded gradient returns to the device with its batch, which this keeps to 1 GB.
 

@@ -9,6 +9,8 @@ from loraga.config.method import STEP_ENTRIES, Estimator
 from loraga.config.schema import RunConfig
 from loraga.estimate.sizes import (
     CPU_BATCH_TOKENS,
+    OTHER_LENGTH,
+    OTHER_ROWS,
     Block,
     experts_solved_at_once,
     other_text_bytes,
@@ -121,8 +123,9 @@ def init_peak(plan: ModelPlan, stage: StageMemory, number: int, estimator: Estim
     extra = {index: Footprint(_rounded_weights(plan, stage, index), passing) for index in stage.layers}
     passes = Activations(plan, config.sequences_in_a_row)
     activations = passes.peak(stage.layers, _in_flight(plan, number, micro_batches), recomputed, extra)
-    if config.other_text_weight:
-        activations += stage.whitening  # That text's moments are summed apart, during its pass.
+    if config.other_text_weight:  # That text has a short pass of its own, during which its moments are summed apart.
+        share = min(1, OTHER_ROWS * OTHER_LENGTH / tokens)
+        activations = max(activations, round(share * activations) + stage.whitening)
 
     state, sketch_width = stage.exact, None
     if estimator == "sketch":

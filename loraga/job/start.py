@@ -15,6 +15,7 @@ from loraga.compat.patching import overridden
 from loraga.config.rates import AutoRate
 from loraga.data.batches.rows import Sample
 from loraga.estimate.setup import OtherText, PackedBatches, Setup
+from loraga.estimate.sizes import OTHER_LENGTH, OTHER_ROWS
 from loraga.estimate.steps import measure_whitening, store_rate
 from loraga.estimate.trainer import LoRAGATrainer
 from loraga.estimate.trial import measure_first_step, measure_step
@@ -22,8 +23,6 @@ from loraga.job.own_text import write_own_text
 from loraga.job.run import Run
 from loraga.objective import CrossEntropy, Objective
 from loraga.report.summary import describe_init, describe_rate
-
-OTHER_ROWS, OTHER_LENGTH = 32, 12
 
 
 def initialize(
