@@ -22,7 +22,7 @@ from loraga.adapter.live import factor_parameters, set_adapter
 from loraga.adapter.merged import row_parameters
 from loraga.adapter.optimizer import WhitenedOptimizer
 from loraga.adapter.token_rows import HEAD_ROWS, entry_size
-from loraga.compat.layers import set_parameter
+from loraga.compat.layers import set_parameter, to_array
 from loraga.errors import LoRAGAError
 from loraga.job.run import Run
 from loraga.job.start import Tuning
@@ -198,7 +198,7 @@ class Optimizer:
                 if placement.members and values.ndim == 1:  # The members of a stack share their powers.
                     values = np.tile(values, (len(placement.members), 1))
                 pieces.append((placement, values))
-        return pieces + [(at, parameter.numpy()) for at, parameter in self._own_critic if layout.has_first_copy(at)]
+        return pieces + [(at, to_array(parameter)) for at, parameter in self._own_critic if layout.has_first_copy(at)]
 
     def whitening_pieces(self) -> list[tuple[Placement, np.ndarray]] | None:
         """This process's part of the whitening, if there is one. With it, a checkpoint resumes without init/."""
@@ -224,7 +224,7 @@ class Optimizer:
             self._steps_at_loss_scale = training.steps_at_loss_scale
 
     def copy_parameters(self) -> list[np.ndarray]:
-        return [parameter.numpy() for _, parameter in self._own]
+        return [to_array(parameter) for _, parameter in self._own]
 
     def start_again(self, parameters: list[np.ndarray], learning_rate: float) -> None:
         """Return to the state before the first step, with what `copy_parameters` gave and another peak rate."""

@@ -167,7 +167,7 @@ def collect_adapter(model: nn.Layer, layout: Layout, result: Path) -> Adapter:
     init, parameters = applied_init(model), factor_parameters(model)
     assert init is not None
     pieces = [
-        (placement, p.astype("float32").numpy()) for placement, p in parameters if layout.has_first_copy(placement)
+        (placement, to_array(p.astype("float32"))) for placement, p in parameters if layout.has_first_copy(placement)
     ]
     factors, rows = assemble(pieces, layout, result), whole_rows(model)
     if init.spec.method != "lora_ga":

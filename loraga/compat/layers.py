@@ -37,6 +37,9 @@ def to_tensor(array: np.ndarray, dtype: paddle.dtype) -> paddle.Tensor:
 
 def to_array(tensor: paddle.Tensor) -> np.ndarray:
     """The inverse of `to_tensor`. Paddle gives bfloat16 as the integers that hold its bits."""
+    # Paddle's array of a view keeps a copy of the whole tensor that it is a part of, such as a bank of factors.
+    if tensor._holder_size() >= 2 * tensor.size * tensor.element_size():
+        tensor = tensor.detach().clone()
     return tensor.numpy().view(BFLOAT16) if tensor.dtype == paddle.bfloat16 else tensor.numpy()
 
 

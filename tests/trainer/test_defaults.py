@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from loraga.adapter import live
 from loraga.adapter.files import Adapter
 from loraga.data.batches.rows import draw_order
 from loraga.job import plan
@@ -23,6 +24,7 @@ from tests.support.commands import (
     status,
     worst_error,
 )
+from trainer.optimizer import Optimizer
 
 
 @pytest.fixture
@@ -145,3 +147,12 @@ def test_the_sketch_is_taken_where_the_exact_gradient_has_no_room(settings, tmp_
     monkeypatch.setattr(plan, "process_memory", lambda *unused: 800_000)  # The weights take 0.5 MB.
     assert estimator("tight") == "sketch" and "wouldn't fit into a process's 0.8 MB" in capsys.readouterr().out
     assert estimator("roomy") == estimator("asked", loraga_estimator="exact") == "exact"
+
+
+def test_a_copy_of_a_factor_does_not_hold_its_whole_bank(settings, monkeypatch):
+    arrays, copy, assemble = [], Optimizer.copy_parameters, live.assemble
+    monkeypatch.setattr(Optimizer, "copy_parameters", lambda self: arrays.extend(copy(self)) or copy(self))
+    monkeypatch.setattr(live, "assemble", lambda own, *rest: arrays.extend(x for _, x in own) or assemble(own, *rest))
+    factors = Adapter.load(run(SFT, settings, learning_rate="auto") / "adapter").factors
+    assert len(arrays) >= 2 * len(factors)
+    assert all(array.base._holder_size() < 2 * array.nbytes for array in arrays)
