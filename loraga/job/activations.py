@@ -65,9 +65,9 @@ def _count_tiles(length: int, window: int | None, size: banding.TileSize) -> _Ti
 class Activations:
     """The passes of one process over micro-batches of `rows` rows."""
 
-    def __init__(self, plan: ModelPlan, rows: int) -> None:
+    def __init__(self, plan: ModelPlan, rows: float) -> None:
         self._plan, self._model, self._length = plan, plan.architecture, plan.config.max_length
-        self._tokens, self._shards = rows * self._length, plan.degrees.tp
+        self._tokens, self._shards = round(rows * self._length), plan.degrees.tp
         # These are the bytes of one feature of all tokens: in float32, in a product's dtype and in the stream's.
         self._float = 4 * self._tokens
         self._product = (2 if plan.amp_dtype else 4) * self._tokens

@@ -121,11 +121,13 @@ def init_peak(plan: ModelPlan, stage: StageMemory, number: int, estimator: Estim
         collecting += 4 * largest.held_rows * largest.held_columns
     passing = max(collecting, stage.unpacking)
     extra = {index: Footprint(_rounded_weights(plan, stage, index), passing) for index in stage.layers}
-    passes = Activations(plan, config.sequences_in_a_row)
-    activations = passes.peak(stage.layers, _in_flight(plan, number, micro_batches), recomputed, extra)
+    in_flight = _in_flight(plan, number, micro_batches)
+    activations = Activations(plan, config.sequences_in_a_row).peak(stage.layers, in_flight, recomputed, extra)
     if config.other_text_weight:  # That text has a short pass of its own, during which its moments are summed apart.
-        share = min(1, OTHER_ROWS * OTHER_LENGTH / tokens)
-        activations = max(activations, round(share * activations) + stage.whitening)
+        other_tokens = CPU_BATCH_TOKENS if plan.device == "cpu" else min(config.max_length, OTHER_ROWS * OTHER_LENGTH)
+        other = Activations(plan, other_tokens / config.max_length)
+        peak = other.peak(stage.layers, in_flight, len(stage.layers) if config.recompute else 0, extra)
+        activations = max(activations, peak + stage.whitening)
 
     state, sketch_width = stage.exact, None
     if estimator == "sketch":
