@@ -51,6 +51,7 @@ def migrate(stored: dict[str, Any]) -> None:
     training.setdefault("bf16", False)
     for rate in (_part(stored, "learning_rate"), _part(training, "auto_rate")):
         rate.setdefault("init_factor", 1.0)
+        rate.setdefault("prompt_factor", 1.0)
 
 
 def whitening_within(optimizer_state: TensorFiles) -> TensorFiles | None:

@@ -205,6 +205,7 @@ class MeasuredRate(_Part):
     length_factor: float
     policy_factor: float
     init_factor: float
+    prompt_factor: float
 
 
 class Manifest(InitRecord):

@@ -33,6 +33,7 @@ class Effect:
     linear: float
     product: float
     is_from_whole_sample: bool = False
+    bare_linear: float | None = None  # If most rows start with the same instructions, this is `linear` without them.
 
     def rate_for(self, change: float) -> float:
         return 2 * change / (self.linear + math.sqrt(self.linear**2 + 4 * self.product * change))
@@ -60,7 +61,16 @@ class AutoRate:
             "length_factor": (_REFERENCE_STEPS / steps) ** 0.25,
             "policy_factor": _POLICY_CHANGE / _BEST_CHANGE[self.optim] if self.size.adjusts_policy else 1.0,
             "init_factor": self._init_factor if self.optim == "whitened" else 1.0,
+            "prompt_factor": self._prompt_factor,
         }
+
+    @property
+    def _prompt_factor(self) -> float:
+        """The whitened init's step acts partly on a shared system prompt, which can triple its effect.
+
+        Heeding all of that gives too low a rate, and ignoring it too high a one. The geometric mean lies between.
+        """
+        return math.sqrt(self.effect.linear / self.effect.bare_linear) if self.effect.bare_linear else 1.0
 
     @property
     def _init_factor(self) -> float:

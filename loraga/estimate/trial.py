@@ -11,8 +11,8 @@ import paddle
 from loraga.adapter.files import WHITENING_PARTS, Tensors
 from loraga.adapter.layers import update_added
 from loraga.config.rates import Effect
-from loraga.data.batches.prefixes import Sharing
-from loraga.data.batches.rows import Row, Sample
+from loraga.data.batches.prefixes import without_instructions
+from loraga.data.batches.rows import Sample
 from loraga.errors import InputError
 from loraga.estimate.accumulate import accumulate
 from loraga.estimate.gradients import FactorGradient, ThinSums
@@ -29,7 +29,6 @@ _FEWEST_ROWS, _MOST_ROWS = 4, 16
 _LOW, _AIM, _HIGH = 0.04, 0.1, 0.25
 _FIRST_RATE, _FIRST_SQUARED_RATE = 1e-3, 3e-5  # The search for such a change starts here.
 _ATTEMPTS = 8
-_KEPT_FIRST, _KEPT_LAST = 1, 3  # These tokens of shared instructions open the text, and the user's turn.
 
 ByTarget = dict[str, paddle.Tensor]  # Each is this process's part of a factor, as [modules, n, r] for both A and B.
 
@@ -72,27 +71,16 @@ def measure_first_step(setup: Setup, sample: Sample, whitening: Tensors, lora_pl
         whole = paddle.to_tensor(np.stack([whitening[f"{name}.lora_B.first_step"].T for name in target.modules]))
         a[target.name] = _stacked(target.layer.lora_A)
         step_b[target.name] = -lora_plus_scale * ThinSums.of(target, setup).local(whole, 1)
-    probes = (_Outputs(setup, rows, targets) for rows in _with_and_without_instructions(sample))
-    slopes = [_change_per_unit(partial(outputs.change, a, step_b), _FIRST_RATE) for outputs in probes]
-    return _checked(Effect(math.prod(slopes) ** (1 / len(slopes)), 0.0, is_from_whole_sample=True))
 
+    def linear(rows: Sample) -> float:
+        return _change_per_unit(partial(_Outputs(setup, rows, targets).change, a, step_b), _FIRST_RATE)
 
-def _with_and_without_instructions(sample: Sample) -> list[Sample]:
-    """The sample and, if all its rows start with the same instructions, the same rows without those.
-
-    The init's step acts partly on such a system prompt, and can then change the states three times as much. That moves
-    all rows alike, so later steps easily undo it. Yet to ignore it would give too high a rate, so both samples count.
-    """
-    rows = [part for row in sample.rows for part in row.parts]
-    shared = min((count for _, count in Sharing().arrange(rows)[1:]), default=0)
-    if shared <= _KEPT_FIRST + _KEPT_LAST:
-        return [sample]
-    bare = [Row(*np.delete(np.stack(row), slice(_KEPT_FIRST, shared - _KEPT_LAST), axis=1)) for row in rows]
-    return [sample, Sample(list(range(len(bare))), bare)]
+    bare = without_instructions(sample)
+    return _checked(Effect(linear(sample), 0.0, is_from_whole_sample=True, bare_linear=linear(bare) if bare else None))
 
 
 def _checked(effect: Effect) -> Effect:
-    if not effect.linear or not math.isfinite(effect.linear + effect.product):
+    if not effect.linear or not math.isfinite(effect.linear + effect.product + (effect.bare_linear or 0)):
         raise InputError("learning_rate: auto found no finite effect of a trial step on the model. Give a number.")
     return effect
 

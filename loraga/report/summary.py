@@ -166,6 +166,8 @@ def rate_reason(rate: MeasuredRate) -> str:
         factors.append(f"{rate.policy_factor:.2f} for learning from rollouts or preferences")
     if rate.init_factor != 1:
         factors.append(f"{rate.init_factor:.2f} for factors that will grow")
+    if rate.prompt_factor != 1:
+        factors.append(f"{rate.prompt_factor:.2f} for the instructions that most rows start with")
     return (
         f"At {rate.trial_rate:.2g}, a trial {rate.optim} step would change the final hidden states by "
         f"{rate.change:.0%}, which suits that optimizer. That rate is multiplied by {', and by '.join(factors)}."

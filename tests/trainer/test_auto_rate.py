@@ -9,6 +9,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from loraga.config.rates import AutoRate, Effect, RunSize
+from loraga.data.batches.prefixes import without_instructions
+from loraga.data.batches.rows import Pair, Row, Sample
 from tests.support import stock, tiny
 from tests.support.commands import INIT, SFT, assert_same_run, init_factors, manifest, metrics, run, status
 
@@ -73,10 +75,31 @@ def test_instructions_that_all_rows_share_count_for_half_in_it(settings, llama, 
     output = run(INIT, settings, lora_init="whitened", optim="whitened", dataset_name_or_path=path)
     probed = holding(96, [plain[index] for index in manifest(output)["sample"]["rows"]][::-1])
     factors, stored = init_factors(output), load_file(output / "init" / "whitening.safetensors")
-    names, linear = manifest(output)["modules"], manifest(output)["learning_rate"]["linear"]
+    names, rate = manifest(output)["modules"], manifest(output)["learning_rate"]
     updates = {name: -factors[f"{name}.lora_A"] @ stored[f"{name}.lora_B.first_step"] for name in names}
-    whole, bare = (change_of(llama, updates, 0.1 / linear, behind(x, probed)) for x in (instructions, [10, 31, 32, 33]))
-    assert (whole * bare) ** 0.5 == pytest.approx(0.1, rel=0.03) and whole != pytest.approx(0.1, rel=0.06)
+    size = 0.1 / rate["linear"]
+    whole, bare = (change_of(llama, updates, size, behind(lead, probed)) for lead in (instructions, [10, 31, 32, 33]))
+    assert whole == pytest.approx(0.1, rel=0.05) and rate["prompt_factor"] != pytest.approx(1, rel=0.06)
+    assert rate["prompt_factor"] == pytest.approx((whole / bare) ** 0.5, rel=0.03)
+    assert f"{rate['prompt_factor']:.2f} for the instructions" in (output / "init" / "report.html").read_text()
+
+
+def test_only_a_start_that_most_prompts_share_counts_as_instructions():
+    def row(*prompt, answer=99):
+        return Row.from_aligned([*prompt, answer], [-100] * len(prompt) + [answer])
+
+    def cut(*rows):
+        bare = without_instructions(Sample(list(range(len(rows))), list(rows)))
+        return bare and [[part.input_ids.tolist() for part in row.parts] for row in bare.rows]
+
+    one, two, odd = row(*range(7), 10, 11), row(*range(7), 20, 21), row(0, 1, 30, 31, 32, 33, 34, 35, 36)
+    bare_one, bare_two = [0, 4, 5, 6, 10, 11], [0, 4, 5, 6, 20, 21]
+    assert cut(one, odd, two) == [[bare_one], [odd.input_ids.tolist()], [bare_two]]
+    assert cut(Pair.of(one, one), Pair.of(two, two)) == [[bare_one] * 2, [bare_two] * 2]
+    assert cut(one, two, odd, row(40, 41)) is None  # Half is not most.
+    assert cut(row(0, 1, 2, 3, 10, 11), row(0, 1, 2, 3, 20, 21)) is None  # Those four would all be kept.
+    assert cut(one) is None and cut(one, row(*range(7), 10, 11, answer=98)) is None  # That is the question itself.
+    assert cut(*(Row.from_aligned(text, text) for text in ([*range(9), 10], [*range(9), 20]))) is None
 
 
 def test_factors_that_start_small_get_the_rate_that_suits_them_once_grown(settings, tmp_path):

@@ -5,13 +5,17 @@ then describe the resulting tree: a token follows the latest token before it who
 """
 
 import math
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
-from loraga.data.batches.rows import IGNORE, Row
+from loraga.data.batches.rows import IGNORE, Pair, Row, Sample
+
+# Of instructions that are cut out, the first token stays and so do the last three, which in ChatML open the next turn.
+_KEPT_FIRST, _KEPT_LAST = 1, 3
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,29 @@ class Sharing:
 
 
 NO_SHARING = Sharing(longest=0)
+
+
+def without_instructions(sample: Sample) -> Sample | None:
+    """The same rows without the start that most of their distinct prompts share, or None if there is none to cut."""
+
+    def prompt(row: Row) -> list[int]:
+        return row.input_ids[: np.argmax(row.labels != IGNORE)].tolist()
+
+    # In sorted order, what two prompts share is also shared by all that lie between them.
+    prompts = sorted({tuple(prompt(row)) for row in sample.rows})
+    ends = zip(prompts, prompts[max(1, len(prompts) // 2) :], strict=False)
+    shared = list(max(map(os.path.commonprefix, ends), key=len, default=()))
+    if len(shared) <= _KEPT_FIRST + _KEPT_LAST:
+        return None
+
+    def cut(row: Row) -> Row:
+        if isinstance(row, Pair):
+            return Pair.of(*map(cut, row.parts))
+        if prompt(row)[: len(shared)] != shared:
+            return row
+        return Row(*np.delete(np.stack(row), slice(_KEPT_FIRST, len(shared) - _KEPT_LAST), axis=1))
+
+    return replace(sample, rows=[cut(row) for row in sample.rows])
 
 
 def branch_starts(positions: np.ndarray) -> list[int]:
