@@ -77,6 +77,7 @@ def _other_ways(results: Results, tuned: Run) -> Iterator[Point]:
         smaller = replace(tuned, rows=tuned.rows // divisor, steps=tuned.steps * divisor, rate=tuned.rate / divisor)
         yield Point(f"LoRA in steps of {smaller.rows} rows", smaller)
     yield Point("LoRA with general text", replace(tuned, variant="standard, with general text"))
+    yield Point("all weights, at an unswept rate", replace(tuned, variant="full", rate=4e-4))
     whitened = replace(FIRST_CELL, variant="whitened", seed=SEEDS[0])
     for weight in (0, 2):
         yield Point(
@@ -85,9 +86,6 @@ def _other_ways(results: Results, tuned: Run) -> Iterator[Point]:
     automatic = results[whitened]["rate"]
     for multiple in (0.5, 2):
         yield Point(f"`whitened` at {multiple} times its rate", replace(whitened, rate=multiple * automatic))
-    full = replace(tuned, variant="full", seed=SEEDS[0])
-    best = _descend(lambda exponent: results.loss(replace(full, rate=1e-4 * 2**exponent)), 2)
-    yield Point("all weights, tuned", replace(full, rate=1e-4 * 2**best))
 
 
 def tuned_baseline(results: Results, cell: Run) -> Run:
