@@ -68,9 +68,9 @@ def without_instructions(sample: Sample) -> Sample | None:
         return row.input_ids[: np.argmax(row.labels != IGNORE)].tolist()
 
     # In sorted order, what two prompts share is also shared by all that lie between them.
-    prompts = sorted({tuple(prompt(row)) for row in sample.rows})
+    prompts = sorted(map(list, {tuple(prompt(row)) for row in sample.rows}))
     ends = zip(prompts, prompts[max(1, len(prompts) // 2) :], strict=False)
-    shared = list(max(map(os.path.commonprefix, ends), key=len, default=()))
+    shared: Sequence[int] = max((os.path.commonprefix(pair) for pair in ends), key=len, default=[])
     if len(shared) <= _KEPT_FIRST + _KEPT_LAST:
         return None
 
