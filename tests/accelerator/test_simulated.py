@@ -38,6 +38,7 @@ BF16_O1, BF16_O2 = {"bf16": True, "fp16_opt_level": "O1"}, {"bf16": True}
 OVERFLOWING = {"fp16": True, "fp16_opt_level": "O1", "scale_loss": 2.0**21, "max_steps": 12}
 WHITENED = {"lora_init": "whitened", "learning_rate": 3e-3}
 SKETCH = {"loraga_estimator": "sketch", "loraga_sketch_width": 24}
+GENTLE = {"learning_rate": 5e-4}  # At the usual rate, random MXFP4 experts learn so fast that rounding errors grow.
 NF4, INT8 = {"weight_quantize_algo": "nf4"}, {"weight_quantize_algo": "weight_only_int8"}
 ENGINE_ON_CPU = {"rollout_engine": "process", "rollout_device": "cpu"}
 RETRY = {"learning_rate": "auto", "max_steps": 6, "save_steps": 3}
@@ -143,7 +144,7 @@ def in_one_process(bench):
         *((SFT, bench.job(name, name, **BF16_O1)) for name in ("gpt-oss", "gemma2", "qwen3")),
         (SFT, bench.job("nf4", **NF4, **BF16_O2)),
         (SFT, bench.job("int8", **INT8, **BF16_O1)),
-        (SFT, bench.job("mxfp4", "mxfp4", **BF16_O2)),
+        (SFT, bench.job("mxfp4", "mxfp4", **BF16_O2, **GENTLE)),
         (SFT, bench.job("fp8", "fp8", **BF16_O2)),
         (GRPO, bench.job("nf4 grpo", **NF4, **tiny.ROLLOUTS, **BF16_O2, dataset_name_or_path=prompts(bench))),
         (SFT, bench.job("fp16", **OVERFLOWING)),
@@ -189,7 +190,8 @@ def prompts(bench):
         ("nf4", NF4),
         ("int8", INT8),
         ("fp8", {"model": "fp8-twin"}),
-        *((name, {"model": name}) for name in ("gpt-oss", "gemma2", "qwen3", "mxfp4")),
+        *((name, {"model": name}) for name in ("gpt-oss", "gemma2", "qwen3")),
+        ("mxfp4", {"model": "mxfp4"} | GENTLE),
     ],
 )
 def test_mixed_precision_in_one_process(bench, in_one_process, name, keys):
