@@ -14,7 +14,7 @@ from paddlenlp.peft import LoRAModel
 from loraga.adapter.model import AdaptedModel
 from loraga.data.batches.prefixes import NO_SHARING
 from loraga.data.batches.rows import Sample
-from loraga.estimate.sizes import CPU_BATCH_TOKENS
+from loraga.estimate.sizes import batch_tokens
 from loraga.objective import Objective
 from loraga.parallel.batches import MicroBatch, Packer
 from loraga.parallel.layout import Layout
@@ -41,8 +41,7 @@ class PackedBatches:
 
     def __init__(self, model: AdaptedModel) -> None:
         self._builder = model.model.builder
-        # An accelerator must have room for a row of max_length anyway.
-        self.tokens = CPU_BATCH_TOKENS if paddle.get_device() == "cpu" else model.run_config.max_length
+        self.tokens = batch_tokens(paddle.get_device(), model.run_config.max_length)
         # The init records how many tokens each expert saw, so those must all be computed, and one by one.
         self._counts_tokens = has_routed_expert(model.targets)
 

@@ -12,6 +12,11 @@ BATCH_MODULES = 32  # The SVDs of up to this many modules share their messages.
 BATCH_ENTRIES = 2**28  # An offloaded gradient returns to the device with its batch, which this keeps to 1 GB.
 
 
+def batch_tokens(device: str, max_length: int) -> int:
+    """The tokens that the init packs into a micro-batch. An accelerator must have room for `max_length` anyway."""
+    return CPU_BATCH_TOKENS if device == "cpu" else max_length
+
+
 class Block(NamedTuple):
     """A module's whole shape, and the shape of the part that one process holds."""
 

@@ -10,7 +10,7 @@ import paddle
 
 from loraga.adapter.files import WHITENING_PARTS, Tensors
 from loraga.adapter.layers import update_added
-from loraga.config.rates import Effect
+from loraga.config.rates import Effect, InitEffect
 from loraga.data.batches.prefixes import without_instructions
 from loraga.data.batches.rows import Sample
 from loraga.errors import InputError
@@ -58,10 +58,11 @@ def measure_step(
     right = {name: paddle.concat([step_b[name], b[name]], axis=2) for name in a}
     linear = _change_per_unit(partial(outputs.change, left, right), _FIRST_RATE)
     product = _change_per_unit(partial(outputs.change, step_a, step_b), _FIRST_SQUARED_RATE)
-    return _checked(Effect(linear, product))
+    _require_effect(linear, product)
+    return Effect(linear, product)
 
 
-def measure_first_step(setup: Setup, sample: Sample, whitening: Tensors, lora_plus_scale: float) -> Effect:
+def measure_first_step(setup: Setup, sample: Sample, whitening: Tensors, lora_plus_scale: float) -> InitEffect:
     """That of the step which the whitened init has taken from all of `sample`. Call it on every rank.
 
     It needs no backward pass, and varies less with the rows than a step from a few of them does.
@@ -73,16 +74,17 @@ def measure_first_step(setup: Setup, sample: Sample, whitening: Tensors, lora_pl
         step_b[target.name] = -lora_plus_scale * ThinSums.of(target, setup).local(whole, 1)
 
     def linear(rows: Sample) -> float:
-        return _change_per_unit(partial(_Outputs(setup, rows, targets).change, a, step_b), _FIRST_RATE)
+        slope = _change_per_unit(partial(_Outputs(setup, rows, targets).change, a, step_b), _FIRST_RATE)
+        _require_effect(slope)
+        return slope
 
-    bare = without_instructions(sample)
-    return _checked(Effect(linear(sample), 0.0, is_from_whole_sample=True, bare_linear=linear(bare) if bare else None))
+    whole, bare = linear(sample), without_instructions(sample)
+    return InitEffect(whole, 0.0, bare_linear=linear(bare) if bare else whole)
 
 
-def _checked(effect: Effect) -> Effect:
-    if not effect.linear or not math.isfinite(effect.linear + effect.product + (effect.bare_linear or 0)):
+def _require_effect(linear: float, product: float = 0.0) -> None:
+    if not linear or not math.isfinite(linear + product):
         raise InputError("learning_rate: auto found no finite effect of a trial step on the model. Give a number.")
-    return effect
 
 
 def _stacked(factor: paddle.Tensor) -> paddle.Tensor:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from loraga.config.method import STEP_ENTRIES, Estimator
 from loraga.config.schema import RunConfig
 from loraga.estimate.sizes import (
-    CPU_BATCH_TOKENS,
     OTHER_LENGTH,
     OTHER_ROWS,
     Block,
+    batch_tokens,
     experts_solved_at_once,
     other_text_bytes,
     state_bytes,
@@ -109,9 +109,10 @@ def init_peak(plan: ModelPlan, stage: StageMemory, number: int, estimator: Estim
     init = config.loraga_config()
     # A micro-batch has one row of max_length. On CPU it takes only as much memory as a short row, where it can.
     tokens = config.sequences_in_a_row * config.max_length
-    recomputed = len(stage.layers) if config.recompute else 0
+    packed_tokens, layers = batch_tokens(plan.device, config.max_length), len(stage.layers)
+    recomputed = always_recomputed = layers if config.recompute else 0
     if init_recomputes_by_itself(plan):
-        recomputed = max(recomputed, len(stage.layers) - len(stage.layers) * CPU_BATCH_TOKENS // tokens)
+        recomputed = max(recomputed, layers - layers * packed_tokens // tokens)
     micro_batches = math.ceil(init.sample_size(config.per_device_train_batch_size, degrees.replicas) / degrees.replicas)
 
     # Each target's input and output gradient are taken to float32. The exact estimator then forms their product.
@@ -124,9 +125,8 @@ def init_peak(plan: ModelPlan, stage: StageMemory, number: int, estimator: Estim
     in_flight = _in_flight(plan, number, micro_batches)
     activations = Activations(plan, config.sequences_in_a_row).peak(stage.layers, in_flight, recomputed, extra)
     if config.other_text_weight:  # That text has a short pass of its own, during which its moments are summed apart.
-        other_tokens = CPU_BATCH_TOKENS if plan.device == "cpu" else min(config.max_length, OTHER_ROWS * OTHER_LENGTH)
-        other = Activations(plan, other_tokens / config.max_length)
-        peak = other.peak(stage.layers, in_flight, len(stage.layers) if config.recompute else 0, extra)
+        other = Activations(plan, min(packed_tokens, OTHER_ROWS * OTHER_LENGTH) / config.max_length)
+        peak = other.peak(stage.layers, in_flight, always_recomputed, extra)
         activations = max(activations, peak + stage.whitening)
 
     state, sketch_width = stage.exact, None

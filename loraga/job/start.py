@@ -12,7 +12,7 @@ from loraga.adapter.files import Init, Tensors
 from loraga.adapter.layers import applied_init
 from loraga.adapter.records import MeasuredRate
 from loraga.compat.patching import overridden
-from loraga.config.rates import AutoRate
+from loraga.config.rates import AutoRate, Effect
 from loraga.data.batches.rows import Sample
 from loraga.estimate.setup import OtherText, PackedBatches, Setup
 from loraga.estimate.sizes import OTHER_LENGTH, OTHER_ROWS
@@ -73,7 +73,7 @@ def tune(run: Run, folder: Path, draw: Callable[[], Sample]) -> Tuning:
             return Tuning(config.learning_rate, None, whitening)
         size = run.plan.run_size
         if whitening and _knows_first_step(init, sample) and not size.adjusts_policy:
-            effect = measure_first_step(setup, sample, whitening, config.lora_plus_scale)
+            effect: Effect = measure_first_step(setup, sample, whitening, config.lora_plus_scale)
         else:
             effect = measure_step(setup, sample, objective_on, whitening, config.lora_plus_scale)
     rate = MeasuredRate(**AutoRate(config.optim, effect, size).record())

@@ -12,7 +12,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from loraga.data.batches.rows import IGNORE, Pair, Row, Sample
+from loraga.data.batches.rows import Pair, Row, Sample
 
 # Of instructions that are cut out, the first token stays and so do the last three, which in ChatML open the next turn.
 _KEPT_FIRST, _KEPT_LAST = 1, 3
@@ -53,7 +53,7 @@ class Sharing:
         if row.size > self.longest or self._kind(before) != self._kind(row):
             return 0
         # A position has room for one label, so a row keeps its own tokens from its first label on.
-        most = min(before.size, int(np.argmax(row.labels != IGNORE)))
+        most = min(before.size, row.first_label)
         differences = np.flatnonzero(before.input_ids[:most] != row.input_ids[:most])
         return int(differences[0]) if len(differences) else most
 
@@ -65,7 +65,7 @@ def without_instructions(sample: Sample) -> Sample | None:
     """The same rows without the start that most of their distinct prompts share, or None if there is none to cut."""
 
     def prompt(row: Row) -> list[int]:
-        return row.input_ids[: np.argmax(row.labels != IGNORE)].tolist()
+        return row.input_ids[: row.first_label].tolist()
 
     # In sorted order, what two prompts share is also shared by all that lie between them.
     prompts = sorted(map(list, {tuple(prompt(row)) for row in sample.rows}))

@@ -36,6 +36,11 @@ class Row(NamedTuple):
         return int((self.labels != IGNORE).sum())
 
     @property
+    def first_label(self) -> int:
+        """The position of the first label, which is that of the prompt's last token."""
+        return int(np.argmax(self.labels != IGNORE))
+
+    @property
     def parts(self) -> tuple["Row", ...]:
         """The sequences that the model reads. Only a `Pair` has more than one."""
         return (self,)
