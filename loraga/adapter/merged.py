@@ -18,7 +18,7 @@ from loraga.adapter.records import Spec
 from loraga.adapter.token_rows import EMBEDDING_ROWS, HEAD_ROWS, TokenRows
 from loraga.base.checkpoint import Checkpoint
 from loraga.base.hub import locate
-from loraga.compat.layers import dtype_name, full_precision, to_tensor
+from loraga.compat.layers import dtype_name, full_precision, to_array, to_tensor
 from loraga.compat.patching import overridden
 from loraga.errors import InputError
 from loraga.model.decoder import Decoder
@@ -91,7 +91,7 @@ def adapter_updates(model: nn.Layer) -> Iterator[tuple[str, tuple[np.ndarray, np
     """
     waiting: dict[str, np.ndarray] = {}
     for stack, tensor in _whole_parts(_update_parts(model), Layout.current()):
-        for placement, factor in stack.unstacked(tensor.numpy()):
+        for placement, factor in stack.unstacked(to_array(tensor)):
             module, _, which = placement.name.rpartition(".")
             if which == "lora_A":
                 waiting[module] = factor

@@ -32,7 +32,7 @@ from loraga.adapter.files import (
 )
 from loraga.adapter.layers import applied_init, cancelled_start
 from loraga.adapter.merged import Part, whole_tensors
-from loraga.compat.layers import dtype_name, full_precision
+from loraga.compat.layers import dtype_name, full_precision, to_array
 from loraga.compat.patching import overridden
 from loraga.errors import InputError
 from loraga.families import STOCK_CLASSES
@@ -185,7 +185,7 @@ def _narrowed(name: str, saved: paddle.Tensor, start: paddle.Tensor | None, axis
 
 
 def _floats(tensor: paddle.Tensor) -> np.ndarray:
-    return tensor.astype("float32").numpy()
+    return to_array(tensor.astype("float32"))
 
 
 @cache

@@ -11,6 +11,7 @@ from loraga.adapter import live
 from loraga.adapter.files import Adapter
 from loraga.data.batches.rows import draw_order
 from loraga.job import plan
+from loraga.rollout.engine import LocalEngine
 from tests.support import tiny
 from tests.support.commands import (
     GRPO,
@@ -156,3 +157,15 @@ def test_a_copy_of_a_factor_does_not_hold_its_whole_bank(settings, monkeypatch):
     factors = Adapter.load(run(SFT, settings, learning_rate="auto") / "adapter").factors
     assert len(arrays) >= 2 * len(factors)
     assert all(array.base._holder_size() < 2 * array.nbytes for array in arrays)
+
+
+def test_nor_does_an_update_that_an_engine_gets(settings, monkeypatch):
+    arrays, refit = [], LocalEngine.refit
+
+    def watched(self, updates, rows):
+        arrays.extend(factor for pair in updates.values() for factor in pair)
+        refit(self, updates, rows)
+
+    monkeypatch.setattr(LocalEngine, "refit", watched)
+    run(GRPO, settings | tiny.ROLLOUTS, lora_init="standard", max_steps=2)
+    assert arrays and all(array.base._holder_size() < 2 * array.nbytes for array in arrays)
