@@ -1,6 +1,7 @@
 """What the study asks. Each answer is plain code over `Results`, which makes the runs that it lacks."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -25,7 +26,7 @@ CELLS = SHORT_CELLS | {
 }
 FIRST_CELL = next(iter(CELLS))
 # Only in these is `whitened` far enough ahead to reach tuned LoRA's loss with steps to spare.
-CELLS_WITH_A_LEAD = [FIRST_CELL, Run("advising", "135M", 4, 40), Run("advising", "135M", 1, 400)]
+CELLS_WITH_A_LEAD = [*(cell for cell in SHORT_CELLS if cell.model == "135M"), Run("advising", "135M", 1, 400)]
 TUNED, WHITENED, DEFAULT = "tuned LoRA", "`whitened`", "the default"
 # Each is run on every base. Standard LoRA has the rate and β₁ that were best in float32.
 ON_EVERY_BASE = [replace(FIRST_CELL, rate=4e-3, beta1=0.6), replace(FIRST_CELL, variant="lora_ga", beta1=0.6)]
@@ -55,12 +56,12 @@ class Point(NamedTuple):
 
 
 def points(results: Results, cell: Run) -> Iterator[Point]:
-    """The cell's ways to train. The cheaper its runs are, the more ways and seeds it has."""
+    """The cell's ways to train. The cheaper its runs are, the more ways it has."""
     tuned = tuned_baseline(results, cell)
     assert tuned.rate
     yield Point(TUNED, tuned, SEEDS)
     yield Point(WHITENED, replace(cell, variant="whitened"), SEEDS)
-    yield Point(DEFAULT, replace(cell, variant="default"), SEEDS if cell.steps == FIRST_CELL.steps else SEEDS[:1])
+    yield Point(DEFAULT, replace(cell, variant="default"), SEEDS)
     if cell.model == "135M":
         yield Point("LoRA at 1/2 of that rate", replace(tuned, rate=tuned.rate / 2))
     if cell.is_chat_model:
@@ -77,7 +78,6 @@ def _other_ways(results: Results, tuned: Run) -> Iterator[Point]:
         smaller = replace(tuned, rows=tuned.rows // divisor, steps=tuned.steps * divisor, rate=tuned.rate / divisor)
         yield Point(f"LoRA in steps of {smaller.rows} rows", smaller)
     yield Point("LoRA with general text", replace(tuned, variant="standard, with general text"))
-    yield Point("all weights, at an unswept rate", replace(tuned, variant="full", rate=4e-4))
     whitened = replace(FIRST_CELL, variant="whitened", seed=SEEDS[0])
     for weight in (0, 2):
         yield Point(
@@ -86,6 +86,11 @@ def _other_ways(results: Results, tuned: Run) -> Iterator[Point]:
     automatic = results[whitened]["rate"]
     for multiple in (0.5, 2):
         yield Point(f"`whitened` at {multiple} times its rate", replace(whitened, rate=multiple * automatic))
+
+    def full(exponent: int) -> Run:
+        return replace(tuned, variant="full", rate=4e-4 * 2**exponent, seed=SEEDS[0])
+
+    yield Point("all weights, at their best rate", full(_descend(lambda x: results.loss(full(x)), 0)))
 
 
 def tuned_baseline(results: Results, cell: Run) -> Run:
@@ -117,17 +122,14 @@ def over_bases(results: Results, run: Run) -> list[list[float]]:
 
 
 def shortest_whitened(results: Results, cell: Run) -> Run | None:
-    """The shortest whitened run that reaches tuned LoRA's mean loss, in fifths of its length."""
+    """The shortest whitened run that reaches tuned LoRA's mean loss, by bisection over tenths of its length."""
     loss = mean(over_seeds(results, tuned_baseline(results, cell)))
+    *shorter, whole = (replace(cell, variant="whitened", steps=cell.steps * tenths // 10) for tenths in range(3, 11))
 
-    def reaching(fifths: int) -> Run | None:
-        run = replace(cell, variant="whitened", steps=cell.steps * fifths // 5)
-        return run if mean(over_seeds(results, run)) <= loss else None
+    def reaches(run: Run) -> bool:
+        return mean(over_seeds(results, run)) <= loss
 
-    whole = reaching(5)
-    if whole and (shorter := reaching(3)):
-        return reaching(2) or shorter
-    return whole and (reaching(4) or whole)
+    return [*shorter, whole][bisect_left(shorter, True, key=reaches)] if reaches(whole) else None
 
 
 def rate_sweep(results: Results, run: Run) -> dict[float, float]:
