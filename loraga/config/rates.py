@@ -32,16 +32,11 @@ class Effect:
 
     linear: float
     product: float
+    is_from_whole_sample: bool = False
+    bare_linear: float | None = None  # This is `linear` without the instructions that most rows start with.
 
     def rate_for(self, change: float) -> float:
         return 2 * change / (self.linear + math.sqrt(self.linear**2 + 4 * self.product * change))
-
-
-@dataclass(frozen=True)
-class InitEffect(Effect):
-    """The effect of the step that the whitened init has taken from its whole sample."""
-
-    bare_linear: float  # This is `linear` without the instructions that most rows start with, if there are any.
 
 
 @dataclass(frozen=True)
@@ -71,11 +66,11 @@ class AutoRate:
 
     @property
     def _prompt_factor(self) -> float:
-        """The whitened init's step acts partly on a shared system prompt, which can triple its effect.
+        """A step from the whitened init acts partly on a shared system prompt, which can triple its effect.
 
         Heeding all of that gives too low a rate, and ignoring it too high a one. The geometric mean lies between.
         """
-        return math.sqrt(self.effect.linear / self.effect.bare_linear) if isinstance(self.effect, InitEffect) else 1.0
+        return math.sqrt(self.effect.linear / self.effect.bare_linear) if self.effect.bare_linear else 1.0
 
     @property
     def _init_factor(self) -> float:
@@ -84,7 +79,7 @@ class AutoRate:
 
     @property
     def change(self) -> float:
-        return _BEST_FIRST_CHANGE if isinstance(self.effect, InitEffect) else _BEST_CHANGE[self.optim]
+        return _BEST_FIRST_CHANGE if self.effect.is_from_whole_sample else _BEST_CHANGE[self.optim]
 
     @property
     def trial_rate(self) -> float:

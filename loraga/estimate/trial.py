@@ -10,7 +10,7 @@ import paddle
 
 from loraga.adapter.files import WHITENING_PARTS, Tensors
 from loraga.adapter.layers import update_added
-from loraga.config.rates import Effect, InitEffect
+from loraga.config.rates import Effect
 from loraga.data.batches.prefixes import without_instructions
 from loraga.data.batches.rows import Sample
 from loraga.errors import InputError
@@ -39,10 +39,13 @@ def measure_step(
     objective_on: Callable[[Sample], Objective],
     whitening: Tensors | None,
     lora_plus_scale: float,
+    *,
+    also_bare: bool,
 ) -> Effect:
     """The step is the whitened optimizer's if there is a `whitening`, and otherwise AdamW's. Call it on every rank.
 
     A step of size η changes A·B by η·(A·ΔB + ΔA·B) + η²·ΔA·ΔB. The two terms are measured one after the other.
+    With `also_bare`, the first is measured once more, without the instructions that most rows start with.
     """
     targets = find_targets(setup.model)
     a = {target.name: _stacked(target.layer.lora_A) for target in targets}
@@ -58,11 +61,11 @@ def measure_step(
     right = {name: paddle.concat([step_b[name], b[name]], axis=2) for name in a}
     linear = _change_per_unit(partial(outputs.change, left, right), _FIRST_RATE)
     product = _change_per_unit(partial(outputs.change, step_a, step_b), _FIRST_SQUARED_RATE)
-    _require_effect(linear, product)
-    return Effect(linear, product)
+    bare_linear = _bare_linear(setup, sample, targets, left, right) if also_bare else None
+    return _checked(Effect(linear, product, bare_linear=bare_linear))
 
 
-def measure_first_step(setup: Setup, sample: Sample, whitening: Tensors, lora_plus_scale: float) -> InitEffect:
+def measure_first_step(setup: Setup, sample: Sample, whitening: Tensors, lora_plus_scale: float) -> Effect:
     """That of the step which the whitened init has taken from all of `sample`. Call it on every rank.
 
     It needs no backward pass, and varies less with the rows than a step from a few of them does.
@@ -73,18 +76,21 @@ def measure_first_step(setup: Setup, sample: Sample, whitening: Tensors, lora_pl
         a[target.name] = _stacked(target.layer.lora_A)
         step_b[target.name] = -lora_plus_scale * ThinSums.of(target, setup).local(whole, 1)
 
-    def linear(rows: Sample) -> float:
-        slope = _change_per_unit(partial(_Outputs(setup, rows, targets).change, a, step_b), _FIRST_RATE)
-        _require_effect(slope)
-        return slope
-
-    whole, bare = linear(sample), without_instructions(sample)
-    return InitEffect(whole, 0.0, bare_linear=linear(bare) if bare else whole)
+    linear = _change_per_unit(partial(_Outputs(setup, sample, targets).change, a, step_b), _FIRST_RATE)
+    bare_linear = _bare_linear(setup, sample, targets, a, step_b)
+    return _checked(Effect(linear, 0.0, is_from_whole_sample=True, bare_linear=bare_linear))
 
 
-def _require_effect(linear: float, product: float = 0.0) -> None:
-    if not linear or not math.isfinite(linear + product):
+def _bare_linear(setup: Setup, sample: Sample, targets: list[Target], left: ByTarget, right: ByTarget) -> float | None:
+    """The effect of left·rightᵀ on the rows without the instructions that most of them start with, if there are any."""
+    bare = without_instructions(sample)
+    return _change_per_unit(partial(_Outputs(setup, bare, targets).change, left, right), _FIRST_RATE) if bare else None
+
+
+def _checked(effect: Effect) -> Effect:
+    if not effect.linear or not math.isfinite(effect.linear + effect.product + (effect.bare_linear or 0)):
         raise InputError("learning_rate: auto found no finite effect of a trial step on the model. Give a number.")
+    return effect
 
 
 def _stacked(factor: paddle.Tensor) -> paddle.Tensor:

@@ -12,7 +12,7 @@ from loraga.adapter.files import Init, Tensors
 from loraga.adapter.layers import applied_init
 from loraga.adapter.records import MeasuredRate
 from loraga.compat.patching import overridden
-from loraga.config.rates import AutoRate, Effect
+from loraga.config.rates import AutoRate
 from loraga.data.batches.rows import Sample
 from loraga.estimate.setup import OtherText, PackedBatches, Setup
 from loraga.estimate.sizes import OTHER_LENGTH, OTHER_ROWS
@@ -71,11 +71,12 @@ def tune(run: Run, folder: Path, draw: Callable[[], Sample]) -> Tuning:
             whitening = measure_whitening(setup, objective_on(sample), config.seed)
         if config.learning_rate != "auto":
             return Tuning(config.learning_rate, None, whitening)
-        size = run.plan.run_size
-        if whitening and _knows_first_step(init, sample) and not size.adjusts_policy:
-            effect: Effect = measure_first_step(setup, sample, whitening, config.lora_plus_scale)
+        size, scale = run.plan.run_size, config.lora_plus_scale
+        digest = _whitened_digest(init) if whitening and not size.adjusts_policy else None
+        if whitening and digest == sample.record()["digest"]:  # Its stored step says little about other rows.
+            effect = measure_first_step(setup, sample, whitening, scale)
         else:
-            effect = measure_step(setup, sample, objective_on, whitening, config.lora_plus_scale)
+            effect = measure_step(setup, sample, objective_on, whitening, scale, also_bare=digest is not None)
     rate = MeasuredRate(**AutoRate(config.optim, effect, size).record())
     console.say(describe_rate(rate, init))
     with run.layout.all_or_raise():
@@ -84,10 +85,10 @@ def tune(run: Run, folder: Path, draw: Callable[[], Sample]) -> Tuning:
     return Tuning(rate.value, rate, whitening)
 
 
-def _knows_first_step(init: Init, sample: Sample) -> bool:
-    """The whitened init holds B's first step. One that was made from other rows says little about this run."""
+def _whitened_digest(init: Init) -> str | None:
+    """That of the sample which a whitened init was made from. An adapter that a run goes on from has none."""
     made_from = init.record.sample if init.record and init.spec.method == "whitened" else None
-    return made_from is not None and made_from.digest == sample.record()["digest"]
+    return made_from.digest if made_from else None
 
 
 @contextmanager

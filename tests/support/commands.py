@@ -169,6 +169,10 @@ def manifest(output):
     return json.loads((Path(output) / "init" / "manifest.json").read_text())
 
 
+def training(output):
+    return json.loads((Path(output) / "adapter" / "loraga.json").read_text())["training"]
+
+
 def metrics(output, key):
     return {line["step"]: line[key] for line in read_jsonl(Path(output) / "metrics.jsonl") if key in line}
 

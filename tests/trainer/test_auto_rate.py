@@ -12,7 +12,7 @@ from loraga.config.rates import AutoRate, Effect, RunSize
 from loraga.data.batches.prefixes import without_instructions
 from loraga.data.batches.rows import Pair, Row, Sample
 from tests.support import stock, tiny
-from tests.support.commands import INIT, SFT, assert_same_run, init_factors, manifest, metrics, run, status
+from tests.support.commands import INIT, SFT, assert_same_run, init_factors, manifest, metrics, run, status, training
 
 pytestmark = pytest.mark.settings(learning_rate="auto", optim="adamw", loraga_stable_gamma=64)
 
@@ -82,6 +82,14 @@ def test_instructions_that_all_rows_share_count_for_half_in_it(settings, llama, 
     assert whole == pytest.approx(0.1, rel=0.05) and rate["prompt_factor"] != pytest.approx(1, rel=0.06)
     assert rate["prompt_factor"] == pytest.approx((whole / bare) ** 0.5, rel=0.03)
     assert f"{rate['prompt_factor']:.2f} for the instructions" in (output / "init" / "report.html").read_text()
+
+    def factor_on_other_rows(module, name, **keys):
+        keys |= {"dataset_name_or_path": path, "output_dir": tmp_path / name, "seed": 7, "max_steps": 1}
+        return training(run(module, settings | keys, optim="whitened"))["auto_rate"]["prompt_factor"]
+
+    # Those rows take a trial step of their own. Only the whitened init's is discounted.
+    assert factor_on_other_rows(SFT, "reused", lora_init="whitened", loraga_init_path=output / "init") != 1
+    assert factor_on_other_rows(SFT, "default", lora_init="lora_ga") == 1
 
 
 def test_only_a_start_that_most_prompts_share_counts_as_instructions():

@@ -1,6 +1,5 @@
 """What a run chooses when the config gives no rate. tests/peers/test_real_defaults.py tries that on a real model."""
 
-import json
 import shutil
 
 import numpy as np
@@ -23,6 +22,7 @@ from tests.support.commands import (
     metrics,
     run,
     status,
+    training,
     worst_error,
 )
 from trainer.optimizer import Optimizer
@@ -31,10 +31,6 @@ from trainer.optimizer import Optimizer
 @pytest.fixture
 def unset(settings):
     return {key: value for key, value in settings.items() if key != "learning_rate"}
-
-
-def training(output):
-    return json.loads((output / "adapter" / "loraga.json").read_text())["training"]
 
 
 @pytest.mark.parametrize(("method", "gamma"), [("lora_ga", 10**6), ("lora_one", 8192), ("standard", None)])
