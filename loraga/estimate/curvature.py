@@ -55,7 +55,7 @@ class Curvature:
         ]
 
 
-class _Moment(NamedTuple):
+class Moment(NamedTuple):
     """What is kept of a second moment C, for a stack of modules."""
 
     sketch: paddle.Tensor  # This is C times the test matrix.
@@ -65,12 +65,13 @@ class _Moment(NamedTuple):
 class SecondMoments:
     """Those of x and of dy. Only tokens with a gradient count, which leaves padding out."""
 
-    def __init__(self, sums: ThinSums, matrices: TestMatrices) -> None:
+    def __init__(self, sums: ThinSums, matrices: TestMatrices, other_inputs: Moment | None = None) -> None:
+        """`other_inputs` are those on other text, already weighted. Their tokens are not counted."""
         self._sums, self._matrices, self._tokens = sums, matrices, sums.zeros(1, 1)
         self._widths = [curvature_width(size) for size in sums.placement.shape]
         self._tests = [matrices.rows(sums.placement, axis, "curvature", self._widths[axis]) for axis in (0, 1)]
-        self._inputs, self._outputs = (_Moment(sums.zeros(*t.shape), sums.zeros(len(t), 1)) for t in self._tests)
-        self._other_inputs: _Moment | None = None  # These are the inputs on other text, already weighted.
+        self._inputs, self._outputs = (Moment(sums.zeros(*t.shape), sums.zeros(len(t), 1)) for t in self._tests)
+        self._other_inputs = other_inputs
 
     @property
     def state(self) -> list[paddle.Tensor]:
@@ -84,9 +85,8 @@ class SecondMoments:
             tiles.add_products(moment.sketch, z, mixed)
             tiles.add_products(moment.diagonal, z * z, counts)
 
-    def add_inputs_of(self, other: "SecondMoments", weight: float) -> None:
-        """Its tokens are not counted, and its output gradients are left out."""
-        self._other_inputs = _Moment(other._inputs.sketch * weight, other._inputs.diagonal * weight)
+    def weighted_inputs(self, weight: float) -> Moment:
+        return Moment(self._inputs.sketch * weight, self._inputs.diagonal * weight)
 
     def is_finite(self) -> bool:
         return all(bool(paddle.isfinite(moment.diagonal.sum())) for moment in (self._inputs, self._outputs))
@@ -94,8 +94,8 @@ class SecondMoments:
     def part(self, start: int, stop: int) -> "SecondMoments":
         """The moments of these modules, in the same memory."""
 
-        def sliced(moment: _Moment) -> _Moment:
-            return _Moment(moment.sketch._slice(start, stop), moment.diagonal._slice(start, stop))
+        def sliced(moment: Moment) -> Moment:
+            return Moment(moment.sketch._slice(start, stop), moment.diagonal._slice(start, stop))
 
         part = copy.copy(self)
         part._tokens = self._tokens._slice(start, stop)
@@ -107,7 +107,7 @@ class SecondMoments:
         """Call it once, on every process that holds a part of the modules."""
         tokens = self._sums.over_tokens(self._tokens.clone())
 
-        def fit(axis: int, moment: _Moment, prior: paddle.Tensor | None) -> Side:
+        def fit(axis: int, moment: Moment, prior: paddle.Tensor | None) -> Side:
             own = paddle.concat(list(moment), axis=2)
             whole = self._sums.whole(own, axis) if axis == self._sums.placement.axis else self._sums.over_tokens(own)
             test = self._matrices.whole(whole.shape[1], "curvature", self._widths[axis])
@@ -118,7 +118,7 @@ class SecondMoments:
         task, other = self._inputs, self._other_inputs
         inputs = fit(0, task, None)
         if other:
-            inputs = fit(0, _Moment(task.sketch + other.sketch, task.diagonal + other.diagonal), inputs.prior)
+            inputs = fit(0, Moment(task.sketch + other.sketch, task.diagonal + other.diagonal), inputs.prior)
         return Curvature(inputs, fit(1, self._outputs, inputs.prior), tokens)
 
 

@@ -12,7 +12,7 @@ from loraga.adapter.request import InitRequest
 from loraga.data.batches.rows import Sample
 from loraga.errors import InputError, abbreviate
 from loraga.estimate.accumulate import Collected, accumulate
-from loraga.estimate.curvature import ModuleCurvature, SecondMoments, choose_paces, whitening_tensors
+from loraga.estimate.curvature import ModuleCurvature, Moment, SecondMoments, choose_paces, whitening_tensors
 from loraga.estimate.gradients import ExactGradient, SketchedGradient, TestMatrices, ThinSums
 from loraga.estimate.setup import Setup
 from loraga.estimate.spectra import ModuleSums, Spectrum, find_spectra
@@ -58,44 +58,39 @@ def _collect(setup: Setup, request: InitRequest, objective: Objective) -> tuple[
 
     def start(target: Target) -> ModuleSums:
         sums = ThinSums.of(target, setup)
-        moments = SecondMoments(sums, matrices) if whitens else None
+        moments = SecondMoments(sums, matrices, other_inputs.get(target.name)) if whitens else None
         if config.estimator == "sketch":
             width = config.sketch_columns(target.layer.r)
             return ModuleSums(SketchedGradient(sums, matrices, setup.product_dtype, width=width), moments)
         return ModuleSums(ExactGradient(sums, matrices, setup.product_dtype, offload=config.gradient_offload), moments)
 
     with setup.phases.measure("estimate"):
-        other = _other_text(setup, objective.sample) if whitens else None  # Writing it takes memory, so it comes first.
+        other_inputs = _inputs_on_other_text(setup, objective.sample, matrices) if whitens else {}
         found = accumulate(setup, objective, start, halfway=ModuleSums.note_first_half, separate=whitens)
-        _add_other_text(setup, other, [sums.moments for _, sums in found.collectors if sums.moments], matrices)
     return found, matrices.byte_count + sum(sums.byte_count for _, sums in found.collectors)
 
 
-def _second_moments(setup: Setup, objective: Objective, matrices: TestMatrices) -> list[tuple[Target, SecondMoments]]:
+def _second_moments(
+    setup: Setup, objective: Objective, matrices: TestMatrices, other_inputs: dict[str, Moment]
+) -> list[tuple[Target, SecondMoments]]:
     def start(target: Target) -> SecondMoments:
-        return SecondMoments(ThinSums.of(target, setup), matrices)
+        return SecondMoments(ThinSums.of(target, setup), matrices, other_inputs.get(target.name))
 
     return accumulate(setup, objective, start, separate=True).collectors
 
 
-def _other_text(setup: Setup, sample: Sample) -> tuple[Objective, float] | None:
-    """The loss on that text, and the weight of each of its tokens beside one of the task's `sample`."""
+def _inputs_on_other_text(setup: Setup, sample: Sample, matrices: TestMatrices) -> dict[str, Moment]:
+    """Each target's, weighted to stand beside those on the task's `sample`.
+
+    Call it before the task's pass, so that writing and reading that text take no memory beside the task's sums.
+    """
     if setup.other_text is None:
-        return None
+        return {}
     objective = setup.other_text.objective()
     task_tokens, other_tokens = (sum(row.size for row in own.rows) for own in (sample, objective.sample))
-    return objective, setup.other_text.weight * task_tokens / other_tokens
-
-
-def _add_other_text(
-    setup: Setup, other: tuple[Objective, float] | None, moments: list[SecondMoments], matrices: TestMatrices
-) -> None:
-    """`moments` are those of each target on the task's sample."""
-    if other is None:
-        return
-    objective, weight = other
-    for own, (_, added) in zip(moments, _second_moments(setup, objective, matrices), strict=True):
-        own.add_inputs_of(added, weight)
+    weight = setup.other_text.weight * task_tokens / other_tokens
+    found = _second_moments(setup, objective, matrices, {})
+    return {target.name: moments.weighted_inputs(weight) for target, moments in found}
 
 
 def _checked_findings(spectra: dict[str, Spectrum], request: InitRequest, layout: Layout) -> dict[str, Findings]:
@@ -131,9 +126,8 @@ def _tensors(name: str, spectrum: Spectrum, pace: float, request: InitRequest) -
 
 def measure_whitening(setup: Setup, objective: Objective, seed: int) -> dict[str, np.ndarray]:
     """The whitening of this process's modules, for a start that brings none. Call it on every rank."""
-    matrices, other = TestMatrices(seed), _other_text(setup, objective.sample)
-    found = _second_moments(setup, objective, matrices)
-    _add_other_text(setup, other, [moments for _, moments in found], matrices)
+    matrices = TestMatrices(seed)
+    found = _second_moments(setup, objective, matrices, _inputs_on_other_text(setup, objective.sample, matrices))
     curvatures: dict[str, ModuleCurvature] = {}
     for target, moments in found:
         curvatures |= dict(zip(target.modules, moments.curvature().by_module(), strict=True))

@@ -124,10 +124,6 @@ def init_peak(plan: ModelPlan, stage: StageMemory, number: int, estimator: Estim
     extra = {index: Footprint(_rounded_weights(plan, stage, index), passing) for index in stage.layers}
     in_flight = _in_flight(plan, number, micro_batches)
     activations = Activations(plan, config.sequences_in_a_row).peak(stage.layers, in_flight, recomputed, extra)
-    if config.other_text_weight:  # That text has a short pass of its own, during which its moments are summed apart.
-        other = Activations(plan, min(packed_tokens, OTHER_ROWS * OTHER_LENGTH) / config.max_length)
-        peak = other.peak(stage.layers, in_flight, always_recomputed, extra)
-        activations = max(activations, peak + stage.whitening)
 
     state, sketch_width = stage.exact, None
     if estimator == "sketch":
@@ -141,8 +137,13 @@ def init_peak(plan: ModelPlan, stage: StageMemory, number: int, estimator: Estim
         svd_bytes(own, stacked, directions, sketch_width, together, is_offloaded)
         for own, stacked in _solved_alike(plan, stage)
     )
-    parts = {"weights": stage.weights, "adapter": _factor_bytes(config, blocks), "gradient state": state}
-    return parts | ({"activations": activations} if activations >= svd else {"SVD": svd})
+    phases = [{"gradient state": state, "activations": activations}, {"gradient state": state, "SVD": svd}]
+    if config.other_text_weight:  # That text has a short pass before the task's, which sums only its curvature.
+        other = Activations(plan, min(packed_tokens, OTHER_ROWS * OTHER_LENGTH) / config.max_length)
+        peak = other.peak(stage.layers, in_flight, always_recomputed, extra)
+        phases.append({"gradient state": stage.whitening, "activations": peak})
+    largest_phase = max(phases, key=lambda parts: sum(parts.values()))
+    return {"weights": stage.weights, "adapter": _factor_bytes(config, blocks)} | largest_phase
 
 
 def _solved_alike(plan: ModelPlan, stage: StageMemory) -> list[tuple[list[Block], int]]:

@@ -6,7 +6,7 @@ import shutil
 import paddle
 import pytest
 
-from loraga.base.random_model import write_random_rows
+from loraga.base.random_model import write_random_model, write_random_rows
 from loraga.config.dpo import DPOConfig
 from loraga.config.loading import check_config
 from loraga.config.schema import RunConfig
@@ -56,15 +56,6 @@ def test_needs_only_the_models_config_and_starts_nothing(llama, tmp_path, capsys
     assert "weights in bfloat16" in output and not (tmp_path / "out").exists()
 
 
-def test_the_pass_over_other_text_raises_the_peak_only_of_short_rows(settings):
-    def activations(max_length, weight):
-        keys = {"optim": "whitened", "keep_other_text": weight, "max_length": max_length, "recompute": True}
-        plan = ModelPlan.make(check_config(settings | keys, RunConfig), "cpu")
-        return init_peak(plan, *stage_memory(plan), 0, "exact")["activations"]
-
-    assert activations(2048, 0.25) == activations(2048, 0) and activations(256, 0.25) > activations(256, 0)
-
-
 def test_a_pair_counts_as_two_rows(settings):
     def activations(schema, rows):
         plan = ModelPlan.make(check_config(settings | {"per_device_train_batch_size": rows}, schema), "cpu")
@@ -94,6 +85,14 @@ def test_on_cpu_the_heaps_gaps_count_against_a_long_row(settings, monkeypatch):
     assert "It fits" in dry_run_module.describe_plan(config)
 
 
+def measured_peaks(settings, tmp_path):
+    gc.collect()
+    before = paddle.base.core.host_memory_stat_current_value("Allocated", 0)
+    assert allocated.main(flags(settings)) == 0
+    (peaks,) = json.loads((tmp_path / "out" / allocated.PEAKS).read_text())["processes"]
+    return {phase: peaks[phase] - before for phase in ("init", "training")}
+
+
 @pytest.mark.parametrize(("model_type", "recompute"), [("llama", True), ("qwen2_moe", False)])
 def test_the_totals_are_near_the_allocators_peaks(settings, tmp_path, model_type, recompute):
     settings |= {
@@ -102,15 +101,25 @@ def test_the_totals_are_near_the_allocators_peaks(settings, tmp_path, model_type
         **{"max_length": 250, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 1},
         **{"max_steps": 2, "recompute": recompute, "save_strategy": "no"},
     }
-    gc.collect()
-    before = paddle.base.core.host_memory_stat_current_value("Allocated", 0)
-    assert allocated.main(flags(settings)) == 0
-    (peaks,) = json.loads((tmp_path / "out" / allocated.PEAKS).read_text())["processes"]
+    peaks = measured_peaks(settings, tmp_path)
     plan = ModelPlan.make(check_config(settings, RunConfig), "cpu")
     (stage,) = stage_memory(plan)
     # The estimate leaves out small tensors and rounds up short-lived ones, so it aims only at a quarter.
-    assert sum(init_peak(plan, stage, 0, "exact").values()) == pytest.approx(peaks["init"] - before, rel=0.25)
-    assert sum(training_peak(plan, stage, 0).values()) == pytest.approx(peaks["training"] - before, rel=0.25)
+    assert sum(init_peak(plan, stage, 0, "exact").values()) == pytest.approx(peaks["init"], rel=0.25)
+    assert sum(training_peak(plan, stage, 0).values()) == pytest.approx(peaks["training"], rel=0.25)
+
+
+def test_other_text_is_read_before_the_gradient_takes_its_memory(settings, tmp_path):
+    settings |= {
+        "model_name_or_path": str(write_random_model(tmp_path / "model", 512, 1536, layers=2)),
+        "dataset_name_or_path": str(write_random_rows(tmp_path / "rows.jsonl", 2, 16)),
+        **{"max_length": 16, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 1, "max_steps": 1},
+        **{"optim": "whitened", "keep_other_text": 0.25, "save_strategy": "no"},
+    }
+    plan = ModelPlan.make(check_config(settings, RunConfig), "cpu")
+    (stage,) = stage_memory(plan)
+    estimated = sum(init_peak(plan, stage, 0, "exact").values()) - stage.weights
+    assert measured_peaks(settings, tmp_path)["init"] - stage.weights == pytest.approx(estimated, rel=0.2)
 
 
 def dry_run(capsys, model, **keys):
