@@ -109,9 +109,11 @@ def test_the_totals_are_near_the_allocators_peaks(settings, tmp_path, model_type
     assert sum(training_peak(plan, stage, 0).values()) == pytest.approx(peaks["training"], rel=0.25)
 
 
-def test_other_text_is_read_before_the_gradient_takes_its_memory(settings, tmp_path):
+@pytest.mark.parametrize("width", [512, 128])
+def test_other_text_is_read_before_the_gradient_takes_its_memory(settings, tmp_path, width):
+    """In the wide model the gradient makes the peak, and in the narrow one the pass over other text does."""
     settings |= {
-        "model_name_or_path": str(write_random_model(tmp_path / "model", 512, 1536, layers=2)),
+        "model_name_or_path": str(write_random_model(tmp_path / "model", width, 3 * width, layers=2)),
         "dataset_name_or_path": str(write_random_rows(tmp_path / "rows.jsonl", 2, 16)),
         **{"max_length": 16, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 1, "max_steps": 1},
         **{"optim": "whitened", "keep_other_text": 0.25, "save_strategy": "no"},
