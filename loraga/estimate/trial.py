@@ -88,7 +88,8 @@ def _bare_linear(setup: Setup, sample: Sample, targets: list[Target], left: ByTa
 
 
 def _checked(effect: Effect) -> Effect:
-    if not effect.linear or not math.isfinite(effect.linear + effect.product + (effect.bare_linear or 0)):
+    slopes = [slope for slope in (effect.linear, effect.bare_linear) if slope is not None]
+    if not all(slopes) or not math.isfinite(sum(slopes) + effect.product):
         raise InputError("learning_rate: auto found no finite effect of a trial step on the model. Give a number.")
     return effect
 

@@ -56,6 +56,15 @@ def test_needs_only_the_models_config_and_starts_nothing(llama, tmp_path, capsys
     assert "weights in bfloat16" in output and not (tmp_path / "out").exists()
 
 
+def test_the_pass_over_other_text_raises_the_peak_only_of_short_rows(settings):
+    def activations(max_length, weight):
+        keys = {"optim": "whitened", "keep_other_text": weight, "max_length": max_length, "recompute": True}
+        plan = ModelPlan.make(check_config(settings | keys, RunConfig), "cpu")
+        return init_peak(plan, *stage_memory(plan), 0, "exact")["activations"]
+
+    assert activations(2048, 0.25) == activations(2048, 0) and activations(128, 0.25) > activations(128, 0)
+
+
 def test_a_pair_counts_as_two_rows(settings):
     def activations(schema, rows):
         plan = ModelPlan.make(check_config(settings | {"per_device_train_batch_size": rows}, schema), "cpu")

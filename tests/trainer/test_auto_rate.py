@@ -83,13 +83,20 @@ def test_instructions_that_all_rows_share_count_for_half_in_it(settings, llama, 
     assert rate["prompt_factor"] == pytest.approx((whole / bare) ** 0.5, rel=0.03)
     assert f"{rate['prompt_factor']:.2f} for the instructions" in (output / "init" / "report.html").read_text()
 
-    def factor_on_other_rows(module, name, **keys):
+    def factor_on_other_rows(name, **keys):
         keys |= {"dataset_name_or_path": path, "output_dir": tmp_path / name, "seed": 7, "max_steps": 1}
-        return training(run(module, settings | keys, optim="whitened"))["auto_rate"]["prompt_factor"]
+        return training(run(SFT, settings | keys, optim="whitened"))["auto_rate"]["prompt_factor"]
 
     # Those rows take a trial step of their own. Only the whitened init's is discounted.
-    assert factor_on_other_rows(SFT, "reused", lora_init="whitened", loraga_init_path=output / "init") != 1
-    assert factor_on_other_rows(SFT, "default", lora_init="lora_ga") == 1
+    assert factor_on_other_rows("reused", lora_init="whitened", loraga_init_path=output / "init") != 1
+    assert factor_on_other_rows("default", lora_init="lora_ga") == 1
+
+
+@pytest.mark.parametrize("effect", [0.0, float("nan")])
+def test_a_step_needs_an_effect_without_the_instructions_too(settings, monkeypatch, capsys, effect):
+    monkeypatch.setattr("loraga.estimate.trial._bare_linear", lambda *unused: effect)
+    assert status(SFT, settings, lora_init="whitened", optim="whitened", max_steps=1) == 2
+    assert "found no finite effect" in capsys.readouterr().err
 
 
 def test_only_a_start_that_most_prompts_share_counts_as_instructions():
